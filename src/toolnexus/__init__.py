@@ -1,0 +1,1 @@
+"""LLM agents as actors on trio."""

@@ -1,0 +1,1 @@
+"""Errors, values and protocols that every other package shares."""

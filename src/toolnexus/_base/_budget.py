@@ -1,0 +1,61 @@
+"""The caps that a user can set."""
+
+from typing import Any
+
+import attrs
+
+from ._errors import ConfigError
+
+
+def _cap(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
+    if value is None:
+        return
+    kinds = (int, float) if field.name == "max_wall_ms" else (int,)
+    least = 1 if field.name in ("max_concurrent", "max_depth") else 0
+    if isinstance(value, bool) or not isinstance(value, kinds) or not least <= value < float("inf"):
+        raise ConfigError(f"Budget.{field.name} must be None or a whole number from {least} up, not {value!r}")
+
+
+@attrs.frozen(kw_only=True)
+class Budget:
+    """Caps on an agent and everything under it. A field left as `None` sets nothing."""
+
+    max_turns: int | None = attrs.field(default=None, validator=_cap)
+    max_tokens: int | None = attrs.field(default=None, validator=_cap)
+    max_tool_calls: int | None = attrs.field(default=None, validator=_cap)
+    max_wall_ms: float | None = attrs.field(default=None, validator=_cap)
+    max_children: int | None = attrs.field(default=None, validator=_cap)
+    max_concurrent: int | None = attrs.field(default=None, validator=_cap)
+    max_depth: int | None = attrs.field(default=None, validator=_cap)
+
+
+NO_BUDGET = Budget()
+
+
+def check_budget(budget: object) -> Budget:
+    """The budget that a host passed, with `None` as the empty one."""
+    if budget is None:
+        return NO_BUDGET
+    if not isinstance(budget, Budget):
+        raise ConfigError(f"budget must be a Budget, not {type(budget).__name__}")
+    return budget
+
+
+def tighter(a: Budget, b: Budget) -> Budget:
+    """Where two budgets meet, the smaller of each field."""
+    return _merge(a, b, min)
+
+
+def added(a: Budget, b: Budget) -> Budget:
+    """The sum of each field."""
+    return _merge(a, b, sum)
+
+
+def _merge(a: Budget, b: Budget, pick: Any) -> Budget:
+    if a is NO_BUDGET or b is NO_BUDGET:
+        return b if a is NO_BUDGET else a
+    fields = {}
+    for name in attrs.fields_dict(Budget):
+        values = [value for value in (getattr(a, name), getattr(b, name)) if value is not None]
+        fields[name] = pick(values) if values else None
+    return Budget(**fields)

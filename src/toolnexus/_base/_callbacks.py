@@ -1,0 +1,78 @@
+"""The one way to call a user's function, be it sync, async, blocking or from an asyncio program."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextvars import ContextVar
+from types import FunctionType
+from typing import Any, ParamSpec, TypeVar
+
+import trio
+
+P = ParamSpec("P")
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+logger = logging.getLogger("toolnexus")
+logger.addHandler(logging.NullHandler())
+
+# Set while the caller is an asyncio program: awaits something on that program's loop.
+callers_loop: ContextVar[Callable[[Awaitable[Any]], Awaitable[Any]] | None] = ContextVar("callers_loop", default=None)
+
+# Blocking callbacks must not use up the host's own threads.
+MAX_THREADS = 512
+_threads: trio.lowlevel.RunVar[trio.CapacityLimiter] = trio.lowlevel.RunVar("toolnexus threads")
+_NO_KEYWORDS: Mapping[str, Any] = {}
+
+
+def on_trio(fn: F) -> F:
+    """Mark an async function of ours, passed where a user's could be, as one that never hops to asyncio."""
+    fn.__dict__["_on_trio"] = True
+    return fn
+
+
+def invoke(
+    fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] = _NO_KEYWORDS, blocking: bool = False
+) -> Awaitable[Any]:
+    """Call `fn`; await the result. With `blocking`, a sync `fn` runs in a thread that a cancel abandons."""
+    if _is_async(fn):
+        return _awaitable(fn, fn(*args, **kwargs))
+    return _invoke_sync(fn, args, kwargs, blocking)
+
+
+def _is_async(fn: object) -> bool:
+    if type(fn) is FunctionType and fn.__code__.co_flags & inspect.CO_COROUTINE:
+        return True
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+def _awaitable(fn: object, awaitable: Awaitable[Any]) -> Awaitable[Any]:
+    hop = callers_loop.get()
+    return awaitable if hop is None or getattr(fn, "_on_trio", False) is True else hop(awaitable)
+
+
+async def _invoke_sync(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], blocking: bool) -> Any:
+    if blocking:
+        limiter = _threads.get(None)
+        if limiter is None:
+            _threads.set(limiter := trio.CapacityLimiter(MAX_THREADS))
+        # Boxed, because trio refuses a thread that returns a coroutine, as a lambda may.
+        [result] = await trio.to_thread.run_sync(lambda: [fn(*args, **kwargs)], abandon_on_cancel=True, limiter=limiter)
+    else:
+        result = fn(*args, **kwargs)
+    return await _awaitable(fn, result) if inspect.isawaitable(result) else result
+
+
+def one_shot(fn: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Let asyncio programs await a trio function that leaves nothing running."""
+
+    @functools.wraps(fn)
+    async def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if trio.lowlevel.in_trio_task():
+            return await fn(*args, **kwargs)
+        from ._asyncio import run_on_trio
+
+        return await run_on_trio(functools.partial(fn, *args, **kwargs))
+
+    return call

@@ -1,0 +1,29 @@
+"""What a tool knows about the call that runs it."""
+
+from typing import Any, Protocol
+
+import attrs
+
+from ._results import Answer, ToolResult
+
+
+class Delegator(Protocol):
+    """The call that a child agent joins. `definition` and `options` mean something to the runtime only."""
+
+    async def delegate(self, definition: Any, prompt: str, options: Any) -> ToolResult: ...
+
+
+@attrs.frozen(kw_only=True)
+class ToolContext:
+    """Given to a tool's parameter that is annotated `ToolContext`, or is named `ctx` and has no annotation.
+
+    `answer` is the answer to the tool's own `pending(...)`. `call_id` names this call and no other, also after a
+    restart, so it serves as an idempotency key. Pass the context to an agent's tool, and that agent joins the tree.
+    """
+
+    answer: Answer | None = None
+    deps: Any = attrs.field(default=None, repr=False)
+    agent: str = ""
+    handle_id: str = ""
+    call_id: str = ""
+    _delegator: Delegator | None = attrs.field(default=None, repr=False, alias="_delegator")

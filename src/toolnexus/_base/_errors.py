@@ -1,0 +1,88 @@
+"""Every error of toolnexus.
+
+ToolnexusError
+├── ConfigError        the host passed something that cannot work
+├── ProviderError      a model call failed
+├── SpawnError         a child was refused
+├── InboxFull          too many unread items, or too many waiting wakes
+├── HandleStateError   a verb does not fit the handle's state
+├── UnknownRequest     an answer to a request that is not open
+├── ListenerLagged     a listener fell too far behind its events
+├── InvalidArguments   a tool's arguments do not fit; becomes an error result
+└── StoreError         a journal cannot be read or written
+    └── RunLocked      another owner has the run
+"""
+
+from collections.abc import Collection, Iterable
+
+
+class ToolnexusError(Exception):
+    """The base of every error that toolnexus raises."""
+
+
+class ConfigError(ToolnexusError, ValueError, TypeError):
+    """An option, a definition or an argument cannot work. The message names it."""
+
+
+class ProviderError(ToolnexusError):
+    """A model call failed. `status` is the HTTP status, if there was one."""
+
+    def __init__(self, message: str, *, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class SpawnError(ToolnexusError):
+    """A child was refused. `limit` names the budget limit, if one was the cause."""
+
+    def __init__(self, message: str, *, limit: str | None = None) -> None:
+        super().__init__(message)
+        self.limit = limit
+
+
+class InboxFull(ToolnexusError):
+    """A handle has `inbox_cap` unread items, or as many waiting wakes."""
+
+
+class HandleStateError(ToolnexusError):
+    """The verb cannot be used on this handle, in this state or from this place."""
+
+
+class UnknownRequest(ToolnexusError):
+    """The answer's id is unknown, withdrawn or already answered."""
+
+
+class ListenerLagged(ToolnexusError):
+    """Too many events waited for a listener, which gets no more of them."""
+
+
+class InvalidArguments(ToolnexusError):
+    """A tool's arguments do not fit. The message tells the model what to fix."""
+
+
+class StoreError(ToolnexusError):
+    """A journal cannot be read or written. What it held is untouched."""
+
+
+class RunLocked(StoreError):
+    """Another runtime, in this process or another, owns the run."""
+
+
+def refuse_unknown(what: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Raise `ConfigError` for the first name that is not known, with the nearest one that is."""
+    for name in given:
+        if name not in known:
+            import difflib
+
+            near = difflib.get_close_matches(str(name), known, n=1)
+            hint = f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(sorted(known))}"
+            raise ConfigError(f"unknown {what} {name!r}: {hint}")
+
+
+def describe(error: BaseException) -> str:
+    """One line for an exception. Ours speak for themselves; the rest need their type."""
+    if isinstance(error, BaseExceptionGroup):
+        return "; ".join(map(describe, error.exceptions))
+    if isinstance(error, ToolnexusError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

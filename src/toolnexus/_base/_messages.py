@@ -1,0 +1,88 @@
+"""The transcript's messages, and the seam between a turn and a model.
+
+A transcript is a list of dicts in OpenAI's chat shape, whatever the provider:
+
+    {"role": "system" | "user", "content": text}
+    {"role": "assistant", "content": text | None, "tool_calls"?: [call, ...], "native"?: {...}}
+    {"role": "tool", "tool_call_id": id, "content": text, "is_error"?: True}
+
+    call = {"id": id, "type": "function", "function": {"name": name, "arguments": JSON text}}
+
+`native` and `is_error` are ours, and no codec sends them as they are. `native` is JSON that belongs to the codec
+that wrote it: reasoning, signatures and unknown blocks, with the provider they came from. The turn replaces call
+ids that are empty or used before, so `native` refers to calls by position.
+"""
+
+from collections.abc import Iterable
+from typing import Any, Literal, Protocol
+
+import msgspec
+
+Message = dict[str, Any]
+ToolSpec = dict[str, Any]  # {"type": "function", "function": {"name", "description", "parameters"}}
+
+# "pause" asks for the reply to be sent back. The last two are limits, under the names that results give them.
+Stop = Literal["end", "pause", "maxOutputTokens", "contentFilter"]
+
+
+class Usage(msgspec.Struct, frozen=True, gc=False):
+    """The tokens that a provider billed for one call."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    total_tokens: int = 0
+
+
+class Reply(msgspec.Struct):
+    """A model's whole answer to one request. `model` is the name that was asked, a fallback's if one answered."""
+
+    message: Message
+    model: str
+    usage: Usage | None = None
+    stop: Stop = "end"
+
+
+class ModelCall(Protocol):
+    """The turn's side of one model call, however many attempts it takes. A model changes none of its fields."""
+
+    messages: list[Message]
+    tools: list[ToolSpec]
+    model: str | None  # a name from `before_llm`, in place of the first model's own
+    stream: bool  # somebody listens, so deltas are wanted
+
+    async def acquire(self, max_output_tokens: int | None) -> None:
+        """Wait for room in the budget and for a model slot. Comes before each attempt."""
+
+    def release(self, usage: Usage | None = None, received: int | None = None) -> None:
+        """End an attempt: once after each `acquire`, also on an error or a cancel, and before any sleep.
+
+        Give `usage` if the provider told it. Give `received`, the characters that it produced, if it may have
+        billed the attempt without telling: an estimate is charged. With neither, the attempt was free.
+        """
+
+    def on_text(self, delta: str) -> None:
+        """Pass on a piece of a streamed answer."""
+
+    def on_retry(self, error: Exception, delay: float) -> None:
+        """Another attempt follows in `delay` seconds, and the deltas so far are void."""
+
+
+class Model(Protocol):
+    """Whatever answers a transcript: a provider with its retries and fallbacks, or a function."""
+
+    @property
+    def name(self) -> str: ...
+
+    async def complete(self, call: ModelCall) -> Reply:
+        """Raise `ProviderError` once nothing is left to try. There is no checkpoint after the last `release`."""
+
+
+def size(messages: Iterable[Message]) -> int:
+    """Roughly the characters that messages take in a request."""
+    total = 0
+    for message in messages:
+        content = message.get("content") or ""
+        total += 16 + len(content if isinstance(content, str) else str(content))
+        for call in message.get("tool_calls") or ():
+            total += 32 + len(call["function"]["arguments"])
+    return total

@@ -1,0 +1,385 @@
+"""Every change to a run's state, as a record that applies itself to one agent.
+
+The live runtime and a restore make the same `apply` calls in the same order, so a journal is just these records
+written down. Their fields are the stored format (docs/durability.md): a change here needs a new format version.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import msgspec
+
+from ._budget import NO_BUDGET, Budget, added
+from ._inbox import InboxItem, render
+from ._messages import Message, Stop, Usage
+from ._results import Answer, Request, ToolResult
+from ._state import AgentState, Call, Kind, Letter, Outcome, Turn
+
+UNKNOWN = ToolResult("outcome unknown: the call was cut off, and may or may not have taken effect", True)
+
+
+class Record(msgspec.Struct, tag=str.lower, omit_defaults=True, forbid_unknown_fields=True):
+    def apply(self, agent: AgentState) -> None:
+        raise NotImplementedError
+
+
+class Spawned(Record):
+    """The agent has a new child. `call` is the index of the open call that delegated to it."""
+
+    name: str
+    kind: Kind
+    messages: list[Message] = []  # noqa: RUF012
+    budget: Budget | None = None
+    call: int | None = None
+    key: str | int | None = None
+    has_deps: bool = False
+
+    def apply(self, agent: AgentState) -> None:
+        agent.spawned += 1
+        child = type(agent)(agent.run, agent, f"{agent.id}/{self.name}.{agent.spawned}", self.name, self.kind)
+        agent.children[child.id] = child
+        child.budget, child.key, child.has_deps = self.budget or NO_BUDGET, self.key, self.has_deps
+        child.say(*self.messages)
+        if self.call is not None:
+            child.call = call = _turn(agent).calls[self.call]
+            call.children = [*call.children, child]
+
+
+class Greeted(Record):
+    """`on_spawn` has run."""
+
+    def apply(self, agent: AgentState) -> None:
+        agent.greeted = True
+
+
+class Closed(Record):
+    reason: str
+
+    def apply(self, agent: AgentState) -> None:
+        agent.closed = self.reason
+
+
+class Posted(Record):
+    item: InboxItem
+    steer: bool = False
+
+    def apply(self, agent: AgentState) -> None:
+        agent.inbox = _filed(agent.inbox, (self.item, self.steer))
+
+
+class Woken(Record):
+    prompt: str | None = None
+
+    def apply(self, agent: AgentState) -> None:
+        agent.wakes = (*agent.wakes, self.prompt)
+        if agent.prompt is None:
+            agent.prompt = self.prompt
+
+
+class Dropped(Record):
+    """The wakes that still wait end without a turn."""
+
+    outcome: Outcome
+
+    def apply(self, agent: AgentState) -> None:
+        agent.wakes, agent.outcome = (), self.outcome
+
+
+class Began(Record):
+    """The oldest wake gets its turn, and takes the inbox."""
+
+    def apply(self, agent: AgentState) -> None:
+        prompt, letters = agent.wakes[0], agent.inbox
+        agent.wakes, agent.inbox, agent.calls_made = agent.wakes[1:], (), ()
+        agent.turn = Turn(agent.messages, letters)
+        _work(agent, +1)
+        if letters:
+            block = render(item for item, _ in letters)
+            prompt = f"{prompt}\n\n{block}" if prompt else block
+        if prompt is None and not (agent.messages and agent.messages[-1]["role"] in ("user", "tool")):
+            prompt = "Continue."  # providers refuse a transcript that leaves nothing to answer
+        if prompt is not None:
+            agent.say({"role": "user", "content": prompt})
+
+
+class Steered(Record):
+    """The running turn takes the items that steer."""
+
+    def apply(self, agent: AgentState) -> None:
+        turn, taken = _turn(agent), [letter for letter in agent.inbox if letter[1]]
+        agent.inbox = [letter for letter in agent.inbox if not letter[1]]
+        turn.letters = [*turn.letters, *taken]
+        agent.say({"role": "user", "content": render(item for item, _ in taken)})
+
+
+class Rewrote(Record):
+    """`before_llm` replaced the transcript. A part is a new message, or a slice of the old transcript."""
+
+    parts: list[tuple[int, int] | Message]
+
+    def apply(self, agent: AgentState) -> None:
+        messages: list[Message] = []
+        for part in self.parts:
+            messages += [part] if isinstance(part, dict) else agent.messages[part[0] : part[1]]
+        agent.replace_transcript(messages)
+
+
+class Spent(Record):
+    """One attempt at a model call was billed, or is taken to be."""
+
+    usage: Usage | None = None
+    estimated: int = 0
+
+    def apply(self, agent: AgentState) -> None:
+        usage = self.usage
+        if usage:
+            agent.own_tokens += usage.total_tokens
+        payer: AgentState | None = agent
+        while payer:
+            if usage:
+                payer.prompt_tokens += usage.prompt_tokens
+                payer.completion_tokens += usage.completion_tokens
+                payer.total_tokens += usage.total_tokens
+            else:
+                payer.estimated_tokens += self.estimated
+            payer = payer.parent
+
+
+class Replied(Record):
+    message: Message
+    stop: Stop = "end"
+    offered: list[str] | None = None
+
+    def apply(self, agent: AgentState) -> None:
+        turn, made = _turn(agent), self.message.get("tool_calls") or ()
+        agent.say(self.message)
+        agent.turns += 1
+        turn.steps += 1
+        turn.final = not made and self.stop == "end"
+        text = self.message.get("content") or ""
+        if text or turn.final:
+            turn.text = text
+        if self.stop not in ("end", "pause"):
+            turn.cut = self.stop
+        if made:
+            first = agent.numbered + 1
+            turn.calls = [
+                Call(first + index, index, call["id"], call["function"]["name"], call["function"]["arguments"])
+                for index, call in enumerate(made)
+            ]
+            turn.unfinished, turn.offered = len(made), self.offered
+            agent.numbered += len(made)
+
+
+class Rejected(Record):
+    """The answer goes back to the model. `attempt` says that the completion gate sent it."""
+
+    reason: str
+    attempt: bool = False
+
+    def apply(self, agent: AgentState) -> None:
+        turn = _turn(agent)
+        turn.final = False
+        turn.rejections += self.attempt
+        agent.say({"role": "user", "content": self.reason})
+
+
+class Admitted(Record):
+    """The next `count` open calls are counted, and may run. `refused` says that the rest may not."""
+
+    count: int
+    refused: bool = False
+
+    def apply(self, agent: AgentState) -> None:
+        turn = _turn(agent)
+        calls = [call for call in turn.calls if call.result is None and not call.admitted][: self.count]
+        for call in calls:
+            call.admitted = True
+        if isinstance(agent.calls_made, list):
+            agent.calls_made += calls
+        else:
+            agent.calls_made = calls
+        turn.refused = self.refused
+        payer: AgentState | None = agent
+        while payer:
+            payer.tool_calls += self.count
+            payer = payer.parent
+
+
+class Asked(Record):
+    """A gate, or the tool `itself`, wants an answer. `args` are those that `before_tool` put in."""
+
+    call: int
+    request: Request
+    itself: bool = False
+    args: dict[str, Any] | None = None
+
+    def apply(self, agent: AgentState) -> None:
+        call = _vetted(agent, self.call, self.args)
+        call.asks_itself, call.started = self.itself, False
+        agent.run.set_request(agent, call, self.request)
+
+
+class Answered(Record):
+    answer: Answer
+
+    def apply(self, agent: AgentState) -> None:
+        _, call = agent.run.requests[self.answer.id]
+        agent.run.set_request(agent, call, None)
+        if call.asks_itself:
+            call.own_answer = self.answer
+        else:
+            call.gate_answer = self.answer
+
+
+class Started(Record):
+    """The tool is about to run."""
+
+    call: int
+    args: dict[str, Any] | None = None
+
+    def apply(self, agent: AgentState) -> None:
+        _vetted(agent, self.call, self.args).started = True
+
+
+class Finished(Record):
+    """A call has its result. With `final` it was `final_result`, and that is the answer's JSON."""
+
+    call: int
+    result: ToolResult
+    final: str | None = None
+
+    def apply(self, agent: AgentState) -> None:
+        turn = _turn(agent)
+        if self.final is not None:
+            turn.final, turn.text = True, self.final
+        _finish(agent, turn, turn.calls[self.call], self.result)
+
+
+class Parked(Record):
+    def apply(self, agent: AgentState) -> None:
+        turn = _turn(agent)
+        turn.parked = True
+        agent.outcome = Outcome("pending", turn.text)
+        _work(agent, -1)
+
+
+class Resumed(Record):
+    def apply(self, agent: AgentState) -> None:
+        _turn(agent).parked = False
+        _work(agent, +1)
+
+
+class Stopped(Record):
+    """The turn is told to end. Its requests, and those of the turns it delegated, are withdrawn at once."""
+
+    outcome: Outcome
+
+    def apply(self, agent: AgentState) -> None:
+        _turn(agent).stop = self.outcome
+        for asker, call in agent.open_calls():
+            agent.run.set_request(asker, call, None)
+
+
+class Ended(Record):
+    """The turn is over, and leaves a transcript that is valid to send. `partial` is a streamed answer's start."""
+
+    outcome: Outcome
+    partial: str = ""
+
+    def apply(self, agent: AgentState) -> None:
+        turn, outcome = _turn(agent), self.outcome
+        for call in turn.calls:
+            if call.result is None:
+                not_run = ToolResult(f"not run: the turn was stopped ({outcome.limit or outcome.status})", True)
+                _finish(agent, turn, call, UNKNOWN if call.started else not_run)
+        if self.partial:
+            agent.say({"role": "assistant", "content": self.partial})
+        elif outcome.status == "interrupted" and not turn.steps:
+            agent.replace_transcript(turn.before[: turn.mark])
+            since, agent.inbox = agent.inbox, turn.letters
+            for letter in since:
+                agent.inbox = _filed(agent.inbox, letter)
+        if not turn.parked:
+            _work(agent, -1)
+        if agent.kind != "delegated":
+            agent.run.last_status = outcome.status
+        agent.turn, agent.outcome = None, outcome
+
+
+class Extended(Record):
+    """More budget. With `replace`, a job that runs again has this budget in place of its last."""
+
+    budget: Budget
+    replace: bool = False
+
+    def apply(self, agent: AgentState) -> None:
+        if self.replace:
+            agent.budget = self.budget
+        else:
+            agent.extra = added(agent.extra, self.budget)
+        if self.replace or self.budget.max_tool_calls:
+            agent.out_of_calls = False
+
+
+class OutOfCalls(Record):
+    """The agent's `max_tool_calls` has refused a call in its subtree."""
+
+    def apply(self, agent: AgentState) -> None:
+        agent.out_of_calls = True
+
+
+class Timed(Record):
+    """The time used so far under the agent's `max_wall_ms`."""
+
+    wall_ms: float
+
+    def apply(self, agent: AgentState) -> None:
+        agent.wall_ms = self.wall_ms
+
+
+def _turn(agent: AgentState) -> Turn:
+    if agent.turn is None:
+        raise LookupError(f"{agent.id} has no turn under way")
+    return agent.turn
+
+
+def _work(agent: AgentState, change: int) -> None:
+    if agent.kind != "delegated":
+        agent.run.working += change
+
+
+def _vetted(agent: AgentState, index: int, args: dict[str, Any] | None) -> Call:
+    call = _turn(agent).calls[index]
+    call.vetted = True
+    if args is not None:
+        call.args = args
+    return call
+
+
+def _finish(agent: AgentState, turn: Turn, call: Call, result: ToolResult) -> None:
+    """Results enter the transcript together, in call order, with the last one."""
+    if call.request:
+        agent.run.set_request(agent, call, None)
+    call.result, call.children = result, ()
+    turn.unfinished -= 1
+    if not turn.unfinished:
+        for done in turn.calls:
+            assert done.result is not None
+            message: Message = {"role": "tool", "tool_call_id": done.id, "content": done.result.output}
+            if done.result.is_error:
+                message["is_error"] = True
+            agent.say(message)
+        turn.calls = ()
+
+
+def _filed(inbox: Sequence[Letter], letter: Letter) -> list[Letter]:
+    """The inbox with one more item. Equal items on the channel "timer" become one, with a count."""
+    item, steer = letter
+    if item.channel == "timer":
+        for at, (old, steers) in enumerate(inbox):
+            if old == item:
+                merged = attrs.evolve(old, count=old.count + item.count), steer or steers
+                return [*inbox[:at], merged, *inbox[at + 1 :]]
+    return [*inbox, letter]

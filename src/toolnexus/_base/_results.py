@@ -1,0 +1,79 @@
+"""What a tool gives back: a result, or a request for an answer."""
+
+from datetime import datetime
+from typing import Any
+
+import attrs
+
+from ._errors import ConfigError
+
+
+@attrs.frozen
+class ToolResult:
+    """The model sees `output`. `metadata` is for the host."""
+
+    output: str
+    is_error: bool = False
+    metadata: dict[str, Any] | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Request:
+    """A question that holds up one tool call. The runtime sets `id`, `path`, `tool` and `args`.
+
+    `path` is the asking handle's id, split at "/". `expires_at` is in seconds since the epoch.
+    """
+
+    id: str = ""
+    kind: str = "approval"
+    prompt: str = ""
+    url: str | None = None
+    data: Any = None
+    expires_at: float | None = None
+    path: list[str] = attrs.Factory(list)
+    tool: str = ""
+    args: dict[str, Any] = attrs.Factory(dict)
+
+
+@attrs.frozen
+class Answer:
+    """The reply to the `Request` with this `id`. The model is told the `reason` of a no."""
+
+    id: str
+    ok: bool = attrs.field()
+    data: Any = None
+    reason: str | None = None
+
+    @ok.validator
+    def _only_a_bool(self, _: object, value: object) -> None:
+        if not isinstance(value, bool):
+            raise ConfigError(f"Answer.ok must be True or False, not {value!r}")
+
+
+@attrs.frozen
+class Pending(ToolResult):
+    """The result that asks. It is a type of its own so that no tool's data can pass for one."""
+
+    request: Request = attrs.field(kw_only=True)
+
+
+def pending(
+    *,
+    kind: str = "approval",
+    prompt: str = "",
+    url: str | None = None,
+    data: Any = None,
+    expires_at: float | datetime | str | None = None,
+) -> ToolResult:
+    """Ask before going on. Return this from a tool or a guardrail, or as a `before_tool` result.
+
+    `expires_at` is seconds since the epoch, a datetime or an ISO 8601 string. A later answer counts as a no.
+    """
+    if not (isinstance(kind, str) and isinstance(prompt, str) and isinstance(url, str | None)):
+        raise ConfigError("the kind, prompt and url of a request must be strings; put other values in data")
+    if isinstance(expires_at, str):
+        expires_at = datetime.fromisoformat(expires_at)
+    if expires_at is not None:
+        expires_at = expires_at.timestamp() if isinstance(expires_at, datetime) else float(expires_at)
+    request = Request(kind=kind, prompt=prompt, url=url, data=data, expires_at=expires_at)
+    return Pending(f"[pending] {prompt}", True, {"pending": request}, request=request)

@@ -1,0 +1,172 @@
+"""Everything about a run that survives a restart, as plain data. Only the records in `_records.py` change it.
+
+Defaults are class attributes, so that each of ten thousand live agents pays only for the fields that it uses.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, Self
+
+import msgspec
+
+from ._budget import NO_BUDGET, Budget
+from ._inbox import InboxItem
+from ._messages import Message, size
+from ._results import Answer, Request, ToolResult
+
+Status = Literal["done", "pending", "incomplete", "interrupted", "closed", "timeout", "error"]
+
+# Who an agent belongs to: the host (`spawn`), a host's call (`run`, a map's item) or a tool call.
+Kind = Literal["root", "map", "spawned", "called", "delegated"]
+
+Letter = tuple[InboxItem, bool]  # an item, and whether it steers
+
+
+class Outcome(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """How a wake ended. `error` is the name of the exception's type."""
+
+    status: Status
+    text: str = ""
+    limit: str | None = None
+    error: str | None = None
+
+
+class Call:
+    """One tool call, from the reply that made it to its result."""
+
+    admitted = False  # counted against `max_tool_calls`
+    vetted = False  # `before_tool` has had its one look
+    args: dict[str, Any] | None = None  # what `before_tool` put in place of `arguments`
+    request: Request | None = None  # open
+    asks_itself = False  # the request is the tool's own, not a gate's
+    gate_answer: Answer | None = None
+    own_answer: Answer | None = None
+    started = False
+    children: Sequence["AgentState"] = ()
+    result: ToolResult | None = None
+
+    # Not recorded, since they hold for one process only.
+    ready = True  # entering it now could get further than last time
+    inline = False  # a `wait_for` has its request
+
+    def __init__(self, number: int, index: int, id: str, name: str, arguments: str) -> None:
+        self.number = number  # among all calls of its agent
+        self.index = index  # in its reply
+        self.id = id
+        self.name = name
+        self.arguments = arguments
+
+
+class Turn:
+    """One wake's work so far. A parked turn is nothing more than this."""
+
+    steps = 0  # replies
+    text = ""
+    calls: Sequence[Call] = ()  # of the last reply, until all have results
+    unfinished = 0
+    offered: Sequence[str] | None = None  # the tools that `before_llm` left to the last reply
+    final = False  # `text` is an answer, which only the completion gate can still send back
+    cut: str | None = None  # the provider's limit on the last reply
+    refused = False  # a call went past `max_tool_calls`
+    rejections = 0
+    parked = False
+    stop: Outcome | None = None  # told to end like this
+
+    def __init__(self, messages: list[Message], letters: Sequence[Letter]) -> None:
+        # What it takes to leave no trace.
+        self.before = messages
+        self.mark = len(messages)
+        self.letters = letters
+
+
+class RunState:
+    """What the agents of one run share."""
+
+    working = 0  # turns at the top of a delegation chain that have neither ended nor parked
+    last_status = "idle"
+    changed: dict[str, Request | None] | None = None  # requests opened or settled since the store last heard
+
+    def __init__(self) -> None:
+        self.agents: dict[str, Any] = {}
+        self.requests: dict[str, tuple[Any, Call]] = {}
+
+    @property
+    def status(self) -> str:
+        return "running" if self.working else "pending" if self.requests else self.last_status
+
+    def set_request(self, agent: "AgentState", call: Call, request: Request | None) -> None:
+        """Open a call's request, or with `None` settle it."""
+        if known := request or call.request:
+            call.request = request
+            if request:
+                self.requests[known.id] = agent, call
+            else:
+                del self.requests[known.id]
+            if self.changed is not None:
+                self.changed[known.id] = request
+
+
+class AgentState:
+    """One handle of the tree."""
+
+    budget: Budget = NO_BUDGET
+    extra: Budget = NO_BUDGET  # added since
+    call: Call | None = None  # the parent's, for a delegated child
+    key: str | int | None = None  # a map's job, or an item's index
+    prompt: str | None = None  # the first
+    has_deps = False
+    greeted = False  # `on_spawn` has run
+    closed: str | None = None  # the reason
+
+    inbox: Sequence[Letter] = ()
+    wakes: Sequence[str | None] = ()  # prompts that wait
+    turn: Turn | None = None
+    calls_made: Sequence[Call] = ()  # by the latest turn
+    outcome: Outcome | None = None
+    chars = 0  # `size(messages)`
+
+    spawned = 0
+    numbered = 0  # calls
+    turns = 0
+    own_tokens = 0
+    # The rest count the subtree.
+    prompt_tokens = 0
+    completion_tokens = 0
+    total_tokens = 0
+    estimated_tokens = 0
+    tool_calls = 0
+    out_of_calls = False  # its `max_tool_calls` has refused one
+    wall_ms = 0.0  # kept only under a `max_wall_ms` of its own
+
+    def __init__(self, run: RunState, parent: Self | None, id: str, name: str, kind: Kind) -> None:
+        self.run = run
+        self.parent = parent
+        self.id = id
+        self.name = name
+        self.kind = kind
+        self.children: dict[str, Self] = {}
+        self.messages: list[Message] = []
+        run.agents[id] = self
+
+    def say(self, *messages: Message) -> None:
+        self.messages += messages
+        self.chars += size(messages)
+
+    def replace_transcript(self, messages: list[Message]) -> None:
+        self.messages = messages
+        self.chars = size(messages)
+
+    def subtree(self) -> Iterator[Self]:
+        """Itself and all below it, parents first."""
+        stack = [self]
+        while stack:
+            agent = stack.pop()
+            yield agent
+            stack += reversed(agent.children.values())
+
+    def open_calls(self) -> Iterator[tuple["AgentState", Call]]:
+        """The unfinished calls of its turn and of the turns that it delegated, in call order."""
+        for call in self.turn.calls if self.turn else ():
+            if call.result is None:
+                yield self, call
+                for child in call.children:
+                    yield from child.open_calls()
