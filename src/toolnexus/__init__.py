@@ -1,1 +1,19 @@
-"""LLM agents as actors on trio."""
+"""LLM agents as actors on trio. The agents themselves are in `toolnexus.agents`."""
+
+from ._base._context import ToolContext
+from ._base._errors import ConfigError, ProviderError, ToolnexusError, UnknownRequest
+from ._base._results import Answer, Request, ToolResult, pending
+from .tools import Tool
+
+__all__ = [
+    "Answer",
+    "ConfigError",
+    "ProviderError",
+    "Request",
+    "Tool",
+    "ToolContext",
+    "ToolResult",
+    "ToolnexusError",
+    "UnknownRequest",
+    "pending",
+]

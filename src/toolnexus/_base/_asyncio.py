@@ -52,7 +52,8 @@ async def run_on_trio(fn: Callable[[], Awaitable[T]]) -> T:
         with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody waits
             loop.call_soon_threadsafe(done.set)
 
-    token.run_sync_soon(contextvars.copy_context().run, nursery.start_soon, job)
+    context = contextvars.copy_context()
+    token.run_sync_soon(lambda: context.run(nursery.start_soon, job))
     cancelled = None
     while not done.is_set():
         try:

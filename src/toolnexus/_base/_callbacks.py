@@ -22,7 +22,7 @@ callers_loop: ContextVar[Callable[[Awaitable[Any]], Awaitable[Any]] | None] = Co
 
 # Blocking callbacks must not use up the host's own threads.
 MAX_THREADS = 512
-_threads: trio.lowlevel.RunVar[trio.CapacityLimiter] = trio.lowlevel.RunVar("toolnexus threads")
+_threads: trio.lowlevel.RunVar[trio.CapacityLimiter | None] = trio.lowlevel.RunVar("toolnexus threads")
 _NO_KEYWORDS: Mapping[str, Any] = {}
 
 

@@ -29,7 +29,7 @@ class Spawned(Record):
 
     name: str
     kind: Kind
-    messages: list[Message] = []  # noqa: RUF012
+    messages: list[Message] = []
     budget: Budget | None = None
     call: int | None = None
     key: str | int | None = None

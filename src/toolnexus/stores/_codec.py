@@ -27,7 +27,7 @@ def encode_request(request: Request) -> bytes:
 
 @functools.cache
 def _decoder() -> "msgspec.json.Decoder[tuple[float, str, Record]]":
-    any_record: Any = Union[tuple(Record.__subclasses__())]  # type: ignore[valid-type]  # noqa: UP007
+    any_record: Any = Union[tuple(Record.__subclasses__())]  # noqa: UP007
     return msgspec.json.Decoder(tuple[float, str, any_record])
 
 

@@ -1,1 +1,5 @@
-"""."""
+"""Tools and their sources."""
+
+from ._tool import Tool
+
+__all__ = ["Tool"]
