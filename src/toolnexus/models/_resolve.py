@@ -1,0 +1,71 @@
+"""From an agent's `model` and the runtime's options to something that answers."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from .._base._errors import ConfigError
+from .._base._messages import Model
+from ._in_process import InProcessModel
+from ._llm import LLM
+
+if TYPE_CHECKING:
+    from ._provider import Providers
+
+
+def check_transport(transport: object) -> None:
+    """Raise `ConfigError` unless this is `None`, an `httpx.AsyncClient` or an object with `post`."""
+    if transport is None:
+        return
+    kind = type(transport)
+    blocking_httpx = any((base.__module__, base.__name__) == ("httpx", "Client") for base in kind.__mro__)
+    if blocking_httpx or not callable(getattr(transport, "post", None)):
+        raise ConfigError(
+            "transport must be an httpx.AsyncClient or have a method post(url, headers, payload, timeout), "
+            f"and {kind.__name__} is neither"
+        )
+
+
+class Models:
+    """The models of one runtime, and what they share: connections, and the pace at each endpoint."""
+
+    __slots__ = ("_providers",)
+
+    def __init__(self) -> None:
+        self._providers: Providers | None = None
+
+    def resolve(
+        self,
+        model: str | LLM | None,
+        *,
+        llm: LLM | None,
+        in_process: Callable[..., Any] | None,
+        transport: object | None,
+    ) -> Model:
+        """The model for an agent whose own setting is `model`. Raises `ConfigError` if nothing names one."""
+        if isinstance(model, LLM):
+            llm, model = model, None
+        name = model or (llm.model if llm else None)
+        if in_process is not None:
+            return InProcessModel(in_process, name or "in-process", llm.max_output_tokens if llm else None)
+        name = name or os.environ.get("TOOLNEXUS_MODEL", "").strip()
+        if not name:
+            raise ConfigError(
+                "no model is configured: pass llm={'model': ..., 'base_url': ..., 'api_key': ...} or in_process=, "
+                "or set TOOLNEXUS_MODEL with OPENAI_API_KEY, OPENAI_BASE_URL, ANTHROPIC_API_KEY or ANTHROPIC_BASE_URL"
+            )
+        if self._providers is None:
+            from ._provider import Providers
+
+            self._providers = Providers()
+        return self._providers.model(name, llm, transport)
+
+    @property
+    def opened(self) -> bool:
+        """Whether `aclose` has sockets to close."""
+        return self._providers is not None and self._providers.opened
+
+    async def aclose(self) -> None:
+        """Close the idle connections. The models still work afterwards, in another `trio.run` too."""
+        if self._providers is not None:
+            await self._providers.aclose()
