@@ -3,7 +3,7 @@
 from ._base._context import ToolContext
 from ._base._errors import ConfigError, ProviderError, ToolnexusError, UnknownRequest
 from ._base._results import Answer, Request, ToolResult, pending
-from .tools import Tool
+from .tools import Tool, Toolkit, create_toolkit, define_tool
 
 __all__ = [
     "Answer",
@@ -13,7 +13,10 @@ __all__ = [
     "Tool",
     "ToolContext",
     "ToolResult",
+    "Toolkit",
     "ToolnexusError",
     "UnknownRequest",
+    "create_toolkit",
+    "define_tool",
     "pending",
 ]

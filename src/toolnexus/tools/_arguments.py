@@ -1,10 +1,15 @@
 """Checking a call's arguments before the tool sees them."""
 
+import functools
+import itertools
+from collections.abc import Iterable
 from typing import Any, Protocol
 
-import msgspec
+from .._base._errors import InvalidArguments, describe
+from ._json import to_plain
 
-from .._base._errors import InvalidArguments
+_MAX_PROBLEMS = 10
+_MAX_PROBLEM_CHARS = 600
 
 
 class Arguments(Protocol):
@@ -15,24 +20,76 @@ class Arguments(Protocol):
         """A fresh JSON copy of prepared arguments, for guardrails and approvals to judge."""
 
 
+def copy_object(args: object) -> dict[str, Any]:
+    """A JSON copy of arguments, which must be an object."""
+    if not isinstance(args, dict):
+        raise InvalidArguments(f"expected a JSON object with the arguments by name, got {type(args).__name__}")
+    try:
+        copy: dict[str, Any] = to_plain(args)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArguments(describe(error)) from None
+    return copy
+
+
+def refusal(problems: Iterable[str]) -> InvalidArguments:
+    """One error for the first few problems. A long one loses its middle, where the offending value is quoted."""
+    half = _MAX_PROBLEM_CHARS // 2
+    return InvalidArguments(
+        "; ".join(
+            text if len(text) <= _MAX_PROBLEM_CHARS else f"{text[:half]} ... {text[-half:]}"
+            for text in itertools.islice(problems, _MAX_PROBLEMS)
+        )
+    )
+
+
 class SchemaArguments:
     """Arguments that a JSON Schema describes."""
 
     def __init__(self, schema: dict[str, Any]) -> None:
         self._schema = schema
 
-    def prepare(self, args: object) -> dict[str, Any]:
+    @functools.cached_property
+    def _validator(self) -> Any:
         import jsonschema
+        import referencing
 
+        dialect = jsonschema.validators.validator_for(self._schema, jsonschema.Draft202012Validator)
         try:
-            jsonschema.validate(args, self._schema)
-        except jsonschema.ValidationError as error:
-            raise InvalidArguments(error.message) from None
-        return self.plain(args)  # type: ignore[arg-type]
+            dialect.check_schema(self._schema)
+        except jsonschema.SchemaError as error:
+            raise InvalidArguments(
+                f"the tool's input_schema is invalid at {error.json_path}: {error.message}"
+            ) from None
+        # Without a registry of its own, a validator downloads whatever a $ref names.
+        return dialect(self._schema, registry=referencing.Registry())
+
+    def prepare(self, args: object) -> dict[str, Any]:
+        copy = copy_object(args)
+        try:
+            errors = list(itertools.islice(self._validator.iter_errors(copy), _MAX_PROBLEMS))
+        except InvalidArguments:
+            raise
+        except Exception as error:
+            raise InvalidArguments(f"the tool's input_schema cannot be used: {_unusable(error)}") from None
+        if errors:
+            raise refusal(map(_locate, errors))
+        return copy
 
     def plain(self, prepared: dict[str, Any]) -> dict[str, Any]:
-        return msgspec.to_builtins(prepared)  # type: ignore[no-any-return]
+        return copy_object(prepared)
 
 
-def to_json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
+def _unusable(error: Exception) -> str:
+    from referencing.exceptions import Unresolvable
+
+    if isinstance(error, Unresolvable):
+        return f"its $ref {error.ref!r} is not in the schema, and remote references are not fetched"
+    return describe(error)
+
+
+def _locate(error: Any) -> str:
+    from jsonschema.exceptions import best_match
+
+    error = best_match([error])  # the branch of an anyOf that came nearest
+    where = error.json_path.removeprefix("$").removeprefix(".")
+    return f"{where}: {error.message}" if where else str(error.message)

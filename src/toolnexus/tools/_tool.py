@@ -11,7 +11,8 @@ from .._base._errors import ConfigError, InvalidArguments, describe
 from .._base._messages import ToolSpec
 from .._base._results import ToolResult
 from .._base._text import check_name
-from ._arguments import Arguments, SchemaArguments, to_json
+from ._arguments import Arguments, SchemaArguments
+from ._json import to_json
 
 
 class Tool:
@@ -39,6 +40,8 @@ class Tool:
         self.name = check_name("tool", name)
         if not isinstance(input_schema, dict):
             raise ConfigError(f"tool {name!r}: input_schema must be a JSON Schema, as a dict")
+        if not isinstance(description, str):
+            raise ConfigError(f"tool {name!r}: description must be a string")
         if not callable(execute):
             raise ConfigError(f"tool {name!r}: execute must be a function")
         if timeout_ms is not None and not (isinstance(timeout_ms, int | float) and timeout_ms > 0):
@@ -92,8 +95,10 @@ def invalid(name: str, error: InvalidArguments) -> ToolResult:
 def _as_result(value: object) -> ToolResult:
     if isinstance(value, str):
         return ToolResult(value)
-    if not isinstance(value, ToolResult):
-        return ToolResult(to_json(value))
-    if isinstance(value.output, str):
-        return value
-    return ToolResult(to_json(value.output), value.is_error, value.metadata)
+    result = value if isinstance(value, ToolResult) else ToolResult(value)  # type: ignore[arg-type]
+    if isinstance(result.output, str):
+        return result
+    try:
+        return ToolResult(to_json(result.output), result.is_error, result.metadata)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"the tool ran, but its result cannot be shown: {error}") from error

@@ -1,0 +1,123 @@
+"""A function as a tool."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, overload
+
+from .._base._callbacks import invoke
+from .._base._context import ToolContext
+from .._base._errors import ConfigError
+from ._signature import Signature, innermost
+from ._tool import Tool
+
+
+class FunctionTool(Tool):
+    """Passes the arguments to its function by name."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        *,
+        source: str,
+        name: str | None = None,
+        description: str | None = None,
+        input_schema: dict[str, Any] | None = None,
+        scope: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if not callable(fn):
+            raise ConfigError(f"define_tool takes a function, not {fn!r}; a name is given as name=")
+        target, _ = innermost(fn)
+        if name is None:
+            name = getattr(target, "__name__", type(target).__name__)
+        if name == "<lambda>":
+            raise ConfigError("a lambda has no name: pass name= to define_tool")
+        summary, notes = _read_docstring(target)
+        if description is None:
+            description = summary or name
+        super().__init__(name, description, {} if input_schema is None else input_schema, source, fn, **options)
+        try:
+            self._arguments = self._signature = Signature(fn, input_schema, notes, scope or {})
+        except ConfigError as error:
+            raise ConfigError(f"tool {name!r}: {error}") from error.__cause__
+        self.input_schema = self._signature.schema
+
+    def _start(self, prepared: dict[str, Any], ctx: ToolContext) -> Any:
+        signature = self._signature
+        if signature.contexts:
+            prepared = prepared | dict.fromkeys(signature.contexts, ctx)
+        if not signature.positional:
+            return invoke(self._function, kwargs=prepared, blocking=True)
+        named = signature.positional | prepared
+        return invoke(self._function, *[named.pop(name) for name in signature.positional], kwargs=named, blocking=True)
+
+
+def _read_docstring(target: Any) -> tuple[str, dict[str, str]]:
+    """The description, and what is said of each parameter."""
+    call = None if inspect.isroutine(target) or inspect.isclass(target) else target.__call__.__doc__
+    text = inspect.cleandoc(call or target.__doc__ or "")
+    if "\n" not in text:
+        return text, {}
+    import docstring_parser
+
+    parsed = docstring_parser.parse(text)
+    notes = {param.arg_name: param.description for param in parsed.params if param.description}
+    return ((parsed.description or "").strip(), notes) if notes else (text, {})
+
+
+@overload
+def define_tool(
+    fn: Callable[..., Any],
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    input_schema: dict[str, Any] | None = None,
+    approval: bool = False,
+    idempotent: bool = False,
+    timeout_ms: float | None = None,
+) -> Tool: ...
+
+
+@overload
+def define_tool(
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    input_schema: dict[str, Any] | None = None,
+    approval: bool = False,
+    idempotent: bool = False,
+    timeout_ms: float | None = None,
+) -> Callable[[Callable[..., Any]], Tool]: ...
+
+
+def define_tool(
+    fn: Callable[..., Any] | None = None,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    input_schema: dict[str, Any] | None = None,
+    approval: bool = False,
+    idempotent: bool = False,
+    timeout_ms: float | None = None,
+) -> Tool | Callable[[Callable[..., Any]], Tool]:
+    """Make a tool of a function. Also a decorator, bare or called.
+
+    The schema comes from the hints and the docstring, unless `input_schema` is given. Arguments are checked and
+    converted before the function runs. A sync function runs in a thread, which a cancel abandons. A signature that
+    a model could not fill raises `ConfigError`.
+    """
+    caller = sys._getframe(1)
+    define = functools.partial(
+        FunctionTool,
+        source="native",
+        name=name,
+        description=description,
+        input_schema=input_schema,
+        scope=None if caller.f_locals is caller.f_globals else caller.f_locals,
+        approval=approval,
+        idempotent=idempotent,
+        timeout_ms=timeout_ms,
+    )
+    return define if fn is None else define(fn)

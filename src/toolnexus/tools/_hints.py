@@ -1,0 +1,193 @@
+"""A type hint as a JSON Schema and as a converter. msgspec does the work, and pydantic does it for its own types."""
+
+import functools
+import operator
+import pathlib
+import types
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import msgspec
+
+from ._json import to_json
+
+Schema = dict[str, Any]
+
+_SCALARS = {str: "string", int: "integer", bool: "boolean"}
+_DEFS = "#/$defs/"
+
+
+class Mismatch(ValueError):
+    """A value does not fit its hint. `where` is the path inside the value, such as `.items[0]`."""
+
+    def __init__(self, message: str, where: str = "") -> None:
+        super().__init__(message)
+        self.where = where
+
+
+class Hint:
+    """Raises `TypeError` or `NameError` for a hint that JSON cannot fill."""
+
+    __slots__ = ("_shape", "_type", "exact")
+
+    def __init__(self, hint: Any) -> None:
+        self._type = _adapt(hint)
+        # A value of exactly this type needs neither a check nor a copy.
+        self.exact = hint if isinstance(hint, type) and hint in _SCALARS else None
+        self._shape = msgspec.inspect.type_info(self._type)
+
+    def schema(self, defs: dict[str, Schema]) -> Schema:
+        """References are written out, since many models cannot follow them. Recursive ones are added to `defs`."""
+        if self.exact:
+            return {"type": _SCALARS[self.exact]}
+        hook = functools.partial(_custom_schema, defs=defs)
+        return _inline(msgspec.json.schema(self._type, schema_hook=hook), defs)
+
+    def convert(self, value: Any) -> Any:
+        """Turn plain JSON into the hinted type, or raise `Mismatch`."""
+        try:
+            converted = msgspec.convert(value, self._type, strict=False, str_keys=True, dec_hook=_custom_value)
+        except msgspec.ValidationError as error:
+            message, _, where = str(error).partition(" - at `$")
+            raise Mismatch(message, where.removesuffix("`")) from None
+        _check_faithful(value, self._shape, "")
+        return converted
+
+
+class _Custom(type):
+    """Stands in a hint for what msgspec cannot do, with a schema and a converter of its own."""
+
+    schema: Callable[[dict[str, Schema]], Schema]
+    convert: Callable[[Any], Any]
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return True  # msgspec asks this of what a hook returns
+
+
+def _adapt(hint: Any) -> Any:
+    origin, args = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        if any(type(note).__module__.startswith("pydantic") for note in args[1:]):
+            return _by_pydantic(hint)
+        notes = [msgspec.Meta(description=note) if isinstance(note, str) else note for note in args[1:]]
+        return Annotated[_adapt(args[0]), *notes]
+    if origin in (Union, types.UnionType):
+        union = functools.reduce(operator.or_, map(_adapt, args))
+        try:
+            msgspec.json.Decoder(union)
+        except TypeError:  # it takes only unions whose members differ in their JSON type
+            return _first_that_fits([Hint(member) for member in args])
+        return union
+    if hasattr(hint, "__pydantic_validator__"):
+        return _by_pydantic(hint)
+    if args and origin is not Literal and origin.__module__ in ("builtins", "collections.abc"):
+        return origin[tuple(map(_adapt, args))]
+    return hint
+
+
+def _first_that_fits(members: list[Hint]) -> _Custom:
+    def convert(value: Any) -> Any:
+        problems = []
+        for member in sorted(members, key=lambda member: member.exact is not type(value)):
+            try:
+                return member.convert(value)
+            except Mismatch as error:
+                problems.append(f"{error} {error.where}".strip())
+        raise ValueError(f"fits none of the alternatives ({' | '.join(problems)})")
+
+    def schema(defs: dict[str, Schema]) -> Schema:
+        return {"anyOf": [member.schema(defs) for member in members]}
+
+    return _Custom("Union", (), {"schema": schema, "convert": convert})
+
+
+def _by_pydantic(hint: Any) -> _Custom:
+    import pydantic
+
+    adapter = pydantic.TypeAdapter(hint)
+
+    def convert(value: Any) -> Any:
+        try:
+            return adapter.validate_json(to_json(value))  # as JSON, or a strict model would refuse dates
+        except pydantic.ValidationError as error:
+            problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}".removeprefix(": ") for e in error.errors())
+            raise ValueError(", ".join(problems)) from None
+
+    return _Custom("Pydantic", (), {"schema": lambda defs: _inline(adapter.json_schema(), defs), "convert": convert})
+
+
+@functools.lru_cache(256)
+def _custom(cls: type) -> _Custom:
+    if isinstance(cls, _Custom):
+        return cls
+    if issubclass(cls, pathlib.PurePath):
+        return _Custom("Path", (), {"schema": lambda defs: {"type": "string"}, "convert": cls})
+    if hasattr(cls, "__get_pydantic_core_schema__"):
+        return _by_pydantic(cls)
+    if cls is object:
+        return _Custom("Anything", (), {"schema": lambda defs: {"title": "Any"}, "convert": lambda value: value})
+    raise TypeError(f"{cls.__name__} cannot be made from JSON; use a dataclass, attrs class, TypedDict or model")
+
+
+def _custom_schema(cls: type, defs: dict[str, Schema]) -> Schema:
+    return _custom(cls).schema(defs)
+
+
+def _custom_value(cls: type, value: Any) -> Any:
+    return _custom(cls).convert(value)
+
+
+def _inline(schema: Schema, defs: dict[str, Schema]) -> Schema:
+    local = schema.pop("$defs", {})
+
+    def walk(node: Any, inside: tuple[str, ...]) -> Any:
+        if isinstance(node, list):
+            return [walk(item, inside) for item in node]
+        if not isinstance(node, dict):
+            return node
+        node = {key: walk(value, inside) for key, value in node.items()}
+        if "propertyName" in node:  # a discriminator, whose mapping points at what is now written out
+            node.pop("mapping", None)
+        name = str(node.get("$ref")).removeprefix(_DEFS)
+        if name not in local:
+            return node
+        if name not in inside:
+            del node["$ref"]
+            return {**walk(local[name], (*inside, name)), **node}
+        if name not in defs:
+            defs[name] = {}
+            defs[name] = walk(local[name], (name,))
+        return node
+
+    inlined: Schema = walk(schema, ())
+    return inlined
+
+
+def _check_faithful(value: Any, shape: Any, where: str) -> None:
+    """Refuse what msgspec lets by: a field that it would drop, and "nan", which no guardrail could compare."""
+    info = msgspec.inspect
+    match shape, value:
+        case info.Metadata(), _:
+            _check_faithful(value, shape.type, where)
+        case info.UnionType(), _:
+            if not (isinstance(value, str) and any(isinstance(member, info.StrType) for member in shape.types)):
+                for member in shape.types:
+                    _check_faithful(value, member, where)
+        case info.FloatType() | info.DecimalType(), str() | float():
+            if str(value).strip().lower().lstrip("+-").startswith(("nan", "snan", "inf")):
+                raise Mismatch("Expected a finite number", where)
+        case info.DataclassType() | info.TypedDictType(), dict():
+            fields = {field.encode_name: field.type for field in shape.fields}
+            for key, item in value.items():
+                if key not in fields:
+                    raise Mismatch(f"unknown field {key!r}; the fields are {', '.join(fields)}", where)
+                _check_faithful(item, fields[key], f"{where}.{key}")
+        case info.DictType(), dict():
+            for key, item in value.items():
+                _check_faithful(item, shape.value_type, f"{where}.{key}")
+        case info.CollectionType(), list() | tuple():
+            for index, item in enumerate(value):
+                _check_faithful(item, shape.item_type, f"{where}[{index}]")
+        case info.TupleType(), list() | tuple():
+            for index, (item, member) in enumerate(zip(value, shape.item_types, strict=False)):
+                _check_faithful(item, member, f"{where}[{index}]")
