@@ -1,0 +1,227 @@
+"""The store in one file.
+
+A run's lock is a POSIX lock on one byte of the empty file `<path>-lock`. The kernel drops it when its process dies,
+and no child inherits it. But it belongs to the whole process, and goes when any descriptor of that file is closed.
+So a process keeps one session per file, in `_sessions`, whichever store objects and threads use it.
+"""
+
+import contextlib
+import fcntl
+import os
+import sqlite3
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from .._base._errors import ConfigError, StoreError
+from . import _tables
+from ._session import Session
+from ._store import SqlStore
+from ._tables import Connection, Run, transaction
+
+T = TypeVar("T")
+
+APPLICATION_ID = int.from_bytes(b"TLNX")
+BUSY_SECONDS = 30
+
+_REMEDIES = {
+    sqlite3.SQLITE_BUSY: "another program has kept it locked",
+    sqlite3.SQLITE_CANTOPEN: "it must be a file, and it and its folder must be writable",
+    sqlite3.SQLITE_CORRUPT: "it is damaged, so restore it from a backup",
+    sqlite3.SQLITE_FULL: "free some space, and carry the run on",
+    sqlite3.SQLITE_IOERR: "the disk may be full or failing",
+    sqlite3.SQLITE_NOTADB: "it is not a toolnexus store, so choose another path",
+    sqlite3.SQLITE_READONLY: "it and its folder must be writable",
+}
+
+_Identity = tuple[int, int, int]  # process, device, inode
+
+
+class _FileSession(Session):
+    db: sqlite3.Connection
+
+    def __init__(self, db: sqlite3.Connection, identity: _Identity, lock_file: int) -> None:
+        super().__init__(db, "BEGIN IMMEDIATE")
+        self.identity, self.lock_file = identity, lock_file
+
+
+_sessions: dict[_Identity, _FileSession] = {}
+_mutex = threading.Lock()  # over `_sessions`, their `held`, and every descriptor that this module opens
+
+
+class SqliteStore(SqlStore[_FileSession]):
+    """Runs in a SQLite file on a local disk, which any number of threads and processes may share.
+
+    The first run creates the file, for its owner only. Nothing is open between runs, so it needs no closing.
+    """
+
+    _failures = sqlite3.Error, OSError
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise ConfigError(f"a SqliteStore takes the path of a file, not {type(path).__name__}")
+        path = os.fspath(path)
+        if "://" in path:  # not quoted, since it may hold a password
+            raise ConfigError("a store is the plain path of a SQLite file, or for PostgresStore a postgresql:// URL")
+        if path in ("", ":memory:") or "\0" in path:
+            raise ConfigError(f"a SqliteStore takes the path of a file, not {path!r}")
+        self._path = Path(os.path.expanduser(path)).absolute()
+        self._where = f"the store {str(self._path)!r}"
+
+    def __repr__(self) -> str:
+        return f"SqliteStore({str(self._path)!r})"
+
+    def _acquire(self, run: Run, *, create: bool) -> _FileSession | None:
+        with _mutex:
+            if create:
+                with contextlib.suppress(FileExistsError):  # SQLite gives its side files the same mode
+                    os.close(os.open(os.path.realpath(self._path), os.O_CREAT | os.O_EXCL, 0o600))
+            identity = self._identity()
+            session = _sessions[identity] = _sessions.get(identity) or self._start(identity, create)
+            try:
+                if run.lock in session.held or not _lock(session.lock_file, run.lock):
+                    return None
+                session.held.add(run.lock)
+                return session
+            finally:
+                _end_if_idle(session)
+
+    def _release(self, session: _FileSession, run: Run) -> None:
+        with _mutex:
+            session.held.remove(run.lock)
+            fcntl.lockf(session.lock_file, fcntl.LOCK_UN, 1, run.lock)
+            _end_if_idle(session)
+
+    def _query(self, work: Callable[[Connection], T]) -> T:
+        with _mutex:
+            self._identity()
+        with contextlib.closing(self._connect()) as db, transaction(db, "BEGIN"):
+            if self._is_blank(db):
+                raise self._missing()
+            return work(db)
+
+    def _owned(self, db: Connection, locks: Sequence[int]) -> set[int]:
+        with _mutex, contextlib.ExitStack() as stack:
+            if session := _sessions.get(self._identity()):
+                file, ours = session.lock_file, session.held
+            elif os.path.exists(self._lock_path()):
+                file, ours = os.open(self._lock_path(), os.O_RDONLY), set()
+                stack.callback(os.close, file)
+            else:
+                return set()
+            return ours | {lock for lock in locks if _is_locked(file, lock)}
+
+    def _close(self) -> None:
+        """No connection is ever idle."""
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, FileNotFoundError):
+            return "its folder does not exist"
+        remedy = _REMEDIES.get(_code(error))
+        return f"{error}: {remedy}" if remedy else str(error)
+
+    def _identity(self) -> _Identity:
+        try:
+            stat = self._path.stat()
+        except FileNotFoundError:
+            raise self._missing() from None
+        if stat.st_size == 1:  # SQLite would take it for empty, and write over it
+            raise self._foreign()
+        return os.getpid(), stat.st_dev, stat.st_ino
+
+    def _lock_path(self) -> str:
+        return f"{os.path.realpath(self._path)}-lock"
+
+    def _connect(self) -> sqlite3.Connection:
+        uri = f"{self._path.as_uri()}?mode=rw"
+        return sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+
+    def _start(self, identity: _Identity, create: bool) -> _FileSession:
+        db = self._connect()
+        try:
+            db.execute("PRAGMA synchronous = FULL")
+            db.execute("PRAGMA fullfsync = ON")  # on macOS, a plain fsync stops at the drive's cache
+            if self._is_blank(db):
+                if not create:
+                    raise self._missing()
+                self._create(db)
+            _use_wal(db)
+            return _FileSession(db, identity, os.open(self._lock_path(), os.O_RDWR | os.O_CREAT, 0o600))
+        except BaseException:
+            db.close()
+            raise
+
+    def _is_blank(self, db: sqlite3.Connection) -> bool:
+        """Raise unless the file is a store that we can read, or holds nothing yet."""
+        application, version, tables = db.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if not (application or version or tables):
+            return True
+        if application != APPLICATION_ID:
+            raise self._foreign()
+        _tables.check_version(self._where, version)
+        return False
+
+    def _create(self, db: sqlite3.Connection) -> None:
+        self._path.chmod(0o600)  # somebody may have made the empty file for us
+        with transaction(db, "BEGIN IMMEDIATE"):
+            if self._is_blank(db):  # unless another process was quicker
+                db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                db.execute(f"PRAGMA user_version = {_tables.VERSION}")
+                _tables.create(db, "BLOB")
+
+    def _missing(self) -> StoreError:
+        return StoreError(f"{self._where} does not exist: check the path, or start a run with it first")
+
+    def _foreign(self) -> StoreError:
+        return StoreError(f"{str(self._path)!r} is not a toolnexus store: choose another path")
+
+
+def _use_wal(db: sqlite3.Connection) -> None:
+    """SQLite does not wait for another writer when it changes the journal mode, as it does elsewhere."""
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL").fetchall()
+            return
+        except sqlite3.OperationalError as error:
+            if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.005)
+
+
+def _code(error: Exception) -> int:
+    """SQLite's primary result code."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _lock(file: int, offset: int) -> bool:
+    """Take that byte, unless another process holds it."""
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def _is_locked(file: int, offset: int) -> bool:
+    """Whether another process holds that byte. Taking it to find out would turn a real owner away."""
+    # `struct flock` has its fields in one order on Linux, and in another on macOS and the BSDs.
+    if sys.platform == "linux":
+        layout, fields, kind = "hhqqi4x", (fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0), 0
+    else:
+        layout, fields, kind = "qqihh8x", (offset, 1, 0, fcntl.F_WRLCK, os.SEEK_SET), 3
+    found = struct.unpack(layout, fcntl.fcntl(file, fcntl.F_GETLK, struct.pack(layout, *fields)))
+    return bool(found[kind] != fcntl.F_UNLCK)
+
+
+def _end_if_idle(session: _FileSession) -> None:
+    if not session.held:
+        del _sessions[session.identity]
+        os.close(session.lock_file)
+        session.db.close()

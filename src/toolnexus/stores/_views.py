@@ -1,0 +1,167 @@
+"""What a store shows of a run to a reader who has neither the agents' code nor the lock."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Literal
+
+import attrs
+
+from .._base import _records as records
+from .._base._messages import Message
+from .._base._results import Request
+from .._base._state import AgentState, Kind, RunState, Status
+from ._codec import replay
+
+State = Literal["idle", "queued", "running", "suspended", "closed"]
+
+
+@attrs.frozen
+class RunInfo:
+    """One run. Times are in seconds since the epoch.
+
+    `status` is "running" while a turn is under way, else "pending" while a request is open, else that of the last
+    turn, or "idle" before the first. `owned` says that a living process has the run open: one that is "running" and
+    not `owned` was cut off, and waits to be carried on.
+    """
+
+    run_id: str
+    status: str
+    created: float
+    updated: float
+    owned: bool
+
+
+@attrs.frozen
+class OpenRequest:
+    """A request, and the run to resume with its answer."""
+
+    run_id: str
+    request: Request
+
+
+@attrs.frozen
+class Span:
+    """A stretch of work: a tool call, or with no `tool` a turn. Parking ends one, and resuming starts another.
+
+    `status` is a result's, and for a tool call "done", "error", "pending" or "unknown". It and `end` are `None` for
+    work that is still under way, or was when its owner died.
+    """
+
+    start: float
+    tool: str | None = None
+    end: float | None = None
+    status: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class StoredHandle:
+    """One handle. `status`, `text` and `limit` are those of its last result, and `prompt` is its first.
+
+    `key` is a map's job or an item's index. `total_tokens` and `estimated_tokens` count its subtree. `requests` are
+    its own open ones.
+    """
+
+    id: str
+    agent: str
+    kind: Kind
+    state: State
+    status: Status | None
+    text: str
+    limit: str | None
+    prompt: str | None
+    key: str | int | None
+    turns: int
+    own_tokens: int
+    total_tokens: int
+    estimated_tokens: int
+    messages: tuple[Message, ...] = attrs.field(repr=False)
+    requests: tuple[Request, ...]
+    spans: tuple[Span, ...] = attrs.field(repr=False)
+    children: tuple["StoredHandle", ...] = attrs.field(repr=False)
+
+
+@attrs.frozen
+class RunView(RunInfo):
+    """A run with its tree. `handles` has everything under `root`, each parent before its children."""
+
+    root: StoredHandle
+    handles: tuple[StoredHandle, ...] = attrs.field(repr=False)
+
+
+class _Timeline:
+    """One handle's spans."""
+
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        self._open: dict[int | None, int] = {}  # places in `spans`, by the call's index, and `None` for the turn
+
+    def note(self, at: float, agent: AgentState, record: records.Record) -> None:
+        match record:
+            case records.Began() | records.Resumed():
+                self._start(None, Span(at))
+            case records.Started(call=call) if agent.turn:
+                self._start(call, Span(at, agent.turn.calls[call].name))
+            case records.Asked(call=call):
+                self._end(call, at, "pending")
+            case records.Finished(call=call, result=result):
+                self._end(call, at, "unknown" if result == records.UNKNOWN else "error" if result.is_error else "done")
+            case records.Parked():
+                for key in list(self._open):
+                    self._end(key, at, "pending")
+            case records.Ended(outcome=outcome):
+                for key in list(self._open):
+                    self._end(key, at, outcome.status if key is None else "unknown")
+
+    def _start(self, key: int | None, span: Span) -> None:
+        if key not in self._open:
+            self._open[key] = len(self.spans)
+            self.spans.append(span)
+
+    def _end(self, key: int | None, at: float, status: str) -> None:
+        if (place := self._open.pop(key, None)) is not None:
+            span = self.spans[place]
+            self.spans[place] = Span(span.start, span.tool, at, status)
+
+
+def view(info: RunInfo, lines: Iterable[bytes]) -> RunView:
+    """Apply the records as a restore would, and freeze what comes of it."""
+    root = AgentState(RunState(), None, "root", "root", "root")
+    timelines: defaultdict[str, _Timeline] = defaultdict(_Timeline)
+    for at, agent, record in replay(info.run_id, root, lines):
+        timelines[agent.id].note(at, agent, record)
+    agents = list(root.subtree())
+    frozen: dict[str, StoredHandle] = {}
+    for agent in reversed(agents):
+        frozen[agent.id] = _freeze(agent, timelines[agent.id], tuple(frozen[id] for id in agent.children))
+    return RunView(**attrs.asdict(info), root=frozen[root.id], handles=tuple(frozen[a.id] for a in agents[1:]))
+
+
+def _freeze(agent: AgentState, timeline: _Timeline, children: tuple[StoredHandle, ...]) -> StoredHandle:
+    outcome = agent.outcome
+    return StoredHandle(
+        id=agent.id,
+        agent=agent.name,
+        kind=agent.kind,
+        state=_state(agent),
+        status=outcome.status if outcome else None,
+        text=outcome.text if outcome else "",
+        limit=outcome.limit if outcome else None,
+        prompt=agent.prompt,
+        key=agent.key,
+        turns=agent.turns,
+        own_tokens=agent.own_tokens,
+        total_tokens=agent.total_tokens,
+        estimated_tokens=agent.estimated_tokens,
+        messages=tuple(agent.messages),
+        requests=tuple(call.request for call in (agent.turn.calls if agent.turn else ()) if call.request),
+        spans=tuple(timeline.spans),
+        children=children,
+    )
+
+
+def _state(agent: AgentState) -> State:
+    if agent.closed:
+        return "closed"
+    if agent.turn:
+        return "suspended" if agent.turn.parked else "running"
+    return "queued" if agent.wakes else "idle"

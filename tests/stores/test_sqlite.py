@@ -1,0 +1,157 @@
+import contextlib
+import os
+import signal
+import stat
+import subprocess
+import sys
+
+import pytest
+from stores.kit import journal_of, process, sql, write
+
+from toolnexus import ConfigError
+from toolnexus.stores import RunLocked, SqliteStore, StoreError, open_store
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "runs.db"
+
+
+@pytest.mark.parametrize("made_for_us", [False, True])
+async def test_every_file_is_for_its_owner_only_and_runs_leave_no_litter(path, made_for_us):
+    if made_for_us:
+        path.touch(0o644)
+    async with contextlib.aclosing(await SqliteStore(path).open("a")) as journal:
+        await journal.append([b"1"], status="done", requests={})
+        modes = {file.name: stat.S_IMODE(file.stat().st_mode) for file in path.parent.iterdir()}
+    assert modes == dict.fromkeys(["runs.db", "runs.db-lock", "runs.db-shm", "runs.db-wal"], 0o600)
+    for n in range(5):
+        await write(SqliteStore(path), str(n))
+    assert sorted(file.name for file in path.parent.iterdir()) == ["runs.db", "runs.db-lock"]
+    assert sql(path, "PRAGMA journal_mode") == [("wal",)]
+
+
+async def test_nothing_stays_open_between_runs(path):
+    store, before = SqliteStore(path), os.listdir("/dev/fd")
+    await write(store, "a")
+    await store.runs()
+    await store.delete("a")
+    with pytest.raises(StoreError):
+        await store.delete("a")
+    assert len(os.listdir("/dev/fd")) <= len(before)
+
+
+@pytest.mark.parametrize("content", [b"\n", b"name,amount\nBob,10\n", bytes(8192), None], ids=range(4))
+async def test_a_file_that_is_not_a_store_is_left_as_it_is(path, content):
+    if content is None:
+        sql(path, "CREATE TABLE customers (name)")
+    else:
+        path.write_bytes(content)
+    before, store = (path.read_bytes(), path.stat().st_mode), SqliteStore(path)
+    for attempt in store.runs, lambda: store.open("a"), lambda: store.delete("a"):
+        with pytest.raises(StoreError, match="not a toolnexus store"):
+            await attempt()
+    assert (path.read_bytes(), path.stat().st_mode) == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+async def test_a_truncated_file_is_left_as_it_is(path):
+    await write(SqliteStore(path), "a")
+    path.write_bytes(half := path.read_bytes()[:9000])
+    with pytest.raises(StoreError, match="damaged"):
+        await write(SqliteStore(path), "a")
+    assert path.read_bytes() == half
+
+
+async def test_a_path_that_cannot_be_a_file_is_explained(tmp_path):
+    with pytest.raises(StoreError, match="its folder does not exist"):
+        await SqliteStore(tmp_path / "nowhere" / "runs.db").open("a")
+    with pytest.raises(StoreError, match="must be a file"):
+        await SqliteStore(tmp_path).open("a")
+
+
+@pytest.mark.parametrize("bad", ["", ":memory:", "a\0b", None, "mysql://me:hunter2@127.0.0.1/runs"])
+def test_what_is_not_a_path_is_refused_at_once(bad):
+    with pytest.raises(ConfigError, match="path") as caught:
+        open_store(bad)
+    assert "hunter2" not in str(caught.value)
+
+
+async def test_a_path_means_the_file_that_it_named_at_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    store = SqliteStore("é ?mode=ro#%41.db")
+    assert list(tmp_path.iterdir()) == []
+    monkeypatch.chdir("/")
+    await write(store, "a", [b"1"])
+    assert await journal_of(SqliteStore("~/é ?mode=ro#%41.db"), "a") == [b"1"]
+
+
+async def test_a_link_to_the_file_shares_its_locks(path):
+    (link := path.with_name("link.db")).symlink_to(path)
+    with process("await store.open('a'); print('held'); sys.stdin.readline()", link) as owner:
+        assert owner.stdout.readline() == "held\n"
+        with pytest.raises(RunLocked):
+            await SqliteStore(path).open("a")
+
+
+async def test_a_forked_child_does_not_keep_its_dead_parents_lock(path):
+    body = """
+        import os, signal, warnings
+        warnings.simplefilter("ignore")
+        await store.open("a")
+        if child := os.fork():
+            print(child)
+        signal.pause()
+    """
+    with process(body, path) as owner:
+        orphan = int(owner.stdout.readline())
+    try:
+        assert await journal_of(SqliteStore(path), "a") == []
+    finally:
+        os.kill(orphan, signal.SIGKILL)
+
+
+async def test_a_disk_that_fills_up_loses_nothing_that_was_acknowledged(path):
+    body = """
+        import itertools, resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
+        journal = await store.open("a")
+        try:
+            for written in itertools.count():
+                await journal.append([b'"%b"' % (b"x" * 20_000)], status="running", requests={})
+        except StoreError as error:
+            print(written, error)
+        await journal.aclose()
+    """
+    with process(body, path) as child:
+        written, message = child.stdout.readline().split(" ", 1)
+        assert child.wait() == 0
+    assert "cannot write to" in message and "full" in message
+    await write(SqliteStore(path), "a", [b"1"])
+    assert len(await journal_of(SqliteStore(path), "a")) == int(written) + 1 > 1
+
+
+async def test_a_read_only_store_is_explained():
+    body = """
+        import os, tempfile
+        with tempfile.TemporaryDirectory() as folder:
+            store = SqliteStore(f"{folder}/runs.db")
+            await (await store.open("a")).aclose()
+            os.chmod(f"{folder}/runs.db", 0o444)
+            os.chmod(folder, 0o555)
+            os.seteuid(os.getuid() or 65534)  # root may write anywhere
+            try:
+                await store.open("a")
+            except StoreError as error:
+                print(error)
+            os.seteuid(os.getuid())
+    """
+    with process(body, "unused.db") as child:
+        assert "must be writable" in child.stdout.readline()
+        assert child.wait() == 0
+
+
+def test_importing_the_package_loads_no_driver():
+    code = "import sys, toolnexus.stores._codec; print({'sqlite3', 'psycopg'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
