@@ -3,7 +3,7 @@
 from ._base._context import ToolContext
 from ._base._errors import ConfigError, ProviderError, ToolnexusError, UnknownRequest
 from ._base._results import Answer, Request, ToolResult, pending
-from .tools import Tool, Toolkit, create_toolkit, define_tool
+from .tools import Tool, Toolkit, builtin_tools, compactor, create_toolkit, define_tool, http_tool, open_toolkit
 
 __all__ = [
     "Answer",
@@ -16,7 +16,11 @@ __all__ = [
     "Toolkit",
     "ToolnexusError",
     "UnknownRequest",
+    "builtin_tools",
+    "compactor",
     "create_toolkit",
     "define_tool",
+    "http_tool",
+    "open_toolkit",
     "pending",
 ]

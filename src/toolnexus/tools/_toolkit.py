@@ -1,22 +1,39 @@
 """A set of tools, gathered from their sources."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+import contextlib
+import importlib
+import os
+import warnings
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import trio
 
-from .._base._callbacks import one_shot
+from .._base._callbacks import logger, one_shot
 from .._base._context import ToolContext
 from .._base._errors import ConfigError
 from .._base._results import ToolResult
+from ._builtins import builtin_tools
 from ._tool import Tool
+
+if TYPE_CHECKING:
+    from ._mcp._connection import Connection
+
+StrPath = str | os.PathLike[str]
 
 
 class Toolkit:
-    """Tools by name. `create_toolkit` and `open_toolkit` make one."""
+    """Tools by name. `create_toolkit` and `open_toolkit` make one.
 
-    def __init__(self, tools: Iterable[Tool]) -> None:
+    `problems` says what is wrong with each MCP server, by name, and each skill, by file, that cannot be used.
+    """
+
+    def __init__(self) -> None:
+        self.problems: dict[str, str] = {}
         self._tools: dict[str, Tool] = {}
+        self._connections: list[Connection] = []
+
+    def _add(self, tools: Iterable[Tool]) -> None:
         for tool in tools:
             if not isinstance(tool, Tool):
                 raise ConfigError(f"{tool!r} is not a Tool: use define_tool(function) or agent.as_tool()")
@@ -46,12 +63,103 @@ class Toolkit:
 
     @one_shot
     async def close(self) -> None:
-        """Release what the toolkit holds."""
+        """Stop the MCP servers, if any, and wait until they are gone. Leaving `open_toolkit` does the same."""
         await trio.lowlevel.checkpoint()
+        for connection in self._connections:
+            connection.stop()
+        for connection in self._connections:
+            await connection.ended.wait()
 
 
 @one_shot
-async def create_toolkit(*, builtins: bool = False, extra_tools: Iterable[Tool] = ()) -> Toolkit:
-    """Gather tools. Two with one name raise `ConfigError`."""
+async def create_toolkit(
+    *,
+    builtins: bool = False,
+    extra_tools: Iterable[Tool] = (),
+    skills_dir: StrPath | Iterable[StrPath] | None = None,
+    mcp_config: None = None,
+) -> Toolkit:
+    """Gather tools that need nothing kept running. With `builtins`, those for the current folder are among them.
+
+    Two tools with one name raise `ConfigError`. A broken skill is left out with a warning.
+    """
+    if mcp_config is not None:
+        raise ConfigError("MCP servers need a scope to live in: use `async with open_toolkit(mcp_config=...)`")
+    if not isinstance(builtins, bool):
+        raise ConfigError("builtins is True or False; to choose, pass extra_tools=builtin_tools(root, names)")
     await trio.lowlevel.checkpoint()
-    return Toolkit(extra_tools)
+    toolkit = Toolkit()
+    if builtins:
+        toolkit._add(builtin_tools(os.getcwd()))
+    if skills_dir is not None:
+        from ._skills import skill_tools
+
+        folders = [skills_dir] if isinstance(skills_dir, str | os.PathLike) else list(skills_dir)
+        toolkit._add(await trio.to_thread.run_sync(skill_tools, folders, toolkit.problems))
+    toolkit._add(extra_tools)
+    _warn(toolkit.problems.values())
+    return toolkit
+
+
+@contextlib.asynccontextmanager
+async def open_toolkit(
+    *,
+    mcp_config: Mapping[str, Any] | StrPath | None = None,
+    skills_dir: StrPath | Iterable[StrPath] | None = None,
+    builtins: bool = False,
+    extra_tools: Iterable[Tool] = (),
+    startup_timeout_ms: float = 30_000,
+) -> AsyncIterator[Toolkit]:
+    """As `create_toolkit`, and with the tools of the MCP servers in `mcp_config`, a dict or a JSON file.
+
+    Entering waits until each server has listed its tools or failed. One that fails is left out with a warning.
+    However the block is left, no process or connection remains, and an exception comes out as itself.
+    """
+    toolkit = await create_toolkit(builtins=builtins, extra_tools=extra_tools, skills_dir=skills_dir)
+    if mcp_config is None:
+        yield toolkit
+        return
+    if not (isinstance(startup_timeout_ms, int | float) and startup_timeout_ms > 0):
+        raise ConfigError(f"startup_timeout_ms must be a positive number, not {startup_timeout_ms!r}")
+    warned = set(toolkit.problems)
+    connections = toolkit._connections = await _connections(mcp_config, toolkit.problems)
+    raised: BaseException | None = None
+    try:
+        async with trio.open_nursery() as nursery:
+            try:
+                for connection in connections:
+                    nursery.start_soon(connection.run, startup_timeout_ms)
+                for connection in connections:
+                    await connection.settled.wait()
+                    toolkit._add(connection.tools(taken=set(toolkit._tools)))
+                _warn(problem for key, problem in toolkit.problems.items() if key not in warned)
+                yield toolkit
+            except BaseException as error:  # kept from the nursery, which would wrap it in a group
+                raised = error
+            for connection in connections:
+                connection.stop()
+    finally:
+        if raised is not None:
+            raise raised
+
+
+async def _connections(config: Mapping[str, Any] | StrPath, problems: dict[str, str]) -> "list[Connection]":
+    from ._mcp._config import read_servers
+
+    if not trio.lowlevel.in_trio_task():
+        raise ConfigError("open_toolkit needs trio for MCP servers: start the program with trio.run")
+    servers = read_servers(config, problems)
+    _warn(f"MCP server {server.name!r}: the key {key!r} is ignored" for server in servers for key in server.ignored)
+    try:
+        await trio.to_thread.run_sync(importlib.import_module, "mcp")  # it takes a second
+    except ImportError as error:
+        raise ConfigError("MCP needs an extra: pip install 'toolnexus-trio[mcp]'") from error
+    from ._mcp._connection import Connection
+
+    return [Connection(server, problems) for server in servers]
+
+
+def _warn(problems: Iterable[str]) -> None:
+    for problem in problems:
+        logger.warning("%s", problem)
+        warnings.warn(problem, stacklevel=4)

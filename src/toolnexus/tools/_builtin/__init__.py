@@ -1,0 +1,1 @@
+"""What the built-in tools do. Imported when they are first asked for."""

@@ -1,0 +1,23 @@
+"""Reading the small files that people write by hand."""
+
+from pathlib import Path
+
+from .._base._errors import ConfigError
+
+MAX_BYTES = 4 * 2**20
+
+
+def read_document(path: Path) -> str:
+    """The text, with any line ends as `\\n`. Raises `ConfigError`, whose message does not name the file."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ConfigError(f"it is over {MAX_BYTES >> 20} MiB")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"it cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {line} is not UTF-8; save the file with the encoding UTF-8") from None
+    if "\0" in text:
+        raise ConfigError("it is not UTF-8; save the file with the encoding UTF-8")
+    return text

@@ -1,0 +1,1 @@
+"""The MCP client. Only `_config` can be imported without the `mcp` extra."""

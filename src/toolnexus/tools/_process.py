@@ -1,0 +1,84 @@
+"""Subprocesses that leave nothing behind."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import trio
+
+_REAP_SECONDS = 0.5
+
+
+@contextlib.asynccontextmanager
+async def open_session(command: Sequence[str], **options: Any) -> AsyncIterator[trio.Process]:
+    """Start a process in a session of its own. However the block ends, the session has ended before it is left."""
+    process = await trio.lowlevel.open_process(command, stdout=subprocess.PIPE, start_new_session=True, **options)
+    try:
+        yield process
+    finally:
+        with trio.CancelScope(shield=True):
+            await end_session(process)
+            for pipe in (process.stdin, process.stdout, process.stderr):
+                if pipe is not None:
+                    await pipe.aclose()
+
+
+async def end_session(process: trio.Process) -> None:
+    """Kill the process and whatever it has started."""
+    signal_session(process, signal.SIGKILL)
+    await process.wait()
+    if _members(process.pid):
+        # In a thread, on the real clock: the test's clock may stand still, and the host's threads may all be busy.
+        await trio.to_thread.run_sync(_outwait, process, limiter=trio.CapacityLimiter(1))
+
+
+def signal_session(process: trio.Process, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, number)
+    for pid in _members(process.pid):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def _members(session: int) -> list[int]:
+    """Where there is a /proc, this also finds those that left the process group, as `timeout` does."""
+    members = []
+    with contextlib.suppress(FileNotFoundError):
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                if os.getsid(pid) == session:
+                    members.append(pid)
+    return members
+
+
+def _outwait(process: trio.Process) -> None:
+    # Bounded, since a container's first process may never reap the dead.
+    deadline = time.monotonic() + _REAP_SECONDS
+    while _members(process.pid) and time.monotonic() < deadline:
+        signal_session(process, signal.SIGKILL)
+        time.sleep(0.005)
+
+
+class Capture:
+    """The start and the end of a stream of any length."""
+
+    def __init__(self, *, head: int, tail: int) -> None:
+        self._head, self._tail = head, tail
+        self._kept = bytearray()
+        self._dropped = 0
+
+    async def read(self, stream: trio.abc.ReceiveStream | None) -> None:
+        assert stream is not None
+        async for chunk in stream:
+            self._kept += chunk
+            if (excess := len(self._kept) - self._head - self._tail) > 0:
+                del self._kept[self._head : self._head + excess]
+                self._dropped += excess
+
+    def __str__(self) -> str:
+        gap = f"\n[{self._dropped:,} bytes of output left out]\n".encode() if self._dropped else b""
+        return (self._kept[: self._head] + gap + self._kept[self._head :]).decode(errors="replace")
