@@ -46,6 +46,10 @@ def shown_url(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
+def _url_repr(url: str | None) -> str:
+    return repr(url and shown_url(url))
+
+
 def _base_url(value: str | None) -> str | None:
     return None if value is None or value == "" else check_url("LLM.base_url", value)
 
@@ -122,7 +126,7 @@ class LLM:
     """
 
     model: str | None = attrs.field(default=None, validator=_model)
-    base_url: str | None = attrs.field(default=None, converter=_base_url, repr=lambda url: repr(url and shown_url(url)))
+    base_url: str | None = attrs.field(default=None, converter=_base_url, repr=_url_repr)
     style: Style | None = attrs.field(default=None, validator=_style)
     api_key: str | None = attrs.field(default=None, converter=_api_key, repr=False)
     headers: Mapping[str, str] = attrs.field(default=None, converter=_headers, repr=False, hash=False)

@@ -1,0 +1,153 @@
+"""Where a model's requests go and with which key, once the environment has had its say."""
+
+import base64
+import os
+import re
+import traceback
+from typing import NamedTuple
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import attrs
+
+from .._base._errors import ProviderError
+from ._failure import Failure
+from ._llm import LLM, Style, check_url, header_value, shown_url
+
+
+class _Vendor(NamedTuple):
+    key_variable: str
+    url_variable: str
+    url: str
+    models: re.Pattern[str]
+
+    def base_url(self) -> str:
+        return check_url(self.url_variable, _env(self.url_variable) or self.url)
+
+    def owns(self, base_url: str) -> bool:
+        """Whether this vendor's key from the environment may go there."""
+        parts, own = urlsplit(base_url), urlsplit(self.url)
+        at_home = (parts.scheme, parts.hostname, parts.port or 443) == ("https", own.hostname, 443)
+        return at_home or _root(base_url) == _root(_env(self.url_variable))
+
+    def evidence(self) -> int:
+        return 2 * bool(_env(self.url_variable)) + bool(_env(self.key_variable))
+
+
+_OPENAI = _Vendor("OPENAI_API_KEY", "OPENAI_BASE_URL", "https://api.openai.com/v1", re.compile(r"gpt-|o\d|chatgpt"))
+_ANTHROPIC = _Vendor("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "https://api.anthropic.com", re.compile("claude"))
+_PATHS = {"openai": "/chat/completions", "openai-responses": "/responses", "anthropic": "/v1/messages"}
+_PUBLIC_HEADER = re.compile(r"anthropic-|content-type|accept|user-agent|http-referer|x-title")
+_MAX_SHOWN = 2000
+
+
+@attrs.frozen(repr=False)
+class Endpoint:
+    """One model at one address, with every blank of its `LLM` filled in."""
+
+    llm: LLM
+    model: str
+    style: Style
+    url: str
+    shown: str  # the address less its secrets
+    headers: dict[str, str]
+    secrets: tuple[str, ...]
+
+    def explain(self, failure: Failure, model: str) -> ProviderError:
+        """The error for the user: what happened, where, and what to do; one printable line, and never a key."""
+        text = " ".join(self._redacted(str(failure)).split())
+        text = "".join(c if c.isprintable() else "\ufffd" for c in text[:_MAX_SHOWN]) + "…" * (len(text) > _MAX_SHOWN)
+        advice = failure.advice(key=self._key_advice(), model=model, address=self._address_advice())
+        where = self._redacted(f"{model} at {self.shown}")
+        error = ProviderError(f"{text} ({where}). {advice}".strip(), status=failure.status)
+        if failure.__cause__ is not None:
+            chain = "".join(traceback.format_exception(failure.__cause__, limit=0))
+            error.__cause__ = failure.__cause__ if self._redacted(chain) == chain else None
+        return error
+
+    def _redacted(self, text: str) -> str:
+        for secret in self.secrets:
+            text = text.replace(secret, "[redacted]")
+        return text
+
+    def _key_advice(self) -> str:
+        variable = (_ANTHROPIC if self.style == "anthropic" else _OPENAI).key_variable
+        if self.llm.api_key:
+            return "Check the API key in `api_key`, and that it is for this provider."
+        if "authorization" in self.headers or "x-api-key" in self.headers:
+            return f"Check the API key in {variable} or `headers`, or pass `api_key`."
+        return f"No API key was sent: pass `api_key`, or set {variable}, which goes to that vendor's address only."
+
+    def _address_advice(self) -> str:
+        if self.style != "anthropic" and not re.search(r"/v\d", urlsplit(self.url).path):
+            return "Check `base_url`: for most servers it ends in /v1."
+        return f"Check `base_url` and the model's name, and that this server speaks the style {self.style!r}."
+
+
+def endpoints(llm: LLM, model: str) -> list[Endpoint]:
+    """The model's own endpoint, then its fallbacks in order. Raises `ConfigError` for a bad variable."""
+    style = llm.style or _style(llm, llm.model or model)
+    found = [_endpoint(llm, model, style)]
+    for other in llm.fallback:
+        if other.base_url is None and other.style is None and other.api_key is None:  # another model, same place
+            headers = {**llm.headers, **other.headers}
+            kept = style if llm.style or llm.base_url or llm.api_key or llm.headers else None
+            other = attrs.evolve(other, base_url=llm.base_url, style=kept, api_key=llm.api_key, headers=headers)
+        found += endpoints(other, other.model or model)
+    return found
+
+
+def _env(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _root(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def _style(llm: LLM, model: str) -> Style:
+    if llm.base_url:
+        path = _root(urlsplit(llm.base_url).path)
+        if path.endswith("/responses"):
+            return "openai-responses"
+        owned = _ANTHROPIC.owns(llm.base_url) and not _OPENAI.owns(llm.base_url)
+        anthropic = path.endswith(("/anthropic", "/messages")) or (owned and not path.endswith("/completions"))
+    elif llm.api_key and llm.api_key.startswith("sk-ant-"):
+        anthropic = True
+    elif _ANTHROPIC.models.match(model):
+        anthropic = bool(_ANTHROPIC.evidence() or not _env(_OPENAI.url_variable))
+    elif _OPENAI.models.match(model) or llm.api_key:
+        anthropic = bool(_env(_ANTHROPIC.url_variable) and not _OPENAI.evidence() and not llm.api_key)
+    else:
+        anthropic = _ANTHROPIC.evidence() > _OPENAI.evidence()
+    return "anthropic" if anthropic else "openai"
+
+
+def _endpoint(llm: LLM, model: str, style: Style) -> Endpoint:
+    vendors = (_ANTHROPIC, _OPENAI) if style == "anthropic" else (_OPENAI, _ANTHROPIC)
+    base_url = llm.base_url or vendors[0].base_url()
+    key = llm.api_key
+    if key is None:
+        keys = (header_value(v.key_variable, _env(v.key_variable)) for v in vendors if v.owns(base_url))
+        key = next(filter(None, keys), "")
+
+    parts = urlsplit(base_url)
+    path = parts.path.rstrip("/").removesuffix(_PATHS[style])
+    path = (_root(path) if style == "anthropic" else path) + _PATHS[style]
+    url = parts._replace(netloc=parts.netloc.rpartition("@")[2], path=path, fragment="").geturl()
+
+    headers = {"content-type": "application/json"}
+    if style == "anthropic":
+        headers["anthropic-version"] = "2023-06-01"
+    if key:
+        headers |= {"x-api-key": key} if style == "anthropic" else {"authorization": f"Bearer {key}"}
+    password = unquote(parts.password or "")
+    if parts.username or password:
+        login = f"{unquote(parts.username or '')}:{password}"
+        headers["authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
+    headers |= {name.lower(): value for name, value in llm.headers.items()}
+
+    secrets = {key, password, *(value for name, value in parse_qsl(parts.query) if name != "api-version")}
+    secrets |= {value.rpartition(" ")[2] for name, value in headers.items() if not _PUBLIC_HEADER.match(name)}
+    # A shorter one is a placeholder, and hiding it would garble the message. Longest first: one may hold another.
+    hidden = sorted((secret for secret in secrets if len(secret) >= 6), key=len, reverse=True)
+    return Endpoint(llm, model, style, url, shown_url(url), headers, tuple(hidden))

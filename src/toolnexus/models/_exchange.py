@@ -1,0 +1,94 @@
+"""The seam between a model and whatever carries its requests, and the simplest carrier: a host's `post`."""
+
+import json
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import attrs
+import trio
+
+from .._base._callbacks import invoke
+from .._base._errors import describe
+from ._endpoint import Endpoint
+from ._failure import Failure, refused
+from ._wire._json import decode
+from ._wire._reader import Reader
+
+DEFAULT_TIMEOUT = 600.0  # a reasoning model can think for minutes before its first byte
+
+
+@attrs.frozen(repr=False)
+class Request:
+    endpoint: Endpoint
+    body: bytes
+    stream: bool
+
+    @property
+    def timeout(self) -> float:
+        """In seconds."""
+        ms = self.endpoint.llm.timeout_ms
+        return DEFAULT_TIMEOUT if ms is None else ms / 1000
+
+    def timed_out(self, what: str) -> Failure:
+        return Failure(f"timed out: {what} {self.timeout:g} s, the limit that `timeout_ms` sets", retry=True)
+
+
+class Exchange(Protocol):
+    def streams(self) -> bool:
+        """Whether the current task may ask for a stream."""
+
+    async def send(self, request: Request, reader: Reader) -> None:
+        """Feed the reply to `reader`, or raise `Failure`. Leave `reader.received` as `None` if nothing was billed."""
+
+
+@attrs.frozen
+class PostExchange:
+    """A host's object whose `post(url, headers, payload, timeout)` returns the decoded body."""
+
+    _transport: Any
+
+    def streams(self) -> bool:
+        return False
+
+    async def send(self, request: Request, reader: Reader) -> None:
+        endpoint = request.endpoint
+        headers = {_usual(name): value for name, value in endpoint.headers.items()}
+        arguments = endpoint.url, headers, decode(request.body), request.timeout
+        reader.received = 0
+        # The transport is told the timeout and keeps it. It is only held to one that the user set.
+        with trio.move_on_after(request.timeout if endpoint.llm.timeout_ms else math.inf) as scope:
+            try:
+                body = await invoke(self._transport.post, *arguments, blocking=True)
+            except Exception as error:
+                reader.received = None
+                raise _failure(error) from error
+        if scope.cancelled_caught:
+            raise request.timed_out("the transport gave no reply in")
+        if not isinstance(body, str | bytes):
+            try:
+                body = json.dumps(body)  # readers take a reply apart, and a script may give this one again
+            except (TypeError, ValueError, RecursionError) as error:
+                raise Failure(f"the transport must return the decoded JSON body: {error}") from None
+        reader.whole(decode(body))
+
+
+def _usual(name: str) -> str:
+    """A header's name as the vendors spell it, since a plain dict minds the case."""
+    return name.title() if name in ("authorization", "content-type") else name
+
+
+def _failure(error: Exception) -> Failure:
+    """Read the status off the errors of urllib, requests, httpx, aiohttp and ourselves."""
+    holder = error if getattr(error, "response", None) is None else error.response  # type: ignore[attr-defined]
+    status = getattr(holder, "status_code", None) or getattr(holder, "status", None)
+    if isinstance(status, int) and status >= 400:
+        headers = getattr(holder, "headers", None)
+        pairs = headers.items() if headers is not None and hasattr(headers, "items") else ()
+        lowered: Mapping[str, str] = {str(name).lower(): str(value) for name, value in pairs}
+        unread = not getattr(holder, "is_stream_consumed", True)
+        return refused(status, lowered, (not unread and getattr(holder, "text", None)) or describe(error))
+    httpx = sys.modules.get("httpx")
+    network = isinstance(error, OSError) or bool(httpx and isinstance(error, httpx.TransportError))
+    return Failure(f"the transport failed: {describe(error)}", retry=network)

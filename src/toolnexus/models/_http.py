@@ -1,0 +1,166 @@
+"""One request and its reply over httpx, on a connection of ours or through the host's client."""
+
+import ssl
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import attrs
+import httpx
+import trio
+
+from .._base._callbacks import callers_loop, invoke
+from .._base._errors import describe
+from ._body import Body, Upload
+from ._exchange import Request
+from ._failure import Failure, refused
+from ._pool import Pool
+from ._wire._json import decode
+from ._wire._reader import Reader
+
+CONNECT_TIMEOUT = 10.0
+_HEADERS = {"accept-encoding": "gzip", "user-agent": "toolnexus"}
+_UNREACHED = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+
+Progress = Callable[[], None]
+
+
+@attrs.frozen
+class PoolExchange:
+    _pool: Pool
+
+    def streams(self) -> bool:
+        return True
+
+    async def send(self, request: Request, reader: Reader) -> None:
+        await _timed(self._send, request, reader)
+
+    async def _send(self, request: Request, reader: Reader, progress: Progress) -> None:
+        outgoing = _outgoing(httpx.Request, request)
+        connection = await self._pool.take(outgoing.url)
+        outgoing.extensions["trace"] = connection.trace
+        try:
+            await _round_trip(connection.transport.handle_async_request, outgoing, request, reader, progress)
+        except BaseException as error:
+            # A refusal was read to its end like any reply, and its retry can use the connection.
+            if isinstance(error, Failure) and error.status:
+                self._pool.give_back(connection)
+            else:
+                await connection.aclose()
+            raise
+        self._pool.give_back(connection)
+
+
+@attrs.frozen
+class ClientExchange:
+    """Through the host's client, which we never close. Under asyncio it is driven on the caller's loop."""
+
+    _client: httpx.AsyncClient
+
+    def streams(self) -> bool:
+        return callers_loop.get() is None
+
+    async def send(self, request: Request, reader: Reader) -> None:
+        await _timed(lambda *args: invoke(self._send, *args), request, reader)
+
+    async def _send(self, request: Request, reader: Reader, progress: Progress) -> None:
+        def send(outgoing: httpx.Request) -> Awaitable[httpx.Response]:
+            # httpx would carry `x-api-key` along to whatever host a redirect names.
+            return self._client.send(outgoing, stream=True, follow_redirects=False)
+
+        await _round_trip(send, _outgoing(self._client.build_request, request), request, reader, progress)
+
+
+def _outgoing(build: Callable[..., httpx.Request], request: Request) -> httpx.Request:
+    timeout = httpx.Timeout(None, connect=min(CONNECT_TIMEOUT, request.timeout))
+    accept = "text/event-stream, application/json" if request.stream else "application/json"
+    headers = {**_HEADERS, "accept": accept, **request.endpoint.headers}
+    outgoing = build(
+        "POST", request.endpoint.url, headers=headers, content=request.body, extensions={"timeout": timeout.as_dict()}
+    )
+    outgoing.stream = Upload(request.body)
+    return outgoing
+
+
+async def _timed(
+    send: Callable[[Request, Reader, Progress], Awaitable[None]], request: Request, reader: Reader
+) -> None:
+    """Allow the timeout for a whole reply, or for each piece of a stream; turn every error into a `Failure`."""
+    begun = False
+
+    def progress() -> None:
+        nonlocal begun
+        if request.stream:
+            begun = True
+            scope.relative_deadline = request.timeout
+
+    # Once the model has said why it stopped, a connection that breaks or hangs has cost nothing but the usage.
+    with trio.move_on_after(request.timeout) as scope:
+        try:
+            await send(request, reader, progress)
+        except Failure:
+            raise
+        except Exception as error:
+            if not (reader.finished and isinstance(error, httpx.TransportError)):
+                raise _failure(error) from error
+    if scope.cancelled_caught and not (reader.finished or reader.ended):
+        raise request.timed_out("the stream stalled for" if begun else "no complete reply in")
+
+
+def _failure(error: Exception) -> Failure:
+    root: BaseException = error
+    for _ in range(8):  # httpx says only that all attempts failed; why is at the end of the chain
+        root = (
+            root.exceptions[0] if isinstance(root, BaseExceptionGroup) else root.__cause__ or root.__context__ or root
+        )
+    cause = describe(root if isinstance(root, OSError) else error)
+    if isinstance(root, ssl.SSLCertVerificationError):
+        return Failure(f"cannot connect: {cause}; SSL_CERT_FILE names the certificates to trust")
+    if isinstance(error, httpx.ConnectTimeout):
+        return Failure("timed out while connecting; check `base_url` and the network", retry=True)
+    if isinstance(error, _UNREACHED):
+        return Failure(f"cannot connect: {cause}; check `base_url`, and that the server is up", retry=True)
+    if isinstance(error, httpx.TimeoutException):
+        return Failure(f"timed out: {cause}", retry=True)
+    if isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError | ConnectionError | ssl.SSLError):
+        return Failure(f"the connection was cut before the reply was complete: {cause}", retry=True)
+    return Failure(f"the request failed: {describe(error)}")
+
+
+async def _round_trip(
+    send: Callable[[httpx.Request], Awaitable[httpx.Response]],
+    outgoing: httpx.Request,
+    request: Request,
+    reader: Reader,
+    progress: Progress,
+) -> None:
+    reader.received = 0  # a cancel or a timeout from here on leaves a request that the provider may bill
+    try:
+        response = await send(outgoing)
+    except Exception:
+        reader.received = None
+        raise
+    body = Body(response, progress)
+    try:
+        if not response.is_success:
+            reader.received, said = None, b""
+            with suppress(httpx.TransportError, Failure):  # the status says enough
+                said = await body.read()
+            raise refused(response.status_code, response.headers, said.decode("utf-8-sig", "replace"))
+        try:
+            await _read(body, response.headers.get("content-type", "").lower(), request.stream, reader)
+        except Failure as failure:
+            failure.status = failure.status or response.status_code
+            if failure.said and not reader.received:  # an error or a page in place of a reply
+                reader.received = None
+            raise
+    finally:
+        await body.aclose(patiently=reader.ended)
+
+
+async def _read(body: Body, content_type: str, stream: bool, reader: Reader) -> None:
+    if "event-stream" in content_type or (stream and "json" not in content_type):
+        whole = await body.read_events(reader)
+    else:
+        whole = await body.read()
+    if whole is not None:
+        reader.whole(decode(whole))

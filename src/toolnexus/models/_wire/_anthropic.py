@@ -1,0 +1,210 @@
+"""Anthropic's messages."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import attrs
+
+from ..._base._messages import Stop
+from .._failure import Failure, reported
+from ._json import Json, arguments, count, decode, index, obj, objects, string
+from ._reader import CallParts, Reader
+from ._transcript import Answer, Ask, Call, Prompt, functions, plain, steps, with_params
+
+DEFAULT_MAX_TOKENS = 8192  # the API insists on a cap
+
+_THINKING = ("thinking", "redacted_thinking")
+_STOPS: dict[str, Stop] = {
+    "max_tokens": "maxOutputTokens",
+    "model_context_window_exceeded": "maxOutputTokens",
+    "refusal": "contentFilter",
+    "pause_turn": "pause",
+}
+_DELTA_FIELDS = {
+    "text_delta": "text",
+    "thinking_delta": "thinking",
+    "signature_delta": "signature",
+    "input_json_delta": "partial_json",
+}
+
+
+def request(ask: Ask) -> Json:
+    system: list[str] = []
+    messages: list[Json] = []
+
+    def add(role: str, blocks: list[Json]) -> None:
+        if messages and messages[-1]["role"] == role:
+            messages[-1]["content"] += blocks
+        elif blocks:
+            messages.append({"role": role, "content": blocks})
+
+    for step in steps(ask):
+        if isinstance(step, Answer):
+            if not messages:
+                add("user", _prompt(Prompt("user", "")))
+            add("assistant", _answer(step))
+            add("user", [_result(call) for call in step.calls])
+        elif step.role == "system":
+            system.append(plain(step.content))
+        else:
+            add("user", _prompt(step))
+    thinking = count(obj(ask.params.get("thinking")).get("budget_tokens"))
+    payload = {
+        "max_tokens": ask.max_output_tokens or DEFAULT_MAX_TOKENS + thinking,
+        "system": "\n\n".join(filter(str.strip, system)) or None,
+        "messages": messages,
+    }
+    tools = [{"input_schema": function.pop("parameters"), **function} for function in functions(ask)]
+    return with_params(ask, payload, tools)
+
+
+def _not_blank(blocks: list[Json]) -> list[Json]:
+    return [block for block in blocks if block.get("type") != "text" or block["text"].strip()]
+
+
+def _prompt(prompt: Prompt) -> list[Json]:
+    parts = prompt.content if isinstance(prompt.content, list) else [{"type": "text", "text": prompt.content}]
+    return _not_blank(parts) or [{"type": "text", "text": "(empty)"}]
+
+
+def _answer(answer: Answer) -> list[Json]:
+    blocks: list[Json] = answer.native.get("blocks", [])
+    text = "".join(block["text"] for block in blocks if block["type"] == "text")
+    if text != answer.text or sum(block["type"] == "tool_use" for block in blocks) != len(answer.calls):
+        # No layout was kept, or the message has been edited since.
+        blocks = [block for block in blocks if block["type"] not in ("text", "tool_use")]
+        blocks += [{"type": "text", "text": answer.text}, *[{"type": "tool_use"}] * len(answer.calls)]
+    calls = ({"id": call.id, "name": call.name, "input": call.input} for call in answer.calls)
+    blocks = [block | next(calls) if block["type"] == "tool_use" else block for block in _not_blank(blocks)]
+    return _without_last_thoughts(blocks)
+
+
+def _without_last_thoughts(blocks: list[Json]) -> list[Json]:
+    """A message may not end in thinking."""
+    while blocks and blocks[-1]["type"] in _THINKING:
+        blocks.pop()
+    return blocks
+
+
+def _result(call: Call) -> Json:
+    content = call.result if call.result.strip() else "(no output)"
+    return {"type": "tool_result", "tool_use_id": call.id, "content": content} | (
+        {"is_error": True} if call.is_error else {}
+    )
+
+
+@attrs.frozen
+class _Block:
+    fields: Json
+    pieces: dict[str, list[str]] = attrs.Factory(dict)
+
+
+class MessagesReader(Reader):
+    def __init__(self, provider: str, on_text: Callable[[str], None] | None = None) -> None:
+        super().__init__(provider, on_text)
+        self._blocks: list[_Block] = []
+        self._by_index: dict[int | None, _Block] = {}
+
+    def _read_whole(self, body: Json) -> None:
+        self._count(body.get("usage"))
+        if body.get("error") or body.get("type") == "error":
+            raise reported(body)
+        if body.get("content") is None and not body.get("stop_reason"):
+            raise reported(body, "the reply has no content, as one in the style 'anthropic' would")
+        self._read_message(body)
+
+    def _read_message(self, message: Json) -> None:
+        content = message.get("content")
+        for block in objects([{"type": "text", "text": content}] if isinstance(content, str) else content):
+            self._start(block)
+        self._finish(message)
+
+    def _read_event(self, event: Json) -> None:
+        kind = event["type"]
+        if kind == "content_block_delta":
+            self._read_delta(index(event.get("index")), obj(event.get("delta")))
+        elif kind == "content_block_start":
+            self._by_index[index(event.get("index"))] = self._start(obj(event.get("content_block")))
+        elif kind == "message_start":
+            message = obj(event.get("message"))
+            self._count(message.get("usage"))
+            self._read_message(message)
+        elif kind == "message_delta":
+            self._count(event.get("usage"))
+            self._finish(obj(event.get("delta")))
+        elif kind == "message_stop":
+            self.ended = True
+        elif kind == "error" or event.get("error"):
+            raise reported(event)
+
+    def _start(self, fields: Json) -> _Block:
+        block = _Block({**fields, "type": string(fields.get("type"))})
+        if block.fields["type"] == "text":
+            block.fields["text"] = string(fields.get("text"))
+            self._say(block.fields["text"])
+        self._blocks.append(block)
+        return block
+
+    def _read_delta(self, at: int | None, delta: Json) -> None:
+        kind = string(delta.get("type"))
+        block = self._by_index.get(at)
+        if block is None:
+            if kind != "text_delta":
+                raise Failure("the reply is malformed: it has a delta for a block that never started")
+            block = self._by_index[at] = self._start({"type": "text"})
+        if field := _DELTA_FIELDS.get(kind):
+            piece = string(delta.get(field))
+            block.pieces.setdefault(field, []).append(piece)
+            if field == "text":
+                self._say(piece)
+            elif field != "signature":
+                self._produced(piece)
+        elif kind == "citations_delta":
+            if not isinstance(block.fields.get("citations"), list):
+                block.fields["citations"] = []
+            block.fields["citations"].append(delta.get("citation"))
+        elif block.fields["type"] != "text":  # as for compaction, the delta holds the block's fields whole
+            block.fields.update((key, value) for key, value in delta.items() if key != "type")
+
+    def _finish(self, holder: Json) -> None:
+        reason = string(holder.get("stop_reason"))
+        if reason == "schema_enforcement_failed":
+            raise Failure(f"the provider broke off its reply with stop_reason {reason!r}")
+        if reason:
+            self.finished = True
+            self._stop = _STOPS.get(reason, self._stop)
+
+    def _assemble(self) -> tuple[list[CallParts], Json]:
+        calls: list[CallParts] = []
+        kept: list[Json] = []
+        for block in self._blocks:
+            fields, kind = block.fields, block.fields["type"]
+            streamed = "".join(block.pieces.pop("partial_json", ()))
+            for field, pieces in block.pieces.items():
+                fields[field] = string(fields.get(field)) + "".join(pieces)
+            if kind == "tool_use":
+                given = arguments(fields.pop("input", None))
+                calls.append((string(fields.pop("id", None)), string(fields.pop("name", None)), streamed or given))
+            elif streamed:
+                with suppress(Failure):  # the reply was cut there, and the block is dropped below
+                    fields["input"] = decode(streamed)
+            if kind and (kind != "thinking" or fields.get("signature")):
+                kept.append(fields)
+        if self._stop in ("maxOutputTokens", "contentFilter"):
+            # A server-side call with no result would be refused.
+            answered = {string(block.get("tool_use_id")) for block in kept}
+            kept = [b for b in kept if not b["type"].endswith("_tool_use") or string(b.get("id")) in answered]
+        kept = _without_last_thoughts(kept)
+        ordinary = all(block["type"] in ("text", "tool_use") for block in kept)
+        return calls, {} if ordinary else {"blocks": kept}
+
+    def _tokens(self) -> tuple[int, int]:
+        bills = [self._counts]
+        if isinstance(iterations := self._counts.get("iterations"), list):
+            # The top-level counts are the sum of the steps of type "message" only.
+            bills += [step for step in iterations if isinstance(step, dict) and step.get("type") != "message"]
+        inputs = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+        return (
+            sum(count(bill.get(name)) for bill in bills for name in inputs),
+            sum(count(bill.get("output_tokens")) for bill in bills),
+        )

@@ -1,0 +1,213 @@
+"""OpenAI's chat completions, in all the dialects that other servers speak."""
+
+import re
+from collections.abc import Callable
+
+import attrs
+
+from ..._base._messages import Stop
+from .._failure import Failure, reported
+from ._json import Json, arguments, count, index, obj, objects, string
+from ._reader import CallParts, Reader
+from ._transcript import PORTABLE_ID, Answer, Ask, Prompt, functions, steps, with_params
+
+_OPENAI_HOST = re.compile(r"//(\w+\.)?api\.openai\.com/|\.azure\.com/")
+_REASONING_MODEL = re.compile(r"o\d|gpt-([5-9]|[1-2]\d)")
+_MISTRAL = re.compile(r"(mis|mix|magis|codes|devs|minis|pix)tral", re.IGNORECASE)
+_MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
+_STOPS: dict[str, Stop] = {
+    "length": "maxOutputTokens",
+    "max_tokens": "maxOutputTokens",
+    "model_length": "maxOutputTokens",
+    "model_context_window_exceeded": "maxOutputTokens",
+    "content_filter": "contentFilter",
+    "refusal": "contentFilter",
+}
+
+
+def request(ask: Ask) -> Json:
+    messages: list[Json] = []
+    for step in steps(ask, _MISTRAL_ID if _MISTRAL.search(ask.provider + ask.model) else PORTABLE_ID):
+        if isinstance(step, Prompt):
+            if messages and messages[-1]["role"] == "tool":
+                # Mistral refuses anything else after a result, and it can be behind any gateway.
+                messages.append({"role": "assistant", "content": "[Tool results received.]"})
+            messages.append({"role": step.role, "content": step.content})
+        else:
+            messages.append(_assistant(step))
+            messages += ({"role": "tool", "tool_call_id": call.id, "content": call.result} for call in step.calls)
+    payload: Json = {"messages": messages}
+    if "//api.mistral.ai/" not in ask.provider:  # it tells usage unasked, and refuses options that it does not know
+        payload["stream_options"] = {"include_usage": True}
+    if not (ask.params.get("max_tokens") or ask.params.get("max_completion_tokens")):
+        newer = _OPENAI_HOST.search(ask.provider) or _REASONING_MODEL.match(ask.model)
+        payload["max_completion_tokens" if newer else "max_tokens"] = ask.max_output_tokens
+    return with_params(ask, payload, [{"type": "function", "function": function} for function in functions(ask)])
+
+
+def _assistant(answer: Answer) -> Json:
+    message = {"role": "assistant", "content": answer.text or None, **answer.native.get("fields", {})}
+    extras = answer.native.get("calls", [])
+    if len(extras) != len(answer.calls):
+        extras = [{}] * len(answer.calls)
+    if answer.calls:
+        message["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}, **extra}
+            for call, extra in zip(answer.calls, extras, strict=True)
+        ]
+    return message
+
+
+@attrs.define
+class _Call:
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = attrs.Factory(list)
+    extra: Json = attrs.Factory(dict)
+
+
+class ChatReader(Reader):
+    def __init__(self, provider: str, on_text: Callable[[str], None] | None = None) -> None:
+        super().__init__(provider, on_text)
+        self._calls: list[_Call] = []
+        self._by_id: dict[str, _Call] = {}
+        self._by_index: dict[int, _Call] = {}
+        self._reasoning: dict[str, list[str]] = {}
+        self._details: list[tuple[Json, list[str]]] = []  # each with the pieces of its text
+        self._extra: Json = {}
+
+    def _read_whole(self, body: Json) -> None:
+        choice = self._choice(body)
+        if not choice.get("message") and not choice.get("finish_reason"):
+            raise reported(body, "the reply has no choices, as one in the style 'openai' would")
+        message = obj(choice.get("message"))
+        self._read_message(message)
+        self._details = [(detail, []) for detail in objects(message.get("reasoning_details"))]
+        for raw in objects(message.get("tool_calls")):
+            self._calls.append(_Call())
+            self._read_call(self._calls[-1], raw)
+        self._finish(choice)
+
+    def _read_event(self, event: Json) -> None:
+        if "choices" not in event and (event.get("object") == "error" or isinstance(event.get("message"), str)):
+            raise reported(event)
+        choice = self._choice(event)
+        delta = obj(choice.get("delta"))
+        self._read_message(delta)
+        for detail in objects(delta.get("reasoning_details")):
+            self._read_detail(detail)
+        for raw in objects(delta.get("tool_calls")):
+            self._read_call(self._continued(raw), raw)
+        self._finish(choice)
+
+    def _choice(self, body: Json) -> Json:
+        self._count(obj(body.get("x_groq")).get("usage"))
+        self._count(body.get("usage"))
+        choices = objects(body.get("choices"))
+        if len(choices) > 1 or "delta" in (choices[0] if choices else ()):
+            choices = [choice for choice in choices if not choice.get("index")]
+        choice = choices[0] if choices else {}
+        for holder in (body, obj(body.get("x_groq")), choice):
+            if holder.get("error"):
+                raise reported(holder)
+        return choice
+
+    def _read_message(self, message: Json) -> None:
+        content = message.get("content")
+        if isinstance(content, list):
+            for part in objects([{"text": part} if isinstance(part, str) else part for part in content]):
+                if part.get("type") in (None, "text"):
+                    self._say(string(part.get("text")))
+                self._refuse(part)
+        else:
+            self._say(string(content))
+        self._refuse(message)
+        for field in ("reasoning_content", "reasoning"):
+            if isinstance(piece := message.get(field), str):
+                self._reasoning.setdefault(field, []).append(self._produced(piece))
+        _merge(self._extra, obj(message.get("extra_content")))
+
+    def _refuse(self, holder: Json) -> None:
+        if refusal := string(holder.get("refusal")):
+            self._say(refusal)
+            self._stop = "contentFilter"
+
+    def _read_detail(self, piece: Json) -> None:
+        """OpenRouter streams a block of reasoning in pieces, the signature last, and takes it back whole."""
+        field = _text_field(piece)
+        text = string(piece.get(field)) if field else ""
+        last, texts = self._details[-1] if self._details else ({}, [])
+        same = all(piece.get(key) in (None, last.get(key)) for key in ("type", "index", "id"))
+        if field and same and not (text and last.get("signature")):
+            last.update((key, value) for key, value in piece.items() if value)
+            texts.append(text)
+        else:
+            self._details.append((piece, [text] if field else []))
+
+    def _continued(self, raw: Json) -> _Call:
+        """The call that a delta belongs to, which may be a new one."""
+        call_id, at = string(raw.get("id")), index(raw.get("index"))
+        call = self._by_index.get(at) if at is not None else self._calls[-1] if self._calls else None
+        if call and call_id and call_id != call.id and (call.id or call.name):
+            call = self._by_id.get(call_id)
+        if call is None:
+            self._calls.append(call := _Call())
+        if call_id:
+            self._by_id[call_id] = call
+        if at is not None:
+            self._by_index[at] = call
+        return call
+
+    def _read_call(self, call: _Call, raw: Json) -> None:
+        function = obj(raw.get("function"))
+        call.id = call.id or string(raw.get("id"))
+        call.name = call.name or string(function.get("name"))
+        if piece := arguments(function.get("arguments")):
+            if call.arguments == ["{}"]:  # a placeholder in the opening delta
+                call.arguments.clear()
+            call.arguments.append(self._produced(piece))
+        _merge(call.extra, obj(raw.get("extra_content")))
+
+    def _finish(self, choice: Json) -> None:
+        reason = string(choice.get("finish_reason")).partition(":")[0].lower()
+        if reason in ("error", "insufficient_system_resource"):
+            raise Failure(f"the provider broke off its reply with finish_reason {reason!r}", retry=True)
+        if reason:
+            self.finished = True
+            self._stop = _STOPS.get(reason, self._stop)
+
+    def _assemble(self) -> tuple[list[CallParts], Json]:
+        fields: Json = {field: "".join(pieces) for field, pieces in self._reasoning.items()}
+        if self._details:
+            fields["reasoning_details"] = [
+                {**detail, _text_field(detail): "".join(texts)} if any(texts) else detail
+                for detail, texts in self._details
+            ]
+        calls = []
+        for call in self._calls:
+            if call.id or call.name or call.arguments:
+                calls.append(call)
+            else:  # a signature in a delta of its own, under an index of its own
+                _merge(calls[-1].extra if calls else self._extra, call.extra)
+        if self._extra:
+            fields["extra_content"] = self._extra
+        native: Json = {"fields": fields} if fields else {}
+        if any(call.extra for call in calls):
+            native["calls"] = [{"extra_content": call.extra} if call.extra else {} for call in calls]
+        return [(call.id, call.name, "".join(call.arguments)) for call in calls], native
+
+    def _tokens(self) -> tuple[int, int]:
+        return count(self._counts.get("prompt_tokens")), count(self._counts.get("completion_tokens"))
+
+
+def _text_field(detail: Json) -> str:
+    kind = detail.get("type")
+    return "text" if kind == "reasoning.text" else "summary" if kind == "reasoning.summary" else ""
+
+
+def _merge(into: Json, more: Json) -> None:
+    for key, value in more.items():
+        if isinstance(value, dict) and isinstance(into.get(key), dict):
+            _merge(into[key], value)
+        else:
+            into[key] = value

@@ -1,0 +1,125 @@
+"""What the readers of all formats share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from ..._base._messages import Message, Reply, Stop, Usage
+from .._failure import Failure, reported
+from ._json import Json, count, decode, encode, mend, obj
+from ._transcript import PORTABLE_ID
+
+CallParts = tuple[str, str, str]  # id, name, arguments
+
+
+class Reader(ABC):
+    """Assembles one reply, from `whole` or from `event`s, in time linear in its size. Raises only `Failure`."""
+
+    def __init__(self, provider: str, on_text: Callable[[str], None] | None = None) -> None:
+        self.finished = False  # the model said why it stopped
+        self.ended = False  # the end marker came, and nothing more will
+        self.received: int | None = None  # the characters that the model produced; None while it may not have begun
+        self._provider, self._on_text = provider, on_text
+        self._stop: Stop = "end"
+        self._counts: Json = {}
+        self._text: list[str] = []
+        self._half = ""  # the first half of a surrogate pair, held back for the second
+
+    def whole(self, body: object) -> None:
+        """Read a reply that was not streamed."""
+        self._on_text = None
+        if not isinstance(body, dict):
+            raise reported(body, "the reply is not a JSON object")
+        self._guarded(self._read_whole, body)
+        self.finished = self.ended = True
+
+    def event(self, name: str, data: str) -> None:
+        """Read one server-sent event."""
+        data = data.strip()
+        if data == "[DONE]":
+            self.ended = True
+        elif name == "error":
+            raise reported(data)
+        elif data and name != "ping":
+            event = decode(data)
+            if isinstance(event, list):
+                raise reported(event)
+            self._guarded(self._read_event, {"type": name, **obj(event)})
+
+    def reply(self, model: str) -> Reply:
+        if not (self.finished or self.ended):
+            raise Failure("the stream was cut before the reply was complete", retry=True)
+        try:
+            message = self._message()
+        except RecursionError:
+            raise Failure("the reply is JSON nested too deeply") from None
+        if self._half and self._on_text:
+            self._on_text(mend(self._half))
+        return Reply(message, model, self.usage, self._stop)
+
+    @property
+    def usage(self) -> Usage | None:
+        """What the provider has billed so far. Zeros are what servers send that do not count."""
+        prompt, completion = self._tokens()
+        total = count(self._counts.get("total_tokens")) or prompt + completion
+        return Usage(prompt, completion, total) if total else None
+
+    def _guarded(self, read: Callable[[Json], None], body: Json) -> None:
+        try:
+            read(body)
+        except RecursionError:
+            raise Failure("the reply is JSON nested too deeply") from None
+
+    def _message(self) -> Message:
+        calls, native = self._assemble()
+        text = mend("".join(self._text))
+        message: Message = {"role": "assistant", "content": text or (None if calls else "")}
+        if calls:
+            message["tool_calls"] = [
+                {
+                    "id": mend(call_id),
+                    "type": "function",
+                    "function": {"name": mend(name), "arguments": mend(arguments) if arguments.strip() else "{}"},
+                }
+                for call_id, name, arguments in calls
+            ]
+        if self._stop == "pause":
+            native["paused"] = True
+        # An unusual id goes back as it is to its maker only, so the maker is noted.
+        if native or any(call_id and not PORTABLE_ID.fullmatch(call_id) for call_id, _, _ in calls):
+            message["native"] = decode(encode({"provider": self._provider, **native}))
+        return message
+
+    def _say(self, delta: str) -> None:
+        if not delta:
+            return
+        self._text.append(self._produced(delta))
+        if self._on_text:
+            delta, self._half = self._half + delta, ""
+            if "\ud800" <= delta[-1] <= "\udbff":
+                delta, self._half = delta[:-1], delta[-1]
+            if delta:
+                self._on_text(mend(delta))
+
+    def _produced(self, text: str) -> str:
+        self.received = (self.received or 0) + len(text)
+        return text
+
+    def _count(self, usage: Any) -> None:
+        """Counts are cumulative, and a later event may leave some out."""
+        if isinstance(usage, dict):
+            self._counts.update((name, value) for name, value in usage.items() if value)
+
+    @abstractmethod
+    def _read_whole(self, body: Json) -> None: ...
+
+    @abstractmethod
+    def _read_event(self, event: Json) -> None: ...
+
+    @abstractmethod
+    def _assemble(self) -> tuple[list[CallParts], Json]:
+        """The calls, and what must go back to this provider beside the text and the calls."""
+
+    @abstractmethod
+    def _tokens(self) -> tuple[int, int]:
+        """Prompt and completion tokens."""

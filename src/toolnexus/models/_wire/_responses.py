@@ -1,0 +1,150 @@
+"""OpenAI's responses."""
+
+from collections.abc import Callable
+
+from .._failure import Failure, reported
+from ._json import Json, arguments, count, index, obj, objects, string
+from ._reader import CallParts, Reader
+from ._transcript import Answer, Ask, Prompt, functions, steps, with_params
+
+_ENDS = ("response.completed", "response.incomplete", "response.failed")
+
+
+def request(ask: Ask) -> Json:
+    items: list[Json] = []
+    for step in steps(ask):
+        if isinstance(step, Prompt):
+            content = step.content
+            if isinstance(content, list):
+                content = [part | {"type": "input_text"} if part.get("type") == "text" else part for part in content]
+            items.append({"role": step.role, "content": content})
+        else:
+            items += _answer(step)
+            items += ({"type": "function_call_output", "call_id": c.id, "output": c.result} for c in step.calls)
+    payload: Json = {"input": items, "max_output_tokens": ask.max_output_tokens}
+    if ask.params.get("store") is False:  # the provider keeps no reasoning, so it has to travel
+        payload["include"] = ["reasoning.encrypted_content"]
+    # Strict is the default here, and refuses any schema with an optional argument.
+    return with_params(ask, payload, [{"type": "function", "strict": False, **function} for function in functions(ask)])
+
+
+def _answer(answer: Answer) -> list[Json]:
+    items: list[Json] = answer.native.get("items", [])
+    slots = sum(item["type"] == "function_call" for item in items)
+    if "".join(map(_text, items)) != answer.text or slots != len(answer.calls):
+        # No items were kept, or the message has been edited since. Reasoning is refused without the very item
+        # that followed it, so all of them go.
+        items = [{"type": "message", "role": "assistant", "content": answer.text}] if answer.text else []
+        items += [{"type": "function_call"}] * len(answer.calls)
+    calls = ({"call_id": call.id, "name": call.name, "arguments": call.arguments} for call in answer.calls)
+    return [item | next(calls) if item["type"] == "function_call" else item for item in items]
+
+
+def _parts(item: Json) -> list[Json]:
+    if item.get("type") != "message":
+        return []
+    content = item.get("content")
+    return [{"type": "output_text", "text": content}] if isinstance(content, str) else objects(content)
+
+
+def _text(item: Json) -> str:
+    spoken = (part for part in _parts(item) if part.get("type") in ("output_text", "text", "refusal"))
+    return "".join(string(part.get("text") or part.get("refusal")) for part in spoken)
+
+
+def _as_input(message: Json) -> Json:
+    """An output message, with what the API requires of one that comes back and some servers leave out."""
+    if not message.get("id"):
+        return {"type": "message", "role": "assistant", "content": _text(message)}
+    parts = [{"annotations": [], **part} if part.get("type") == "output_text" else part for part in _parts(message)]
+    return {"role": "assistant", "status": "completed", **message, "content": parts}
+
+
+class ResponsesReader(Reader):
+    def __init__(self, provider: str, on_text: Callable[[str], None] | None = None) -> None:
+        super().__init__(provider, on_text)
+        self._streamed: dict[object, Json] = {}
+        self._arguments: dict[object, list[str]] = {}
+        self._output: list[Json] = []
+
+    def _read_whole(self, body: Json) -> None:
+        self._read_response(body, string(body.get("status")) if "output" in body else "")
+        if body.get("output") is None and self._stop == "end":
+            raise reported(body, "the reply has no output, as one in the style 'openai-responses' would")
+
+    def _read_event(self, event: Json) -> None:
+        kind = string(event["type"])
+        if kind in ("response.output_text.delta", "response.refusal.delta"):
+            self._say(string(event.get("delta")))
+            if kind == "response.refusal.delta":
+                self._stop = "contentFilter"
+        elif kind == "response.function_call_arguments.delta":
+            pieces = self._arguments.setdefault(_place(event, event.get("item_id")), [])
+            pieces.append(self._produced(string(event.get("delta"))))
+        elif kind in ("response.output_item.added", "response.output_item.done"):
+            item = obj(event.get("item"))
+            # Only a call is worth anything before it is done: its arguments come as deltas.
+            if kind.endswith("done") or item.get("type") == "function_call":
+                place = _place(event, item.get("id") or item.get("call_id"))
+                self._streamed[object() if place == "" else place] = item
+        elif kind in _ENDS:
+            response = obj(event.get("response"))
+            status = "incomplete" if response.get("status") == "incomplete" else kind.removeprefix("response.")
+            self._read_response(response, status)
+            self.finished = self.ended = True
+        elif kind == "error" or event.get("error"):
+            raise reported(event)
+        elif isinstance(event.get("delta"), str):
+            self._produced(event["delta"])
+
+    def _read_response(self, response: Json, status: str) -> None:
+        self._count(response.get("usage"))
+        if response.get("error"):
+            raise reported({"error": response["error"]})
+        if status == "incomplete":
+            reason = obj(response.get("incomplete_details")).get("reason")
+            self._stop = "contentFilter" if reason == "content_filter" else "maxOutputTokens"
+        elif status not in ("", "completed"):
+            raise Failure("the response did not complete", said=f"its status is {status!r}")
+        self._output = objects(response.get("output"))
+
+    def _items(self) -> list[Json]:
+        """The closing event lists the output too, but it can be empty, and its reasoning is not what goes back."""
+        for place, item in self._streamed.items():
+            if item.get("type") == "function_call" and not item.get("arguments"):
+                item["arguments"] = "".join(self._arguments.get(place, ()))
+        if len(self._output) < len(self._streamed):
+            return list(self._streamed.values())
+        done = {string(item.get("id")): item for item in self._streamed.values() if item.get("id")}
+        return [done.get(string(item.get("id")), item) for item in self._output]
+
+    def _assemble(self) -> tuple[list[CallParts], Json]:
+        items = self._items()
+        said, text = "".join(self._text), "".join(map(_text, items))
+        if text.startswith(said):
+            self._say(text[len(said) :])
+        calls: list[CallParts] = []
+        kept: list[Json] = []
+        for item in items:
+            kind = string(item.get("type"))
+            if kind == "function_call":
+                call_id, name = string(item.pop("call_id", None)), string(item.pop("name", None))
+                calls.append((call_id, name, arguments(item.pop("arguments", None))))
+            elif kind == "message":
+                if any(part.get("type") == "refusal" for part in _parts(item)):
+                    self._stop = "contentFilter"
+                item = _as_input(item)
+            if kind:
+                kept.append(item)
+        while kept and kept[-1]["type"] == "reasoning":  # refused without the item that follows it
+            kept.pop()
+        return calls, {"items": kept} if kept else {}
+
+    def _tokens(self) -> tuple[int, int]:
+        return count(self._counts.get("input_tokens")), count(self._counts.get("output_tokens"))
+
+
+def _place(event: Json, item_id: object) -> int | str:
+    """Which item an event is about. llama.cpp numbers none."""
+    at = index(event.get("output_index"))
+    return string(item_id) if at is None else at

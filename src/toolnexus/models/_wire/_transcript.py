@@ -1,0 +1,140 @@
+"""A transcript put in order: what every provider insists on, whoever wrote the messages."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import attrs
+import msgspec
+
+from ..._base._messages import Message, ToolSpec
+from .._failure import Failure
+from ._json import Json, arguments, mend
+
+PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+
+
+@attrs.frozen(kw_only=True)
+class Ask:
+    """Everything that a request is made from. `provider` is what readers write into `native`."""
+
+    provider: str
+    model: str
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec] = ()
+    stream: bool = False
+    max_output_tokens: int | None = None
+    params: Mapping[str, Any] = attrs.Factory(dict)
+
+
+@attrs.define
+class Call:
+    """A tool call with its result. `arguments` is always the JSON text of the object `input`."""
+
+    id: str
+    name: str
+    arguments: str
+    input: Json
+    result: str = "No result was recorded: the outcome of this call is unknown."
+    is_error: bool = True
+
+
+@attrs.frozen
+class Prompt:
+    role: Literal["system", "user"]
+    content: str | list[Json]
+
+
+@attrs.frozen
+class Answer:
+    text: str
+    calls: list[Call]
+    native: Json  # empty, unless this provider wrote it
+
+
+def steps(ask: Ask, valid_id: re.Pattern[str] = PORTABLE_ID) -> list[Prompt | Answer]:
+    """No empty answers; each call with a valid id, name and arguments, and one result; and the model's turn next."""
+    done: list[Prompt | Answer] = []
+    unanswered: dict[str, list[Call]] = {}
+    used: set[str] = set()
+    for message in ask.messages:
+        role, content = message.get("role"), message.get("content")
+        if role == "assistant":
+            native = message.get("native")
+            if not isinstance(native, dict) or native.get("provider") != ask.provider:
+                native = {}
+            answer = Answer(plain(content), [], native)
+            unanswered = {}
+            for raw in message.get("tool_calls") or ():
+                given = call_id = str(raw.get("id") or "")
+                if not (given and native) and not valid_id.fullmatch(given):
+                    call_id = _digest(given)
+                while call_id in used:
+                    call_id = _digest(f"{call_id}{len(used)}")
+                used.add(call_id)
+                answer.calls.append(_call(call_id, raw["function"]))
+                unanswered.setdefault(given, []).append(answer.calls[-1])
+            if answer.text.strip() or answer.calls or native.get("blocks") or native.get("items"):
+                done.append(answer)
+        elif role == "tool":
+            if waiting := unanswered.get(str(message.get("tool_call_id") or "")):
+                call = waiting.pop(0)
+                call.result, call.is_error = plain(content), bool(message.get("is_error"))
+            else:  # a hook trimmed its call away
+                done.append(Prompt("user", f"Result of an earlier tool call:\n{plain(content)}"))
+        elif role in ("system", "developer"):
+            if text := plain(content):
+                done.append(Prompt("system", text))
+        elif role == "user":
+            done.append(Prompt("user", content if content and isinstance(content, list) else plain(content)))
+        else:
+            raise Failure(f"the transcript has a message with the unknown role {role!r}")
+    last = next((step for step in reversed(done) if isinstance(step, Answer) or step.role == "user"), None)
+    if last is None or (isinstance(last, Answer) and not last.calls and not last.native.get("paused")):
+        done.append(Prompt("user", "Continue."))
+    return done
+
+
+def plain(content: object) -> str:
+    """The text of a message's content, which a hook may have written as a list of parts."""
+    if isinstance(content, list):
+        return "".join(plain(part.get("text", part) if isinstance(part, dict) else part) for part in content)
+    return arguments(content)
+
+
+def _digest(text: str) -> str:
+    """Nine letters and digits, which every provider takes; the same each time, so that prompt caches hold."""
+    return hashlib.sha256(ascii(text).encode()).hexdigest()[:9]
+
+
+def _call(call_id: str, function: Json) -> Call:
+    name = _NOT_IN_A_NAME.sub("_", str(function.get("name") or "unnamed"))[:64]
+    text = mend(arguments(function.get("arguments"))).strip() or "{}"
+    try:
+        return Call(call_id, name, text, msgspec.json.decode(text, type=dict))
+    except (msgspec.DecodeError, RecursionError):
+        # Servers parse old calls for their chat templates, and the model should still see what it wrote.
+        wrapped = {"invalid_json": text}
+        return Call(call_id, name, arguments(wrapped), wrapped)
+
+
+def functions(ask: Ask) -> list[Json]:
+    """Each tool as `name`, `description` if it has one, and `parameters` that describe an object."""
+    described = []
+    for tool in ask.tools:
+        function = {key: value for key, value in tool["function"].items() if value not in (None, "")}
+        described.append({**function, "parameters": {"type": "object", **function.get("parameters", {})}})
+    return described
+
+
+def with_params(ask: Ask, payload: Json, tools: list[Json]) -> Json:
+    """Add the user's own parameters. Their `tools` join ours, and `None` takes a parameter out."""
+    payload = {"model": ask.model, **payload, "stream": ask.stream or None, **ask.params}
+    payload["tools"] = [*tools, *(ask.params.get("tools") or ())]
+    if not payload["tools"]:
+        payload.update(tools=None, tool_choice=None, parallel_tool_calls=None)
+    if not ask.stream:
+        payload["stream_options"] = None
+    return {key: value for key, value in payload.items() if value is not None}
