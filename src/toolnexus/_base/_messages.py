@@ -32,6 +32,13 @@ class Usage(msgspec.Struct, frozen=True, gc=False):
     completion_tokens: int = 0
     total_tokens: int = 0
 
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.prompt_tokens + other.prompt_tokens,
+            self.completion_tokens + other.completion_tokens,
+            self.total_tokens + other.total_tokens,
+        )
+
 
 class Reply(msgspec.Struct):
     """A model's whole answer to one request. `model` is the name that was asked, a fallback's if one answered."""

@@ -25,7 +25,10 @@ class Record(msgspec.Struct, tag=str.lower, omit_defaults=True, forbid_unknown_f
 
 
 class Spawned(Record):
-    """The agent has a new child. `call` is the index of the open call that delegated to it."""
+    """The agent has a new child. `call` is the index of the open call that delegated to it.
+
+    `prompt` is given for a job's item that carries on `messages` from an earlier try.
+    """
 
     name: str
     kind: Kind
@@ -34,16 +37,19 @@ class Spawned(Record):
     call: int | None = None
     key: str | int | None = None
     has_deps: bool = False
+    prompt: str | None = None
 
     def apply(self, agent: AgentState) -> None:
         agent.spawned += 1
         child = type(agent)(agent.run, agent, f"{agent.id}/{self.name}.{agent.spawned}", self.name, self.kind)
         agent.children[child.id] = child
         child.budget, child.key, child.has_deps = self.budget or NO_BUDGET, self.key, self.has_deps
+        child.prompt = self.prompt
+        agent.open_children += 1
         child.say(*self.messages)
         if self.call is not None:
             child.call = call = _turn(agent).calls[self.call]
-            call.children = [*call.children, child]
+            call.children = _extended(call.children, [child])
 
 
 class Greeted(Record):
@@ -58,6 +64,8 @@ class Closed(Record):
 
     def apply(self, agent: AgentState) -> None:
         agent.closed = self.reason
+        if agent.parent:
+            agent.parent.open_children -= 1
 
 
 class Posted(Record):
@@ -180,7 +188,7 @@ class Rejected(Record):
 
     def apply(self, agent: AgentState) -> None:
         turn = _turn(agent)
-        turn.final = False
+        turn.final = turn.delivered = False
         turn.rejections += self.attempt
         agent.say({"role": "user", "content": self.reason})
 
@@ -196,10 +204,7 @@ class Admitted(Record):
         calls = [call for call in turn.calls if call.result is None and not call.admitted][: self.count]
         for call in calls:
             call.admitted = True
-        if isinstance(agent.calls_made, list):
-            agent.calls_made += calls
-        else:
-            agent.calls_made = calls
+        agent.calls_made = _extended(agent.calls_made, calls)
         turn.refused = self.refused
         payer: AgentState | None = agent
         while payer:
@@ -253,7 +258,7 @@ class Finished(Record):
     def apply(self, agent: AgentState) -> None:
         turn = _turn(agent)
         if self.final is not None:
-            turn.final, turn.text = True, self.final
+            turn.final, turn.delivered, turn.text = True, True, self.final
         _finish(agent, turn, turn.calls[self.call], self.result)
 
 
@@ -343,6 +348,14 @@ def _turn(agent: AgentState) -> Turn:
     if agent.turn is None:
         raise LookupError(f"{agent.id} has no turn under way")
     return agent.turn
+
+
+def _extended(old: Sequence[Any], new: list[Any]) -> list[Any]:
+    """Append in place to a field that starts out as the shared empty tuple."""
+    if not isinstance(old, list):
+        return new
+    old += new
+    return old
 
 
 def _work(agent: AgentState, change: int) -> None:

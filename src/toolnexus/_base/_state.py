@@ -65,6 +65,7 @@ class Turn:
     unfinished = 0
     offered: Sequence[str] | None = None  # the tools that `before_llm` left to the last reply
     final = False  # `text` is an answer, which only the completion gate can still send back
+    delivered = False  # and it came through `final_result`
     cut: str | None = None  # the provider's limit on the last reply
     refused = False  # a call went past `max_tool_calls`
     rejections = 0
@@ -123,8 +124,10 @@ class AgentState:
     calls_made: Sequence[Call] = ()  # by the latest turn
     outcome: Outcome | None = None
     chars = 0  # `size(messages)`
+    call_ids: set[str] | None = None  # those in `messages`; a cache that the turn fills
 
     spawned = 0
+    open_children = 0
     numbered = 0  # calls
     turns = 0
     own_tokens = 0
@@ -154,6 +157,7 @@ class AgentState:
     def replace_transcript(self, messages: list[Message]) -> None:
         self.messages = messages
         self.chars = size(messages)
+        self.call_ids = None
 
     def subtree(self) -> Iterator[Self]:
         """Itself and all below it, parents first."""

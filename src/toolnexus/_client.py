@@ -1,0 +1,175 @@
+"""The classic client: one nameless agent, on the same runtime as any other."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from typing import Any, Self
+
+import attrs
+import msgspec
+
+from ._base._budget import NO_BUDGET, Budget, tighter
+from ._base._callbacks import one_shot
+from ._base._errors import ConfigError, ProviderError, refuse_unknown
+from ._base._messages import Message
+from ._base._results import Request
+from ._base._state import Status
+from ._runtime._calling import Stream, open_stream
+from ._runtime._events import Event
+from ._runtime._one_shot import run_once
+from ._runtime._options import Options, check_options
+from ._runtime._result import TaskResult
+from ._runtime._runtime import AgentRuntime
+from ._runtime._spawning import resolve_model
+from ._runtime._tree import Node
+from ._turn._arguments import summary
+from ._turn._definition import AgentDef
+from ._turn._hooks import MessageShape
+from .models import LLM
+from .tools import Tool, Toolkit
+
+_NAME = "client"
+
+
+@attrs.frozen(kw_only=True)
+class RunResult:
+    """What `Client.run` gives. Pass `messages` as the next run's `history` to go on with the conversation."""
+
+    text: str
+    status: Status
+    limit: str | None
+    error: BaseException | None
+    pending: Request | None
+    messages: list[dict[str, Any]]
+    tool_calls: list[dict[str, Any]]
+    tool_call_count: int
+    turns: int
+    usage: dict[str, int]
+    model: str
+    runtime: AgentRuntime = attrs.field(repr=False, eq=False)
+
+
+class ClientStream:
+    """The events of one `Client.stream`. After the last, `result` is the `RunResult`, or raises `ProviderError`."""
+
+    def __init__(self, events: Stream[Any], finish: Callable[[TaskResult[Any]], RunResult]) -> None:
+        self._events = events
+        self._finish = finish
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        return await anext(self._events)
+
+    @property
+    def result(self) -> RunResult:
+        return self._finish(self._events.result)
+
+
+class Client:
+    """A model, a system prompt and options. `create_client` and `create_in_process_client` make one."""
+
+    def __init__(self, model: str | None, system_prompt: str | None, options: Mapping[str, Any]) -> None:
+        self._model = model
+        self._system_prompt = system_prompt
+        self._options = options
+
+    @one_shot
+    async def run(
+        self, prompt: str, toolkit: Toolkit | None = None, history: Iterable[Mapping[str, Any]] | None = None
+    ) -> RunResult:
+        """Run the loop with the toolkit's tools. A provider's failure raises `ProviderError`."""
+        nodes: list[Node] = []
+        result = await self._run(prompt, toolkit, history, nodes.append)
+        return self._finish(nodes[0], result)
+
+    @contextlib.asynccontextmanager
+    async def stream(
+        self, prompt: str, toolkit: Toolkit | None = None, history: Iterable[Mapping[str, Any]] | None = None
+    ) -> AsyncIterator[ClientStream]:
+        """`run`, with its events. Leaving the block early cancels it."""
+        nodes: list[Node] = []
+
+        async def run(listen: Callable[[Node], None]) -> TaskResult[Any]:
+            def attach(node: Node) -> None:
+                nodes.append(node)
+                listen(node)
+
+            return await self._run(prompt, toolkit, history, attach)
+
+        async with open_stream(run) as events:
+            yield ClientStream(events, lambda result: self._finish(nodes[0], result))
+
+    async def _run(
+        self,
+        prompt: str,
+        toolkit: Toolkit | None,
+        history: Iterable[Mapping[str, Any]] | None,
+        attach: Callable[[Node], None],
+    ) -> TaskResult[Any]:
+        if not isinstance(toolkit, Toolkit | None):
+            raise ConfigError(f"toolkit must come from create_toolkit, not be a {type(toolkit).__name__}")
+        tools: dict[str, Tool] = {tool.name: tool for tool in toolkit.tools()} if toolkit else {}
+        registry = {_NAME: AgentDef(_NAME, "", self._system_prompt, self._model, NO_BUDGET, {}, tools)}
+        return await run_once(registry, _NAME, prompt, self._options, history=_transcript(history), attach=attach)
+
+    def _finish(self, node: Node, result: TaskResult[Any]) -> RunResult:
+        if isinstance(result.error, ProviderError):
+            raise result.error
+        calls = [summary(call) for call in node.calls_made if call.result]
+        names = "prompt_tokens", "completion_tokens", "total_tokens"
+        return RunResult(
+            text=result.text,
+            status=result.status,
+            limit=result.limit,
+            error=result.error,
+            pending=result.pending,
+            messages=msgspec.to_builtins(node.messages),
+            tool_calls=calls,
+            tool_call_count=len(calls),
+            turns=result.turns,
+            usage={name: getattr(node, name) for name in names},
+            model=self._model or resolve_model(node, node.run.registry[_NAME]).name,
+            runtime=result.runtime,
+        )
+
+
+def _transcript(history: Iterable[Mapping[str, Any]] | None) -> list[Message]:
+    """A private copy of the history, checked."""
+    try:
+        messages: list[Message] = msgspec.to_builtins(list(history or ()))
+        msgspec.convert(messages, list[MessageShape])
+    except (TypeError, msgspec.ValidationError) as error:
+        raise ConfigError(f"history must be a list of messages, such as an earlier result's: {error}") from None
+    if messages and messages[-1].get("tool_calls"):
+        raise ConfigError("history ends in tool calls that have no results: answer with result.runtime.resume")
+    return messages
+
+
+def create_client(*, system_prompt: str | None = None, max_turns: int | None = None, **options: Any) -> Client:
+    """A client of an HTTP endpoint. It takes the fields of `LLM`, such as `base_url`, and the runtime's options."""
+    fields = attrs.fields_dict(LLM)
+    refuse_unknown("option", options, [*fields, *Options.__struct_fields__, "system_prompt", "max_turns"])
+    llm = {name: value for name in fields if (value := options.pop(name, None)) is not None}
+    if llm and options.get("llm") is not None:
+        raise ConfigError(f"give llm, or its fields such as {next(iter(llm))}, not both")
+    return _client(None, system_prompt, max_turns, {**options, "llm": llm or options.get("llm")})
+
+
+def create_in_process_client(
+    *,
+    generate: Callable[[dict[str, Any]], Any],
+    model: str | None = None,
+    system_prompt: str | None = None,
+    max_turns: int | None = None,
+    **options: Any,
+) -> Client:
+    """A client whose model is the function `generate`, as with the option `in_process`."""
+    return _client(model, system_prompt, max_turns, {**options, "in_process": generate})
+
+
+def _client(model: str | None, system_prompt: str | None, max_turns: int | None, options: dict[str, Any]) -> Client:
+    checked = check_options(options)
+    if max_turns is not None:
+        checked["budget"] = tighter(checked.get("budget", NO_BUDGET), Budget(max_turns=max_turns))
+    return Client(model, system_prompt, checked)

@@ -1,0 +1,109 @@
+"""The actor of the root and of each agent that the host spawns: one task, its nursery, and its mailbox."""
+
+import contextlib
+import contextvars
+import math
+
+import trio
+
+from .._base._tasks import plain_nursery
+from ._mailbox import Close, Command, Flush, Interrupt, Resume, Spawn, Wake
+from ._playing import attend, greet, play
+from ._scheduling import stir
+from ._stopping import CLOSED, begin_close, farewell, keeps_work, retire, set_aside, stop
+from ._tree import Node
+
+
+def open_mailbox(node: Node) -> None:
+    """Let a handle take commands, and have its parent start its actor. The verbs bound what the mailbox holds."""
+    node.mailbox, node.commands = trio.open_memory_channel[Command](math.inf)
+    node.attended = True
+    if node.setup and node.setup.definition.on_spawn and not node.greeted:
+        node.greeting, node.chore = trio.Event(), trio.CancelScope()
+    if node.parent:
+        node.parent.send(Spawn(node, contextvars.copy_context()))
+
+
+async def serve(node: Node) -> None:
+    """Obey commands until the handle is closed. A cancel means that the whole runtime is being left."""
+    reason = "interrupted"
+    try:
+        async with plain_nursery() as nursery:
+            if node.greeting:
+                nursery.start_soon(_greet, node, name=f"{node.id} on_spawn")
+            try:
+                while not isinstance(command := await node.commands.receive(), Close):
+                    _obey(node, command, nursery)
+            finally:
+                if not node.closing:
+                    begin_close(node, "leave", 0)
+                # Even under a cancel each command gets its task, which is what gives its wake a result.
+                node.mailbox = None
+                with contextlib.suppress(trio.WouldBlock):
+                    while True:
+                        _obey(node, node.commands.receive_nowait(), nursery)
+        for other in [other for other in node.subtree() if other.attended and other is not node]:
+            await other.wait_released()  # those that run in their callers' tasks
+        reason = "closed"
+    finally:
+        try:
+            with trio.CancelScope(shield=True):
+                if reason == "interrupted" and node.kind == "root":
+                    begin_close(node, "leave", 0)
+                await wind_up(node, "closed" if node.closing == "close" else reason)
+        finally:
+            node.release()
+
+
+def _obey(node: Node, command: Command, nursery: trio.Nursery) -> None:
+    match command:
+        case Spawn(child, context):
+            context.run(lambda: nursery.start_soon(serve, child, name=child.id))
+        case Wake(job) | Resume(job):
+            context, name = (job.context or contextvars.Context()).copy(), f"{job.node.id} turn"
+            if job.node is node:
+                context.run(lambda: nursery.start_soon(play, job, name=name))
+            else:
+                context.run(lambda: nursery.start_soon(attend, job.node, job, name=name))
+        case Interrupt():
+            closed, node.owed = node.owed, ()
+            nursery.start_soon(farewell, closed, name=f"{node.id} on_close")
+        case Flush():
+            nursery.start_soon(_flush, node, name="flush")
+
+
+async def _greet(node: Node) -> None:
+    assert node.greeting and node.chore
+    try:
+        with node.chore:
+            await greet(node)
+    except Exception as error:
+        node.greeting_error = error  # for the first turn to end with
+    finally:
+        node.greeting.set()
+        node.greeting = node.chore = None
+
+
+async def _flush(root: Node) -> None:
+    root.run.flush_asked = False
+    if root.run.journal:
+        await root.run.journal.flush(report=False)
+
+
+async def wind_up(node: Node, reason: str) -> None:
+    """Close a handle whose tasks have ended, leaves first, unless it is to lie dormant."""
+    for child in list(node.children.values()):
+        if child.kind != "delegated":  # those go with the turn
+            await child.wait_released()
+            if child.state != "closed" and (child.kind != "spawned" or node.closing == "close"):
+                await wind_up(child, reason)
+    closed, node.owed = list(node.owed), ()
+    if keeps_work(node):
+        set_aside(node)
+    elif node.state != "closed":
+        stop(node, CLOSED, closed)
+        if not node.open_children:
+            retire(node, closed, reason)
+        if node.kind == "delegated":
+            stir(node)  # a parked caller carries on
+    await farewell(closed, by=node)

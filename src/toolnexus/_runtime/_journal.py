@@ -1,0 +1,100 @@
+"""The buffer in front of a store's journal. It commits the records of many agents together."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import trio
+
+from .._base._errors import StoreError, describe
+from .._base._records import Record
+from .._base._state import RunState
+from ..stores._codec import encode, encode_request
+
+if TYPE_CHECKING:
+    from ..stores import Journal
+
+
+class Writer:
+    """There is no writer task: whoever needs a flush and finds none under way writes for everybody.
+
+    After one failed write nothing more is written. The journal then ends at a point that the run really passed
+    through, and can be opened again from there.
+    """
+
+    def __init__(self, run: RunState, journal: "Journal") -> None:
+        self._run = run
+        self._journal = journal
+        self._buffer: list[bytes] = []
+        self._added = self._written = 0
+        self._busy: trio.Event | None = None
+        self._failure: Exception | None = None
+        self.reported = False  # somebody has been told of the failure
+        run.changed = {}
+
+    @property
+    def failed(self) -> bool:
+        return self._failure is not None
+
+    def add(self, agent_id: str, record: Record) -> None:
+        self._added += 1
+        if self._failure is None:
+            try:
+                self._buffer.append(encode(agent_id, record))
+            except Exception as error:
+                self._failure = error
+
+    async def flush(self, *, report: bool = True) -> None:
+        """Return once every record so far is durable. A write that has begun is not cancelled."""
+        wanted = self._added
+        while self._written < wanted:
+            if self._busy:
+                await self._busy.wait()
+            elif self._failure is None:
+                await self._write()
+                await trio.lowlevel.checkpoint_if_cancelled()
+            elif report:
+                self.reported = True
+                raise StoreError(f"the run could not be saved: {describe(self._failure)}") from self._failure
+            else:
+                return
+
+    async def read(self) -> Sequence[bytes]:
+        await self.flush()
+        while self._busy:
+            await self._busy.wait()
+        self._busy = done = trio.Event()
+        try:
+            return await self._journal.read()
+        finally:
+            self._busy = None
+            done.set()
+
+    async def aclose(self) -> None:
+        """Write what is left and give up the run. Raises a failure that nobody has heard of."""
+        with trio.CancelScope(shield=True):
+            try:
+                await self.flush(report=not self.reported)
+            finally:
+                await self._journal.aclose()
+
+    async def _write(self) -> None:
+        self._busy = done = trio.Event()
+        try:
+            with trio.CancelScope(shield=True):
+                await trio.lowlevel.checkpoint()  # the other tasks of this pass get their records in
+                if self._failure is None:
+                    await self._append()
+        except BaseException as error:
+            self._failure = error if isinstance(error, Exception) else StoreError("a write was cut off")
+            if self._failure is not error:
+                raise
+        finally:
+            self._busy = None
+            done.set()
+
+    async def _append(self) -> None:
+        records, self._buffer = self._buffer, []
+        changed, self._run.changed = self._run.changed or {}, {}
+        requests = {id: encode_request(request) if request else None for id, request in changed.items()}
+        await self._journal.append(records, status=self._run.status, requests=requests)
+        self._written += len(records)

@@ -1,0 +1,140 @@
+"""Who may spend what. No I/O and no tasks: the supervisor does the waiting and the stopping.
+
+Before a model call, a `Claim` reserves its likely cost in every pool above it, in all or in none. A claim that does
+not fit waits in the first pool that has no room, and is looked at again only when that pool gets some. So ten
+thousand waiting calls cost no more each than ten, and one cap never holds up the calls under another.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from .._base._state import AgentState
+
+Field = Literal["max_turns", "max_tokens", "max_tool_calls", "max_wall_ms", "max_children", "max_concurrent"]
+
+DEFAULT_TURNS = 20
+DEFAULT_CONCURRENT = 32
+DEFAULT_DEPTH = 5
+DEFAULT_OUTPUT_TOKENS = 1024
+
+
+def cap(agent: AgentState, field: Field, default: Any = None) -> Any:
+    """A field of the agent's own budget, with what was added to it. Adding to no cap leaves none."""
+    base = getattr(agent.budget, field)
+    if base is None and (base := default) is None:
+        return None
+    return base + (getattr(agent.extra, field) or 0)
+
+
+def turn_cap(agent: AgentState) -> int:
+    """The tightest `max_turns` of the agent, its map and its runtime. What is added to any of them counts."""
+    caps, added = [], 0
+    above: AgentState | None = agent
+    while above:
+        if above is agent or above.kind in ("root", "map"):
+            if above.budget.max_turns is not None:
+                caps.append(above.budget.max_turns)
+            added += above.extra.max_turns or 0
+        above = above.parent
+    return (min(caps) if caps else DEFAULT_TURNS) + added
+
+
+def too_deep(parent: AgentState) -> int | None:
+    """The `max_depth` that a child of `parent` would break."""
+    levels, default, is_set = 1, DEFAULT_DEPTH, False
+    above: AgentState | None = parent
+    while above:
+        levels += above.kind not in ("root", "map")
+        added = above.extra.max_depth or 0
+        if above.budget.max_depth is None:
+            default += added
+        elif levels > above.budget.max_depth + added:
+            return above.budget.max_depth + added
+        else:
+            is_set = True
+        above = above.parent
+    return default if levels > default and not is_set else None
+
+
+def tokens_left(agent: AgentState) -> int:
+    return int(cap(agent, "max_tokens")) - agent.total_tokens - agent.estimated_tokens
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.reserved = 0
+        self.waiting: deque[Claim] = deque()
+
+    def fits(self, cost: int) -> bool:
+        raise NotImplementedError
+
+    def admit_waiting(self) -> None:
+        while self.waiting:
+            claim = self.waiting[0]
+            if claim.on_grant and not self.fits(claim.likely()):
+                return
+            self.waiting.popleft()
+            if claim.on_grant and claim.reserve(self):
+                claim.on_grant()
+
+
+class TokenPool(Pool):
+    """The room under one handle's `max_tokens`."""
+
+    def __init__(self, owner: AgentState) -> None:
+        super().__init__()
+        self.owner = owner
+
+    def fits(self, cost: int) -> bool:
+        left = tokens_left(self.owner)
+        # With nothing left every claim passes, so that its turn learns of that and stops.
+        return not self.reserved or self.reserved + cost <= left or left <= 0
+
+
+class Price(Pool):
+    """The dearest call seen for one agent definition. As a pool, it lets one call at a time find that out."""
+
+    dearest: int | None = None
+
+    def fits(self, cost: int) -> bool:
+        return self.dearest is not None or not self.reserved
+
+
+class Claim:
+    """One attempt's reservation."""
+
+    held = 0
+    on_grant: Callable[[], None] | None = None  # set while it waits
+
+    def __init__(self, caps: Sequence[Pool], price: Price, prompt_tokens: int, max_output_tokens: int | None) -> None:
+        self.pools = caps if max_output_tokens or price.dearest is not None else [price, *caps]
+        self.price = price
+        self.estimate = prompt_tokens + (max_output_tokens or DEFAULT_OUTPUT_TOKENS)
+
+    def likely(self) -> int:
+        return max(self.estimate, self.price.dearest or 0)
+
+    def reserve(self, first_in: Pool | None = None) -> bool:
+        """Reserve in every pool, or else join the queue of the one that has no room."""
+        cost = self.likely()
+        for pool in self.pools:
+            # A newcomer takes its place in a queue; one that has waited its turn elsewhere need not wait twice.
+            if not pool.fits(cost) or (first_in is None and pool.waiting):
+                pool.waiting.append(self)
+                return False
+        self.held = cost
+        for pool in self.pools:
+            pool.reserved += cost
+        return True
+
+    def release(self, charged: int | None = None) -> None:
+        """Give the reservation back, or stop waiting for it."""
+        self.on_grant = None
+        if charged is not None:
+            self.price.dearest = max(charged, self.price.dearest or 0)
+        for pool in self.pools:
+            pool.reserved -= self.held
+        self.held = 0
+        for pool in (self.price, *self.pools):
+            pool.admit_waiting()

@@ -1,0 +1,425 @@
+"""The runtime's face: the verbs. Each checks, takes effect at once, and leaves the work to an actor."""
+
+import builtins
+import contextlib
+import contextvars
+import functools
+import threading
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from types import TracebackType
+from typing import Any, Protocol, Self, Unpack
+
+import msgspec
+import trio
+
+from .._base._budget import Budget, check_budget
+from .._base._callbacks import logger, one_shot
+from .._base._errors import ConfigError, HandleStateError, InboxFull, SpawnError, UnknownRequest, refuse_unknown
+from .._base._inbox import InboxItem
+from .._base._records import Posted
+from .._base._results import Answer, Request
+from .._base._state import Outcome
+from .._turn._approval import answered, for_host
+from .._turn._definition import AgentDef
+from . import _supervisor
+from ._actor import open_mailbox, wind_up
+from ._calling import Stream, call, check_prompt, listen, open_stream, stop_listening
+from ._handle import Handle, HandleView, Ticket, handle_of, view_of
+from ._ledger import DEFAULT_CONCURRENT
+from ._lifetime import actors_running
+from ._listener import Events
+from ._mailbox import Flush, Interrupt
+from ._map import MapResults, Prompts, open_map
+from ._options import Options, RunOptions, check_count, check_options
+from ._result import OutputT, TaskResult
+from ._scheduling import add_wake, dispatch, stir
+from ._spawning import attach_caps, bind, resolve_model, spawn
+from ._states import move
+from ._stopping import INTERRUPTED, begin_close, stop
+from ._tree import Job, Node, Tree, jobs_around_here
+
+
+class AgentLike(Protocol[OutputT]):
+    """An `Agent`."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def output(self) -> type[OutputT] | None: ...
+
+    def registry(self) -> dict[str, AgentDef]: ...
+
+
+class AgentRuntime:
+    """A tree of agents. Use it as `async with AgentRuntime(registry=..., **options) as rt`.
+
+    Nothing runs outside the block. Leaving it closes every handle, after `shutdown_ms` of grace if the body ended
+    without an exception; only parked chains stay, dormant. With a store it closes nothing, and stops every task.
+    """
+
+    _block: AbstractAsyncContextManager[None] | None = None
+    _resuming: trio.Lock | None = None
+
+    def __init__(self, *, registry: Mapping[str, AgentDef] | None = None, **options: Unpack[RunOptions]) -> None:
+        registry = {} if registry is None else registry
+        if not isinstance(registry, Mapping) or not all(isinstance(entry, AgentDef) for entry in registry.values()):
+            raise ConfigError("registry must come from Agent.registry()")
+        self._plant(dict(registry), Options(**check_options(options)))
+
+    @classmethod
+    def _for_one_call(cls, registry: dict[str, AgentDef], options: Options) -> Tree:
+        return cls.__new__(cls)._plant(registry, options)
+
+    def _plant(self, registry: dict[str, AgentDef], options: Options) -> Tree:
+        tree = self._tree = Tree(self, registry, options)
+        attach_caps(tree.root)
+        bind(tree.root, None)
+        return tree
+
+    def __repr__(self) -> str:
+        return f"<AgentRuntime {self.run_id}>"
+
+    async def __aenter__(self) -> Self:
+        if not trio.lowlevel.in_trio_task():
+            raise RuntimeError("AgentRuntime needs trio: start the program with trio.run. Agent.run works on asyncio")
+        if self._block:
+            raise HandleStateError("this runtime is open already")
+        earlier = None
+        if self._tree.options.store and self._tree.root.spawned:  # another process may have moved the run on
+            earlier = self._tree
+            self._plant(earlier.registry, msgspec.structs.replace(earlier.options, run_id=earlier.run_id))
+        self._block = actors_running(self._tree, earlier)
+        try:
+            await self._block.__aenter__()
+        except BaseException:
+            self._block, self._tree = None, earlier or self._tree
+            raise
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        assert self._block is not None
+        try:
+            await self._block.__aexit__(kind, error, traceback)
+        finally:
+            self._block = None
+
+    @property
+    def root(self) -> Handle:
+        return handle_of(self._tree.root)
+
+    @property
+    def run_id(self) -> str:
+        return self._tree.run_id
+
+    def spawn(
+        self, parent: Handle, agent: str | AgentLike[Any], *, budget: Budget | None = None, deps: Any = None
+    ) -> Handle:
+        """Start an idle actor under `parent`. Raises `SpawnError`."""
+        above = self._node(parent)
+        if above.kind not in ("root", "spawned"):
+            raise SpawnError(f"{above.id} belongs to a call, so nothing can be spawned under it")
+        node = self._spawn(above, agent, "spawned", budget, deps)
+        open_mailbox(node)
+        return handle_of(node)
+
+    def post(self, handle: Handle, item: InboxItem | str, *, steer: bool = False) -> None:
+        """Leave mail for the next wake or, with `steer`, for a running turn's next model call. Raises `InboxFull`."""
+        node = self._agent(handle)
+        item = item if isinstance(item, InboxItem) else InboxItem(text=item)
+        if node.kind != "spawned" and not steer:
+            raise HandleStateError(f"{node.id} belongs to a call and has no next wake: post with steer=True")
+        merges = item.channel == "timer" and any(old == item for old, _ in node.inbox)
+        if len(node.inbox) >= node.options.inbox_cap and not merges:
+            raise InboxFull(f"{node.id} has {len(node.inbox)} unread items: wake it, or raise inbox_cap")
+        node.record(Posted(item, steer))
+
+    def wake(self, handle: Handle, prompt: str | None = None) -> Ticket:
+        """Start a turn, or queue it. With no prompt the agent reads its inbox, or carries on where it stopped."""
+        node = self._agent(handle)
+        prompt = None if prompt is None else check_prompt(prompt)
+        if node.kind != "spawned":
+            raise HandleStateError(f"{node.id} belongs to a call, and cannot be woken")
+        if node.state == "suspended":
+            raise HandleStateError(f"{node.id} is suspended: answer its requests, or interrupt it")
+        _check_deps(node)
+        if (node.job or node.turn) and len(node.waiting) >= node.options.inbox_cap:
+            raise InboxFull(f"{node.id} has {len(node.waiting)} wakes waiting: wait for one, or raise inbox_cap")
+        job = add_wake(node, prompt, contextvars.copy_context())
+        dispatch(node)
+        if node.state == "idle":  # behind a turn that is unwinding
+            move(node, "queued")
+        return Ticket(job)
+
+    async def wait(self, what: Ticket | Handle, timeout_ms: float | None = None) -> TaskResult[Any]:
+        """The result of a wake, or of a handle's latest. A timeout or a cancel leaves the agent running."""
+        seconds = float("inf") if timeout_ms is None else check_count("timeout_ms", timeout_ms, 0) / 1000
+        job = self._awaitable(what)
+        with trio.move_on_after(seconds):
+            await job.wait()
+        await trio.lowlevel.checkpoint()
+        return job.result or job.node.make_result(Outcome("timeout", job.node.turn.text if job.node.turn else ""))
+
+    async def wait_all(self, handles: Iterable[Ticket | Handle]) -> builtins.list[TaskResult[Any]]:
+        """The results, in the order given."""
+        jobs = [self._awaitable(what) for what in handles]
+        await trio.lowlevel.checkpoint()
+        return [await job.wait() for job in jobs]
+
+    async def wait_any(self, handles: Iterable[Ticket | Handle]) -> tuple[Handle, TaskResult[Any]]:
+        """The first to have a result. The others go on."""
+        from trio_util import wait_any
+
+        jobs = [self._awaitable(what) for what in handles]
+        if not jobs:
+            raise ConfigError("wait_any needs at least one handle")
+        await trio.lowlevel.checkpoint()
+        if not any(job.result for job in jobs):
+            await wait_any(*(job.wait for job in jobs))
+        return next((handle_of(job.node), job.result) for job in jobs if job.result)
+
+    def interrupt(self, handle: Handle) -> None:
+        """End the turn, with its queued wakes, open requests and delegated children. The handle can be woken again."""
+        node = self._node(handle)
+        if node.closed or not (node.turn or node.wakes):
+            return
+        closed: builtins.list[Node] = []
+        stop(node, INTERRUPTED, closed)
+        if node.state != "closed":
+            move(node, "idle")
+        elif node.kind == "delegated":
+            stir(node)
+        if closed:
+            actor = next(above for above in node.lineage() if above.kind in ("root", "spawned"))
+            actor.owed = [*actor.owed, *closed]
+            actor.send(Interrupt())
+
+    async def close(self, handle: Handle, *, force: bool = False) -> None:
+        """Close the subtree, leaves first. Running turns get `shutdown_ms` to end, or with `force` no time.
+
+        Cancelling this call does not undo the close. From inside the subtree it does not wait.
+        """
+        if not (isinstance(handle, Handle) and handle.state == "closed" and not handle._node.attended):
+            node = self._node(handle)
+            begin_close(node, "close", 0 if force else node.options.shutdown_ms)
+            if any(node in job.node.lineage() for job in jobs_around_here()):
+                return
+            await node.wait_released()
+            await wind_up(node, "closed")
+            await self.flush()
+        await trio.lowlevel.checkpoint()
+
+    async def run(
+        self, agent: str | AgentLike[OutputT], prompt: str, *, budget: Budget | None = None, deps: Any = None
+    ) -> TaskResult[OutputT]:
+        """Spawn, wake, wait and close. Cancelling the caller cancels this run and no other."""
+        return await self._run(agent, prompt, budget, deps, None)
+
+    def stream(
+        self, agent: str | AgentLike[OutputT], prompt: str, *, budget: Budget | None = None, deps: Any = None
+    ) -> AbstractAsyncContextManager[Stream[OutputT]]:
+        """`run`, with its events. Leaving the block early cancels it."""
+        return open_stream(functools.partial(self._run, agent, prompt, budget, deps))
+
+    def map(
+        self,
+        agent: str | AgentLike[OutputT],
+        prompts: Prompts,
+        *,
+        concurrency: int = DEFAULT_CONCURRENT,
+        budget: Budget | None = None,
+        retries: int = 0,
+        job: str | None = None,
+    ) -> AbstractAsyncContextManager[MapResults[OutputT]]:
+        """Run the agent on each prompt, under one budget. Leaving the block cancels the items that still run."""
+        self._node(self.root)
+        return open_map(self._tree, self._definition(agent), prompts, concurrency, check_budget(budget), retries, job)
+
+    @contextlib.asynccontextmanager
+    async def events(self, handle: Handle | None = None) -> AsyncIterator[Events]:
+        """The events of a subtree, or of everything, from now on."""
+        node, events = self._node(handle or self.root), Events()
+        listen(node, events)
+        try:
+            yield events
+        finally:
+            stop_listening(node, events)
+
+    def list(self) -> builtins.list[HandleView]:
+        """Every handle but the root, parents first."""
+        return [view_of(node) for node in self._tree.root.subtree() if node.parent]
+
+    def inspect(self, handle: Handle) -> HandleView:
+        return view_of(_node_of(handle))
+
+    def get(self, handle_id: str) -> Handle:
+        """The handle with this id. Raises `KeyError` if there is none, or if it has been forgotten."""
+        if handle_id not in self._tree.agents:
+            raise KeyError(f"run {self.run_id!r} has no handle {handle_id!r}")
+        return handle_of(self._tree.agents[handle_id])
+
+    def extend(self, handle: Handle, budget: Budget) -> None:
+        """Add the budget's set fields to the handle's caps."""
+        _supervisor.extend(self._node(handle), check_budget(budget))
+
+    def pending(self) -> builtins.list[Request]:
+        """The open requests that no `wait_for` has, oldest first."""
+        return [for_host(call.request) for _, call in self._tree.requests.values() if call.request and not call.inline]
+
+    def answer(self, answer: Answer) -> Handle:
+        """File an answer, and return the topmost parked handle, which goes on. Raises `UnknownRequest`."""
+        return handle_of(self._file([answer])[0])
+
+    @one_shot
+    async def resume(self, *answers: Answer) -> TaskResult[Any]:
+        """Answer, then wait for the next result of the first answer's topmost handle. One bad answer files none.
+
+        A runtime that has been left is opened again for the length of this call.
+        """
+        if not answers:
+            raise ConfigError("resume needs at least one answer")
+        if self._block and not (self._resuming and self._resuming.locked()):
+            return await self._file(answers)[0].next_job().wait()
+        self._resuming = self._resuming or trio.Lock()
+        async with self._resuming, self:
+            jobs = [top.next_job() for top in self._file(answers)]
+            return (await self.wait_all(map(Ticket, jobs)))[0]
+
+    def recover(self) -> builtins.list[Handle]:
+        """Carry on the turns and wakes that the last process left, and return their handles.
+
+        The items of a named job are left to its `map`, and a handle that lacks its deps to a later call.
+        """
+        recovered = []
+        for node in self._node(self.root).subtree():
+            if node.kind == "delegated" or node.job or node.resumable or not (node.held if node.turn else node.waiting):
+                continue
+            if node.lacks_deps:
+                logger.warning("%s is not recovered, since it had deps: call set_deps, then recover again", node.id)
+                continue
+            dispatch(node)
+            recovered.append(handle_of(node))
+        return recovered
+
+    def set_deps(self, handle: Handle, deps: Any) -> None:
+        """Give a handle its deps, which no store holds. Its children without deps of their own inherit them."""
+        top = self._node(handle)
+        top.deps, top.lacks_deps = deps, False
+        for node in top.subtree():
+            if node is not top and node.parent and not node.has_deps:
+                node.deps, node.lacks_deps = node.parent.deps, node.parent.lacks_deps
+
+    async def flush(self) -> None:
+        """Return once the verbs so far are durable. Raises `StoreError`. With no store there is nothing to wait for."""
+        await trio.lowlevel.checkpoint()
+        if self._tree.journal:
+            await self._tree.journal.flush()
+
+    def _node(self, handle: Handle) -> Node:
+        """Every verb starts here."""
+        node, tree = _node_of(handle), self._tree
+        if node.run is not tree:
+            raise HandleStateError(f"{node.id} belongs to another runtime")
+        if tree.thread is None:
+            raise HandleStateError("the runtime is not open: use it inside `async with`, or answer with resume()")
+        if tree.thread != threading.get_ident():
+            raise HandleStateError("a verb was called from another thread: use trio.from_thread.run_sync(verb, ...)")
+        if tree.journal and not tree.flush_asked:
+            tree.flush_asked = True
+            tree.root.send(Flush())
+        return node
+
+    def _agent(self, handle: Handle) -> Node:
+        node = self._node(handle)
+        if node.closed or node.closing:
+            raise HandleStateError(f"{node.id} is closed")
+        if node.kind in ("root", "map"):
+            raise HandleStateError(f"{node.id} is no agent: spawn one under the root")
+        return node
+
+    def _definition(self, agent: str | AgentLike[Any]) -> AgentDef:
+        registry = self._tree.registry
+        if isinstance(agent, str):
+            try:
+                refuse_unknown("agent", [agent], registry)
+            except ConfigError as error:
+                raise SpawnError(
+                    str(error) if registry else f"unknown agent {agent!r}: the registry is empty"
+                ) from None
+            return registry[agent]
+        if not hasattr(agent, "registry"):
+            raise ConfigError(f"expected an Agent or its name, not {type(agent).__name__}")
+        known = registry.get(agent.name)
+        return known if known and known.source is agent else agent.registry()[agent.name]
+
+    def _spawn(self, parent: Node, agent: str | AgentLike[Any], kind: Any, budget: Budget | None, deps: Any) -> Node:
+        _check_deps(parent)
+        return spawn(parent, self._definition(agent), kind, check_options({"budget": budget, "deps": deps}))
+
+    async def _run(
+        self,
+        agent: str | AgentLike[Any],
+        prompt: str,
+        budget: Budget | None,
+        deps: Any,
+        attach: Callable[[Node], None] | None,
+    ) -> TaskResult[Any]:
+        await trio.lowlevel.checkpoint()
+        root, prompt, definition = self._node(self.root), check_prompt(prompt), self._definition(agent)
+        resolve_model(root, definition)
+        node = spawn(root, definition, "called", check_options({"budget": budget, "deps": deps}))
+        add_wake(node, prompt)
+        if attach:
+            attach(node)
+        return await call(node)
+
+    def _awaitable(self, what: Ticket | Handle) -> Job:
+        """The job to wait for. Raises if that wait could never end."""
+        if isinstance(what, Ticket):
+            job = what._job
+        elif (node := _node_of(what)).waiting:
+            job = node.waiting[-1]
+        elif node.held or node.job or node.last_result():
+            job = node.next_job()
+        else:
+            raise HandleStateError(f"{node.id} has never been woken, so there is nothing to wait for")
+        if job.result is None:
+            self._node(handle_of(job.node))
+            if any(around.node is job.node for around in jobs_around_here()):
+                raise HandleStateError(f"waiting for {job.node.id} from inside its own turn would never end")
+        return job
+
+    def _file(self, answers: Iterable[Answer]) -> builtins.list[Node]:
+        """File all of the answers or none. Return their topmost handles."""
+        self._node(self.root)
+        requests, found = self._tree.requests, {}
+        for answer in answers:
+            if not isinstance(answer, Answer):
+                raise ConfigError(f"expected an Answer, not {type(answer).__name__}")
+            node, asker = requests.get(answer.id, (None, None))
+            if node is None or asker is None or asker.inline or node.closing or answer.id in found:
+                raise UnknownRequest(f"request {answer.id!r} is not open: it is unknown, withdrawn or answered")
+            _check_deps(node)
+            found[answer.id] = node, asker, answer
+        tops = []
+        for node, asker, answer in found.values():
+            assert asker.request is not None
+            node.record(answered(asker.request, answer))
+            asker.ready = True
+            tops.append(stir(node))
+        return tops
+
+
+def _node_of(handle: Handle) -> Node:
+    if not isinstance(handle, Handle):
+        raise ConfigError(f"expected a Handle, not {type(handle).__name__}; AgentRuntime.get gives the one for an id")
+    return handle._node
+
+
+def _check_deps(node: Node) -> None:
+    if node.lacks_deps:
+        owner = next(above for above in node.lineage() if above.has_deps)
+        raise HandleStateError(f"{owner.id} had deps, which no store holds: supply them with set_deps")

@@ -1,0 +1,1 @@
+"""One turn: ask the model, run the calls, repeat. It knows no actors, only its `Seat`."""

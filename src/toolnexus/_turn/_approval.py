@@ -1,0 +1,94 @@
+"""Guardrails, requests and their answers: what decides whether a call may run."""
+
+import copy
+import os
+import time
+from typing import Any
+
+import attrs
+
+from .._base._callbacks import invoke, logger
+from .._base._errors import describe
+from .._base._records import Answered, Asked
+from .._base._results import Answer, Pending, Request, ToolResult
+from .._base._state import Call, Turn
+from ._hooks import tool_event
+from ._seat import Seat
+
+
+async def consult_guardrails(seat: Seat, turn: Turn, call: Call, args: dict[str, Any]) -> ToolResult | None:
+    """The first denial, else the first request, else `None`."""
+    question = None
+    for guardrail in seat.setup.guardrails:
+        try:
+            ruling = await invoke(guardrail, tool_event(seat, turn, call, args))
+        except Exception as error:
+            logger.exception("a guardrail of %s raised", seat.agent.id)
+            ruling = f"a guardrail failed ({describe(error)})"
+        if isinstance(ruling, Pending):
+            question = question or ruling
+        elif isinstance(ruling, str):
+            if ruling != "allow":
+                return ToolResult(f"denied: {ruling}", True)
+        elif ruling is not None:
+            return ToolResult(f"denied: a guardrail returned {type(ruling).__name__}, not None or 'allow'", True)
+    return question
+
+
+def open_request(
+    seat: Seat, call: Call, draft: Request, args: dict[str, Any], rewritten: dict[str, Any] | None, *, itself: bool
+) -> None:
+    """`args` are for whoever answers. What runs is the call's own copy, whatever happens to these."""
+    path = seat.agent.id.split("/")
+    request = attrs.evolve(draft, id=os.urandom(12).hex(), path=path, tool=call.name, args=args)
+    seat.record(Asked(call.index, request, itself, rewritten))
+
+
+def for_host(request: Request) -> Request:
+    """A copy, so that what one reader does to it misleads no other."""
+    return attrs.evolve(request, path=list(request.path), args=copy.deepcopy(request.args))
+
+
+def answered(request: Request, answer: Answer) -> Answered:
+    if request.expires_at is not None and time.time() > request.expires_at:
+        answer = Answer(request.id, False, reason="the request expired before it was answered")
+    return Answered(answer)
+
+
+async def seek_answer(seat: Seat, call: Call) -> bool:
+    """Settle the call's request here and now, if anybody can. If not, the call parks."""
+    request, wait_for = call.request, seat.setup.wait_for
+    assert request is not None
+    if wait_for is None:
+        if seat.setup.can_park:
+            return False
+        seat.record(Answered(Answer(request.id, False, reason=f"nobody is here to answer {request.prompt!r}")))
+        return True
+
+    call.inline = True
+    seat.asking(+1)
+    try:
+        if seat.durable:
+            await seat.flush()
+        try:
+            answer = await invoke(wait_for, for_host(request), blocking=True)
+            if not isinstance(answer, Answer) or answer.id != request.id:
+                raise TypeError("wait_for must return an Answer with the request's id")
+        except Exception as error:
+            logger.exception("wait_for of %s failed", seat.agent.id)
+            answer = Answer(request.id, False, reason=describe(error))
+    finally:
+        call.inline = False
+        seat.asking(-1)
+    if call.request is None:  # withdrawn, as the turn is being stopped
+        return False
+    seat.record(answered(request, answer))
+    return True
+
+
+def refusal(call: Call) -> ToolResult | None:
+    """The result for a call that got a no."""
+    for answer in call.gate_answer, call.own_answer:
+        if answer and not answer.ok:
+            return ToolResult(f"declined: {answer.reason or 'the request was not approved'}", True)
+    return None

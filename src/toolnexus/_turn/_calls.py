@@ -1,0 +1,176 @@
+"""The tool calls of one reply.
+
+Each goes through: is it offered? -> before_tool, once -> validate -> guardrails -> approval -> the tool -> after_tool.
+A call may be entered many times, after an answer or a restart; its recorded state says where it goes on.
+"""
+
+from typing import Any
+
+import trio
+
+from .._base._errors import InvalidArguments
+from .._base._records import UNKNOWN, Finished, Started
+from .._base._results import Pending, Request, ToolResult
+from .._base._state import Call, Turn
+from .._base._tasks import plain_nursery
+from .._base._text import encodable
+from ..tools import Tool
+from ..tools._output import OutputType
+from ..tools._tool import invalid
+from . import _approval, _hooks
+from ._arguments import decode
+from ._definition import FINAL_RESULT
+from ._seat import Seat, ms_since, report
+
+NOT_RUN = ToolResult("not run: the budget of tool calls is spent (maxToolCalls)", True)
+
+
+async def run_calls(seat: Seat, turn: Turn) -> bool:
+    """Take the open calls as far as they go. False if some of them park."""
+    if output := seat.setup.definition.output:
+        _take_output(seat, turn, output)
+        if not turn.calls:
+            return True
+    new = [call for call in turn.calls if not call.admitted and call.result is None]
+    await seat.admit_calls(len(new))
+    for call in new:
+        if not call.admitted:
+            seat.record(Finished(call.index, NOT_RUN))
+
+    # More than one round only if an answer comes while siblings still run.
+    while calls := ready_calls(turn):
+        if len(calls) == 1:
+            await _run_call(seat, turn, calls[0], False)
+            continue
+        seat.busy(len(calls) - 1)
+        try:
+            async with plain_nursery() as nursery:
+                for call in calls:
+                    nursery.start_soon(_run_call, seat, turn, call, True, name=call.name)
+        finally:
+            seat.busy(+1)
+    return not turn.calls
+
+
+def ready_calls(turn: Turn) -> list[Call]:
+    return [call for call in turn.calls if call.ready and call.result is None]
+
+
+def _take_output(seat: Seat, turn: Turn, output: OutputType) -> None:
+    for call in turn.calls:
+        if call.name != FINAL_RESULT or call.result is not None:
+            continue
+        final, result = None, ToolResult("ignored: a final result has been given already", True)
+        if not turn.delivered:
+            try:
+                final, result = output.accept(decode(call.arguments)), ToolResult("received")
+            except InvalidArguments as error:
+                result = invalid(FINAL_RESULT, error)
+        seat.record(Finished(call.index, result, final))
+
+
+async def _run_call(seat: Seat, turn: Turn, call: Call, own_task: bool) -> None:
+    setup = seat.setup
+    call.ready = False
+    tool = setup.definition.tools.get(call.name) if turn.offered is None or call.name in turn.offered else None
+    started = trio.current_time() if setup.on_metric else 0
+    try:
+        try:
+            result = await _enter(seat, turn, call, tool) if tool else _unknown(seat, turn, call)
+        except (Exception, trio.Cancelled):
+            if setup.on_metric:
+                await report(seat, _metric(seat, call, tool, UNKNOWN, started), ending=True)
+            raise
+        if result is not None:
+            children = call.children
+            seat.record(Finished(call.index, fit(result, setup.max_tool_output_chars)))
+            if children and not all(child.closed for child in children):
+                await seat.dismiss(children)
+        if seat.durable:
+            await seat.flush()
+        if setup.on_metric:
+            await report(seat, _metric(seat, call, tool, result, started))
+    finally:
+        if own_task:
+            seat.busy(-1)
+
+
+async def _enter(seat: Seat, turn: Turn, call: Call, tool: Tool) -> ToolResult | None:
+    """The call's result, or `None` if it parks."""
+    if call.started and not (tool.idempotent or tool._delegates):
+        return UNKNOWN
+    hooks = seat.setup.hooks
+    rewritten = question = None
+    try:
+        args = decode(call.arguments) if call.args is None else call.args
+    except InvalidArguments as error:
+        return invalid(tool.name, error)
+    if hooks.before_tool and not call.vetted:
+        rewritten, question = await _hooks.before_tool(hooks.before_tool, seat, turn, call, args)
+        if question and not isinstance(question, Pending):
+            return question
+        args = args if rewritten is None else rewritten
+
+    while True:
+        if call.request and not await _approval.seek_answer(seat, call):
+            return None
+        if refusal := _approval.refusal(call):
+            return refusal
+        try:
+            prepared = tool._arguments.prepare(args)
+        except InvalidArguments as error:
+            return invalid(tool.name, error)
+
+        if not call.started:
+            if seat.setup.guardrails:
+                ruling = await _approval.consult_guardrails(seat, turn, call, tool._arguments.plain(prepared))
+                if ruling and not isinstance(ruling, Pending):
+                    return ruling
+                question = question or ruling
+            if (question or tool.approval) and not call.gate_answer:
+                draft = question.request if isinstance(question, Pending) else Request(prompt=f"Run {tool.name}?")
+                _approval.open_request(seat, call, draft, tool._arguments.plain(prepared), rewritten, itself=False)
+                continue
+            await trio.lowlevel.checkpoint_if_cancelled()
+            seat.record(Started(call.index, rewritten))
+            if seat.durable and not tool._delegates:
+                await seat.flush()
+
+        result = await seat.run_tool(call, tool, prepared)
+        if isinstance(result, Pending):
+            if not call.own_answer:
+                shown = tool._arguments.plain(tool._arguments.prepare(args))  # the tool may have changed its copy
+                _approval.open_request(seat, call, result.request, shown, None, itself=True)
+                continue
+            result = ToolResult(f"{tool.name} asked again after its answer; a call may ask only once", True)
+        if result is not None and hooks.after_tool:
+            return await _hooks.after_tool(hooks.after_tool, seat, turn, call, args, result)
+        return result
+
+
+def _unknown(seat: Seat, turn: Turn, call: Call) -> ToolResult:
+    names = [spec["function"]["name"] for spec in seat.setup.definition.offer()[0]]
+    names = [name for name in names if turn.offered is None or name in turn.offered]
+    choice = f"use one of: {', '.join(names)}" if names else "you have no tools"
+    return ToolResult(f"unknown tool {call.name!r:.80}: {choice}", True)
+
+
+def fit(result: ToolResult, limit: int) -> ToolResult:
+    """The result as a transcript can hold it."""
+    output = result.output
+    if len(output) > limit:
+        output = f"{output[:limit]}\n[output cut: {len(output) - limit} more characters, over max_tool_output_chars]"
+    output = encodable(output)
+    return result if output is result.output else ToolResult(output, result.is_error, result.metadata)
+
+
+def _metric(seat: Seat, call: Call, tool: Tool | None, result: ToolResult | None, started: float) -> dict[str, Any]:
+    return {
+        "event": "tool",
+        "tool": call.name,
+        "source": tool.source if tool else "unknown",
+        "is_error": bool(result and result.is_error),
+        "pending": result is None,
+        "ms": ms_since(started),
+        "call_id": seat.call_id(call),
+    }

@@ -1,0 +1,129 @@
+"""What an agent is, checked and ready to run."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import attrs
+import msgspec
+
+from .._base._budget import Budget
+from .._base._errors import ConfigError, refuse_unknown
+from .._base._messages import ToolSpec
+from .._base._state import Turn
+from ..models import LLM
+from ..tools import Tool
+from ..tools._output import OutputType
+
+Callback = Callable[..., Any]
+
+FINAL_RESULT = "final_result"
+
+
+@attrs.frozen
+class Verdict:
+    """A completion gate's judgement. The model is told the `reason` of a failure."""
+
+    ok: bool = attrs.field(validator=attrs.validators.instance_of(bool))
+    reason: str = ""
+
+
+@attrs.frozen(kw_only=True)
+class Attempt:
+    """What a completion gate judges: the answer, and every tool call of the turn so far."""
+
+    text: str
+    tool_calls: list[dict[str, Any]]
+    output: Any = None
+
+
+@attrs.frozen
+class Completion:
+    """A gate on an agent's answer. `verify` takes an `Attempt` and returns a `Verdict`; it may be async."""
+
+    verify: Callable[[Attempt], Any]
+    max_attempts: int = 3
+
+    def __attrs_post_init__(self) -> None:
+        check_callback("Completion.verify", self.verify)
+        if not isinstance(self.max_attempts, int) or self.max_attempts < 1:
+            raise ConfigError(f"Completion.max_attempts must be 1 or more, not {self.max_attempts!r}")
+
+
+class Hooks(msgspec.Struct, frozen=True):
+    before_llm: Callback | None = None
+    after_llm: Callback | None = None
+    before_tool: Callback | None = None
+    after_tool: Callback | None = None
+
+
+NO_HOOKS = Hooks()
+
+
+def check_callback(name: str, value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise ConfigError(f"{name} must be a function, not {type(value).__name__}")
+    return value
+
+
+def check_hooks(hooks: object) -> Hooks | None:
+    """Read hooks from a mapping, or from an object's attributes."""
+    if hooks is None or isinstance(hooks, Hooks):
+        return hooks
+    names = Hooks.__struct_fields__
+    if isinstance(hooks, Mapping):
+        refuse_unknown("hook", hooks, names)
+        found = dict(hooks)
+    else:
+        found = {name: getattr(hooks, name) for name in names if hasattr(hooks, name)}
+        if not found:
+            raise ConfigError(f"hooks must be a mapping or an object with some of {', '.join(names)}")
+    return Hooks(**{name: check_callback(name, hook) for name, hook in found.items()})
+
+
+def check_guardrails(guardrails: object) -> tuple[Callback, ...]:
+    if guardrails is None:
+        return ()
+    if not isinstance(guardrails, Iterable) or not all(map(callable, checked := tuple(guardrails))):
+        raise ConfigError("guardrails must be a list of functions")
+    return checked
+
+
+@attrs.define(eq=False, repr=False)
+class AgentDef:
+    """An entry of a registry: an agent with its soul read and its team resolved. `Agent.registry` makes them."""
+
+    name: str
+    does: str
+    soul: str | None
+    model: str | LLM | None
+    budget: Budget
+    team: dict[str, "AgentDef"]
+    tools: dict[str, Tool]
+    hooks: Hooks | None = None
+    guardrails: tuple[Callback, ...] = ()
+    completion: Completion | None = None
+    output: OutputType | None = None
+    wait_for: Callback | None = None
+    on_spawn: Callback | None = None
+    on_close: Callback | None = None
+    on_metric: Callback | None = None
+    source: object = None  # the Agent
+    _offer: tuple[list[ToolSpec], int] | None = attrs.field(default=None, init=False)
+
+    def __repr__(self) -> str:
+        return f"<AgentDef {self.name}>"
+
+    def offer(self) -> tuple[list[ToolSpec], int]:
+        """The tools as a model sees them, and their size in characters."""
+        if self._offer is None:
+            specs = [tool._spec() for tool in self.tools.values()]
+            if self.output:
+                about = "Give your final answer. This ends your work."
+                function = {"name": FINAL_RESULT, "description": about, "parameters": self.output.schema}
+                specs.append({"type": "function", "function": function})
+            self._offer = specs, len(msgspec.json.encode(specs))
+        return self._offer
+
+    def is_answered(self, turn: Turn) -> bool:
+        """Whether the turn has an answer that nothing can send back."""
+        return turn.final and self.completion is None and (self.output is None or turn.delivered)

@@ -1,0 +1,138 @@
+"""Calling the four hooks, and checking what they return."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from .._base._callbacks import invoke
+from .._base._errors import ConfigError, refuse_unknown
+from .._base._messages import Message, Reply, ToolSpec
+from .._base._records import Rewrote
+from .._base._results import Pending, ToolResult
+from .._base._state import Call, Turn
+from ._definition import Callback
+from ._seat import Seat
+
+# Every event holds copies, so that only what a hook returns has an effect.
+copy = msgspec.to_builtins
+
+
+def tool_event(seat: Seat, turn: Turn, call: Call, args: dict[str, Any]) -> dict[str, Any]:
+    return _event(seat, turn.steps, name=call.name, args=copy(args), id=call.id)
+
+
+async def before_llm(
+    hook: Callback, seat: Seat, turn: Turn, tools: list[ToolSpec]
+) -> tuple[list[ToolSpec] | None, str | None]:
+    """Apply a new transcript. Return the tools and the model to use in place of the agent's, if any."""
+    old = seat.agent.messages
+    given = copy(old)
+    event = _event(seat, turn.steps + 1, messages=list(given), tools=copy(tools), model=seat.model.name)
+    changes = _changes("before_llm", await invoke(hook, event), "messages", "tools", "model")
+    try:
+        checked = msgspec.convert(changes, _NewRequest)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"before_llm returned something that cannot be sent: {error}") from None
+    if checked.messages is not None and (new := list(changes["messages"])) != old:
+        seat.record(Rewrote(_parts(old, given, new)))
+    return None if checked.tools is None else list(changes["tools"]), checked.model
+
+
+async def after_llm(hook: Callback, seat: Seat, turn: Turn, reply: Reply) -> None:
+    response = copy({**reply.message, "usage": reply.usage, "stop": reply.stop})
+    await invoke(hook, _event(seat, turn.steps, response=response, model=reply.model))
+
+
+async def before_tool(
+    hook: Callback, seat: Seat, turn: Turn, call: Call, args: dict[str, Any]
+) -> tuple[dict[str, Any] | None, ToolResult | None]:
+    """Return the arguments to use in place of the model's, and the result that skips or holds the tool."""
+    changes = _changes("before_tool", await invoke(hook, tool_event(seat, turn, call, args)), "args", "result")
+    new = changes.get("args")
+    if new is not None and not isinstance(new, Mapping):
+        raise ConfigError(f"the args from before_tool must be a dict, not {type(new).__name__}")
+    # Through JSON and back: a private copy, and the same one as a journal would give.
+    return None if new is None else msgspec.json.decode(msgspec.json.encode(dict(new))), _result(changes)
+
+
+async def after_tool(
+    hook: Callback, seat: Seat, turn: Turn, call: Call, args: dict[str, Any], result: ToolResult
+) -> ToolResult:
+    event = tool_event(seat, turn, call, args) | {"result": result}
+    new = _result(_changes("after_tool", await invoke(hook, event), "result"))
+    if isinstance(new, Pending):
+        raise ConfigError("after_tool cannot return pending(...), since the tool has run; ask in before_tool")
+    return new or result
+
+
+def _event(seat: Seat, number: int, **fields: Any) -> dict[str, Any]:
+    return {**fields, "turn": number, "agent": seat.agent.name, "handle_id": seat.agent.id}
+
+
+def _changes(hook: str, returned: object, *keys: str) -> dict[str, Any]:
+    if returned is None:
+        return {}
+    if isinstance(returned, ToolResult) and "result" in keys:
+        return {"result": returned}
+    if not isinstance(returned, Mapping):
+        raise ConfigError(f"{hook} must return None or a dict with {' or '.join(keys)}, not {type(returned).__name__}")
+    refuse_unknown(f"key from {hook}", returned, keys)
+    return dict(returned)
+
+
+def _result(changes: dict[str, Any]) -> ToolResult | None:
+    result = changes.get("result")
+    if result is not None and not (isinstance(result, ToolResult) and isinstance(result.output, str)):
+        raise ConfigError(f"a hook's result must be a ToolResult with text as its output, not {result!r:.80}")
+    return result
+
+
+def _parts(old: list[Message], given: list[Message], new: list[Message]) -> list[tuple[int, int] | Message]:
+    """The new transcript as slices of the old one and new messages, so that a journal holds each message once."""
+    places = {id(message): at for at, message in enumerate(given)}
+    parts: list[tuple[int, int] | Message] = []
+    follows = 0
+    for message in new:
+        at = places.get(id(message), follows)
+        if at >= len(old) or message != old[at]:
+            parts.append(copy(message))
+            follows = at + (at < len(old) and message["role"] == old[at]["role"])
+            continue
+        if parts and isinstance(last := parts[-1], tuple) and last[1] == at:
+            parts[-1] = last[0], at + 1
+        else:
+            parts.append((at, at + 1))
+        follows = at + 1
+    return parts
+
+
+class _Function(msgspec.Struct):
+    name: str
+
+
+class _Spec(msgspec.Struct):
+    function: _Function
+
+
+class _CalledFunction(_Function):
+    arguments: str
+
+
+class _ToolCall(msgspec.Struct):
+    id: str
+    function: _CalledFunction
+
+
+class MessageShape(msgspec.Struct):
+    """As much of a message as the turn relies on."""
+
+    role: str
+    content: str | list[Any] | None = None
+    tool_calls: list[_ToolCall] | None = None
+
+
+class _NewRequest(msgspec.Struct):
+    messages: list[MessageShape] | None = None
+    tools: list[_Spec] | None = None
+    model: str | None = None

@@ -1,0 +1,58 @@
+"""The one loop. All its state is in the `Turn`, so it carries on from wherever a park or a crash left that."""
+
+import trio
+
+from .._base._callbacks import invoke
+from .._base._errors import ConfigError
+from .._base._records import Rejected
+from .._base._state import Outcome, Turn
+from .._base._text import encodable
+from ._arguments import summary
+from ._calls import run_calls
+from ._definition import FINAL_RESULT, Attempt, Verdict
+from ._seat import Seat
+from ._step import take_step
+
+# A model and tools that never block must not starve other tasks, but a checkpoint at every step would cost a
+# short run a fifth of its time.
+STEPS_PER_CHECKPOINT = 4
+
+
+async def run_turn(seat: Seat, turn: Turn) -> Outcome:
+    """Go on until the turn has an outcome. Whatever a hook, the model or the store raises comes out."""
+    while True:
+        if turn.cut:
+            return Outcome("incomplete", turn.text, turn.cut)
+        if turn.calls and not await run_calls(seat, turn):
+            return Outcome("pending", turn.text)
+        if turn.final:
+            if seat.setup.definition.is_answered(turn):
+                return Outcome("done", turn.text)
+            if outcome := await _judge(seat, turn):
+                return outcome
+        if turn.steps and not turn.steps % STEPS_PER_CHECKPOINT:
+            await trio.lowlevel.checkpoint()
+        await take_step(seat, turn)
+
+
+async def _judge(seat: Seat, turn: Turn) -> Outcome | None:
+    """Accept the answer, give up on it, or send it back and return `None`."""
+    output, completion = seat.setup.definition.output, seat.setup.definition.completion
+    if output and not turn.delivered:
+        seat.record(Rejected(f"Error: plain text is not accepted. Give your answer by calling {FINAL_RESULT}."))
+        return None
+    assert completion is not None
+    attempt = Attempt(
+        text=turn.text,
+        tool_calls=[summary(call) for call in seat.agent.calls_made],
+        output=output.value(turn.text) if output else None,
+    )
+    verdict = await invoke(completion.verify, attempt)
+    if not isinstance(verdict, Verdict):
+        raise ConfigError(f"Completion.verify must return a Verdict, not {type(verdict).__name__}")
+    if verdict.ok:
+        return Outcome("done", turn.text)
+    if turn.rejections + 1 >= completion.max_attempts:
+        return Outcome("incomplete", turn.text, "completion")
+    seat.record(Rejected(encodable(f"Your answer was not accepted: {verdict.reason}\nPut that right."), True))
+    return None

@@ -1,0 +1,84 @@
+"""From agents, which users may still change, to definitions, which the runtime can rely on."""
+
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .._base._budget import check_budget
+from .._base._errors import ConfigError
+from .._turn._definition import FINAL_RESULT, AgentDef, check_guardrails, check_hooks
+from ..tools import Tool
+from ._tools import TaskTool
+
+if TYPE_CHECKING:
+    from ._agent import Agent
+
+
+def build_registry(first: "Agent[Any]") -> dict[str, AgentDef]:
+    registry = {first.name: _define(first)}
+    agents = [first]
+    for agent in agents:  # it grows as members are found
+        if not agent.team:
+            continue
+        definition = registry[agent.name]
+        for member in agent.team:
+            if member.name not in registry:
+                registry[member.name] = _define(member)
+                agents.append(member)
+            elif registry[member.name].source is not member:
+                raise ConfigError(f"two different agents are named {member.name!r}: rename one")
+            definition.team[member.name] = registry[member.name]
+        definition.tools["task"] = TaskTool(definition.team)
+    return registry
+
+
+def tools_by_name(agent: "Agent[Any]") -> dict[str, Tool]:
+    tools: dict[str, Tool] = {}
+    given = agent.uses.get("tools") or ()
+    if not isinstance(given, list) and not isinstance(given, Iterable):
+        raise ConfigError(f"agent {agent.name!r}: uses['tools'] must be a list of tools, such as toolkit.tools()")
+    for tool in given:
+        if not isinstance(tool, Tool):
+            raise ConfigError(f"agent {agent.name!r}: {tool!r} is not a Tool; use define_tool, or an agent's as_tool")
+        if tool.name in tools:
+            raise ConfigError(f"agent {agent.name!r} has two tools named {tool.name!r}: rename one")
+        tools[tool.name] = tool
+    if agent.team and "task" in tools:
+        raise ConfigError(f"agent {agent.name!r} has a team, so the tool name 'task' is taken: rename your tool")
+    if agent.output is not None and FINAL_RESULT in tools:
+        raise ConfigError(f"agent {agent.name!r} has an output, so the tool name {FINAL_RESULT!r} is taken")
+    return tools
+
+
+def _define(agent: "Agent[Any]") -> AgentDef:
+    return AgentDef(
+        agent.name,
+        agent.does,
+        _read_soul(agent) if agent.soul_file else agent.soul,
+        None if agent.model in ("inherit", "") else agent.model,
+        check_budget(agent.budget),
+        {},
+        tools_by_name(agent),
+        check_hooks(agent.hooks),
+        check_guardrails(agent.guardrails) if agent.guardrails else (),
+        agent.completion,
+        agent._output_type,
+        agent.wait_for,
+        agent.on_spawn,
+        agent.on_close,
+        agent.on_metric,
+        agent,
+    )
+
+
+def _read_soul(agent: "Agent[Any]") -> str | None:
+    assert agent.soul_file
+    try:
+        return Path(agent.soul_file).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        problem = f"agent {agent.name!r}: soul_file {str(agent.soul_file)!r} cannot be read as UTF-8 text ({error})"
+        if agent.soul is None:
+            raise ConfigError(problem) from None
+        warnings.warn(f"{problem}; its soul is used", stacklevel=5)
+        return agent.soul

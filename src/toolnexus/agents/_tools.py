@@ -1,0 +1,91 @@
+"""The two tools that run an agent: `task`, and an agent's own."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .._base._callbacks import invoke, on_trio
+from .._base._context import ToolContext
+from .._base._errors import ConfigError, InvalidArguments
+from .._base._results import ToolResult
+from .._runtime._one_shot import run_once
+from .._runtime._options import check_options
+from .._runtime._result import for_caller
+from .._runtime._spawning import NO_OPTIONS
+from .._turn._definition import AgentDef
+from ..tools import Tool
+
+_PROMPT = {"type": "string", "description": "The whole task. The agent sees nothing of your conversation."}
+
+
+class _Strings:
+    """Arguments that are all required strings: too plain to load a schema validator for."""
+
+    def __init__(self, properties: Mapping[str, object]) -> None:
+        self._names = properties.keys()
+
+    def prepare(self, args: object) -> dict[str, Any]:
+        if not isinstance(args, dict) or args.keys() != self._names:
+            raise InvalidArguments(f"give an object with exactly: {', '.join(self._names)}")
+        for name, value in args.items():
+            if not isinstance(value, str):
+                raise InvalidArguments(f"{name} must be a string")
+        return dict(args)
+
+    def plain(self, prepared: dict[str, Any]) -> dict[str, Any]:
+        return dict(prepared)
+
+
+class _DelegatingTool(Tool):
+    _delegates = True
+
+    def __init__(self, name: str, about: str, properties: dict[str, Any], execute: Callable[..., Any]) -> None:
+        schema = {"type": "object", "properties": properties, "required": list(properties)}
+        super().__init__(name, about, schema, "agent", execute)
+        self._arguments = _Strings(properties)
+
+
+class TaskTool(_DelegatingTool):
+    """Delegates to a member of the team."""
+
+    def __init__(self, team: dict[str, AgentDef]) -> None:
+        names = sorted(team)
+        about = "Give a task to another agent, and get its answer. Several calls run at once. Agents:"
+        about += "".join(f"\n- {name}: {team[name].does}" for name in names)
+        properties = {"agent": {"type": "string", "enum": names}, "prompt": _PROMPT}
+        super().__init__("task", about, properties, self._delegate)
+        self._team = team
+
+    @on_trio
+    async def _delegate(self, args: dict[str, Any], ctx: ToolContext) -> ToolResult:
+        if args["agent"] not in self._team:
+            return ToolResult(f"{args['agent']!r:.80} is not in your team: {', '.join(sorted(self._team))}", True)
+        if ctx._delegator is None:
+            return ToolResult("task runs only inside its agent's turn", True)
+        return await ctx._delegator.delegate(self._team[args["agent"]], args["prompt"], NO_OPTIONS)
+
+
+class AgentTool(_DelegatingTool):
+    """Runs one agent: in its caller's tree, or with no caller in a runtime of its own."""
+
+    def __init__(
+        self, registry: dict[str, AgentDef], name: str, options: Mapping[str, Any] | Callable[[ToolContext], Any]
+    ) -> None:
+        super().__init__(name, registry[name].does, {"prompt": _PROMPT}, self._delegate)
+        self._registry = registry
+        self._definition = registry[name]
+        self._options = options
+
+    @on_trio
+    async def _delegate(self, args: dict[str, Any], ctx: ToolContext) -> ToolResult:
+        options = self._options
+        if callable(options):
+            given = await invoke(options, ctx)
+            if not isinstance(given, Mapping | None):
+                raise ConfigError(f"the function given to as_tool_with must return a dict, not {type(given).__name__}")
+            options = check_options(given or {})
+        if ctx._delegator:
+            return await ctx._delegator.delegate(self._definition, args["prompt"], options)
+        if ctx.deps is not None:
+            options = {"deps": ctx.deps, **options}
+        result = await run_once(self._registry, self._definition.name, args["prompt"], options, can_park=False)
+        return for_caller(self._definition.name, result, result)

@@ -1,0 +1,1 @@
+"""Optional bridges, each behind an extra: `mcp`, `otel`, `prometheus` and `temporal`."""

@@ -1,0 +1,156 @@
+"""Doubles for testing agents with no network: a scripted model, and an endpoint on loopback that serves one."""
+
+import contextlib
+import json
+import re
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import h11
+import trio
+
+from ._base._callbacks import invoke, on_trio
+from ._base._errors import ConfigError, ProviderError, describe
+from ._base._tasks import plain_nursery
+
+__all__ = ["Endpoint", "ScriptedModel", "open_endpoint", "tool_call"]
+
+_USAGE = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
+
+
+def tool_call(name: str, /, **arguments: Any) -> dict[str, Any]:
+    """A step of a script that calls a tool. A list of them is one reply with several calls."""
+    return {"name": name, "arguments": arguments}
+
+
+class ScriptedModel:
+    """A model for `in_process=` or `open_endpoint`. `script` is a list of steps, or one list for each model name.
+
+    A conversation that holds n replies gets step n, so one script serves any number of agents at once. A step is
+    text, a `tool_call`, a list of them, a whole in-process reply, an exception to raise, or a function of the
+    request, sync or async, that returns one of those. A reply costs 10 + 5 tokens unless it has its own `usage`.
+    """
+
+    def __init__(self, script: Sequence[Any] | Mapping[str, Sequence[Any]]) -> None:
+        if isinstance(script, str):
+            raise ConfigError("a script is a list of steps: put the text in one")
+        self._script = script
+        self.requests: list[dict[str, Any]] = []
+        on_trio(self)
+
+    async def __call__(self, request: dict[str, Any]) -> dict[str, Any]:
+        self.requests.append(request)
+        await trio.lowlevel.checkpoint()
+        steps = self._script.get(request["model"], ()) if isinstance(self._script, Mapping) else self._script
+        number = sum(message["role"] == "assistant" for message in request["messages"])
+        if number >= len(steps):
+            raise ProviderError(f"the script for {request['model']!r} has no step {number + 1}", status=400)
+        step = await invoke(steps[number], request) if callable(steps[number]) else steps[number]
+        match step:
+            case BaseException():
+                raise step
+            case str():
+                step = {"content": step}
+            case {"name": _}:
+                step = {"tool_calls": [step]}
+            case list():
+                step = {"tool_calls": step}
+        return {"usage": _USAGE, **step}
+
+
+class Endpoint:
+    """An OpenAI-style chat endpoint. Pass its `llm` as the option of that name."""
+
+    def __init__(self, generate: Callable[[dict[str, Any]], Any], port: int, chunk_delay_ms: float) -> None:
+        self.base_url = f"http://127.0.0.1:{port}/v1"
+        self.llm: dict[str, Any] = {"base_url": self.base_url, "style": "openai", "model": "test", "retries": 0}
+        self.connections = 0  # accepted so far
+        self.open_connections = 0
+        self._generate = generate
+        self._chunk_delay = chunk_delay_ms / 1000
+        self._changed = trio.Event()
+
+    async def wait_until_disconnected(self) -> None:
+        """Return once every client has closed its connections."""
+        while self.open_connections:
+            await self._changed.wait()
+
+    async def _serve(self, stream: trio.SocketStream) -> None:
+        self.connections += 1
+        self.open_connections += 1
+        http = h11.Connection(h11.SERVER)
+        try:
+            with contextlib.suppress(trio.BrokenResourceError, h11.RemoteProtocolError):
+                async with plain_nursery() as nursery:
+                    # Reading goes on during a reply, so that a client that hangs up cancels the model.
+                    body = bytearray()
+                    async for data in stream:
+                        if http.our_state is h11.DONE:
+                            http.start_next_cycle()
+                        http.receive_data(data)
+                        while (event := http.next_event()) not in (h11.NEED_DATA, h11.PAUSED):
+                            if isinstance(event, h11.Data):
+                                body += event.data
+                            elif isinstance(event, h11.EndOfMessage):
+                                nursery.start_soon(self._answer, stream, http, json.loads(body))
+                                body = bytearray()
+                    nursery.cancel_scope.cancel()
+        finally:
+            self.open_connections -= 1
+            self._changed.set()
+            self._changed = trio.Event()
+
+    async def _answer(self, stream: trio.SocketStream, http: h11.Connection, payload: dict[str, Any]) -> None:
+        status, kind = 200, "text/event-stream" if payload.get("stream") else "application/json"
+        try:
+            reply = await invoke(self._generate, {"tools": [], **payload}, blocking=True)
+            pieces = _chunks(reply) if payload.get("stream") else iter([json.dumps(_completion(reply))])
+        except Exception as error:
+            status, kind = getattr(error, "status", None) or 500, "application/json"
+            pieces = iter([json.dumps({"error": {"message": describe(error)}})])
+        await stream.send_all(http.send(h11.Response(status_code=status, headers=[("content-type", kind)])))
+        for piece in pieces:
+            await stream.send_all(http.send(h11.Data(piece.encode())))
+            if kind == "text/event-stream":
+                await trio.sleep(self._chunk_delay)
+        await stream.send_all(http.send(h11.EndOfMessage()))
+
+
+@contextlib.asynccontextmanager
+async def open_endpoint(
+    generate: Callable[[dict[str, Any]], Any], *, chunk_delay_ms: float = 0
+) -> AsyncIterator[Endpoint]:
+    """Serve an in-process model on a free loopback port, plain or streamed word by word.
+
+    The model gets each request's whole body. If it raises a `ProviderError`, the reply has that status.
+    """
+    listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    endpoint = Endpoint(generate, listeners[0].socket.getsockname()[1], chunk_delay_ms)
+    async with plain_nursery() as nursery:
+        await nursery.start(trio.serve_listeners, endpoint._serve, listeners)
+        yield endpoint
+        nursery.cancel_scope.cancel()
+
+
+def _completion(reply: Mapping[str, Any]) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": reply.get("content")}
+    for index, call in enumerate(reply.get("tool_calls") or ()):
+        arguments = call.get("arguments", {})
+        function = {
+            "name": call["name"],
+            "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments),
+        }
+        entry = {"index": index, "id": call.get("id", ""), "type": "function", "function": function}
+        message.setdefault("tool_calls", []).append(entry)
+    choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if "tool_calls" in message else "stop"}
+    return {"choices": [choice], "usage": reply.get("usage")}
+
+
+def _chunks(reply: Mapping[str, Any]) -> Iterator[str]:
+    [choice] = _completion(reply)["choices"]
+    deltas = [{"content": word} for word in re.findall(r"\S+\s*|\s+", reply.get("content") or "")]
+    deltas += [{"tool_calls": [call]} for call in choice["message"].get("tool_calls", ())]
+    chunks: list[dict[str, Any]] = [{"choices": [{"index": 0, "delta": delta}]} for delta in deltas]
+    last = {"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}
+    chunks.append({"choices": [last], "usage": reply.get("usage")})
+    return iter([*(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks), "data: [DONE]\n\n"])
