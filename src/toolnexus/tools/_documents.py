@@ -19,5 +19,7 @@ def read_document(path: Path) -> str:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"line {line} is not UTF-8; save the file with the encoding UTF-8") from None
     if "\0" in text:
-        raise ConfigError("it is not UTF-8; save the file with the encoding UTF-8")
+        raise ConfigError("it has NUL bytes, so it is damaged or not UTF-8; save it with the encoding UTF-8")
+    if not text.strip():
+        raise ConfigError("it is empty")
     return text

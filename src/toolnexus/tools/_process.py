@@ -6,11 +6,12 @@ import signal
 import subprocess
 import time
 from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import trio
 
-_REAP_SECONDS = 0.5
+_DYING_SECONDS = 2
 
 
 @contextlib.asynccontextmanager
@@ -45,19 +46,19 @@ def signal_session(process: trio.Process, number: int) -> None:
 
 
 def _members(session: int) -> list[int]:
-    """Where there is a /proc, this also finds those that left the process group, as `timeout` does."""
+    """The living, where there is a /proc. They include those that left the process group, as `timeout` does."""
     members = []
     with contextlib.suppress(FileNotFoundError):
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                if os.getsid(pid) == session:
+            with contextlib.suppress(OSError):
+                if os.getsid(pid) == session and b"\nState:\tZ" not in Path(f"/proc/{pid}/status").read_bytes():
                     members.append(pid)
     return members
 
 
 def _outwait(process: trio.Process) -> None:
-    # Bounded, since a container's first process may never reap the dead.
-    deadline = time.monotonic() + _REAP_SECONDS
+    # Bounded, since a process that is stuck in the kernel, or is another user's, does not die.
+    deadline = time.monotonic() + _DYING_SECONDS
     while _members(process.pid) and time.monotonic() < deadline:
         signal_session(process, signal.SIGKILL)
         time.sleep(0.005)

@@ -75,9 +75,10 @@ def _find(root: Path, seen: set[str]) -> Iterator[Path]:
 def _parse(file: Path) -> tuple[_Skill, str]:
     if not (match := _FRONT_MATTER.match(read_document(file))):
         raise ConfigError("it must start with a name and a description between two lines of ---")
+    front = match[1].replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     try:
         # This loader leaves every value a string: `name: 2048` and `name: no` are names.
-        fields = yaml.load(_PLAIN_DESCRIPTION.sub(r"\1: >-\n ", match[1]), yaml.BaseLoader)
+        fields = yaml.load(_PLAIN_DESCRIPTION.sub(r"\1: >-\n ", front), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"its front matter is not valid YAML: {' '.join(str(error).split())}") from None
     fields = {key.lower(): value for key, value in fields.items()} if isinstance(fields, dict) else {}

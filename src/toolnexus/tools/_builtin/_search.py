@@ -49,6 +49,8 @@ class Search:
         start = inside(self._root, os.path.join(path, "".join(f"{folder}/" for folder in folders[:fixed])))
         if not inside(self._root, path).exists():
             raise ToolnexusError(f"{path!r} does not exist")
+        if fixed and not start.is_dir():
+            return ToolResult("no matches")
         job.update(root=str(self._root), start=str(start), glob="/".join([*folders[fixed:], last]), seconds=SECONDS)
         found = Capture(head=100_000, tail=1000)
         with trio.move_on_after(SECONDS):

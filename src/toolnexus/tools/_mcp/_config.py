@@ -114,9 +114,8 @@ def _server(name: str, entry: Any, variables: Mapping[str, str]) -> Server | Non
         return {str(name): text(key, value) for name, value in values.items() if value is not None}
 
     if ("command" in fields) == ("url" in fields):
-        raise ConfigError(
-            f"its entry needs either a command or a url; it has {', '.join(map(str, entry)) or 'no keys'}"
-        )
+        given = ", ".join(str(key) for key in entry if keys[key] in fields)
+        raise ConfigError(f"its entry needs either a command or a url; it has {given or 'nothing'}")
     if _plain(fields.get("type")) == "sse":
         raise ConfigError("the older SSE transport is not supported; use its streamable HTTP address")
     url, command, args = text("url", fields.get("url", "")).strip(), fields.get("command", []), fields.get("args", [])
@@ -124,7 +123,7 @@ def _server(name: str, entry: Any, variables: Mapping[str, str]) -> Server | Non
         raise ConfigError("url must start with http:// or https://")
     if not isinstance(args, list | tuple):
         raise ConfigError('args must be a list, such as ["-y", "server"]')
-    words = [text("command", word) for word in (command if isinstance(command, list | tuple) else [command])]
+    words = [text("command", word).strip() for word in (command if isinstance(command, list | tuple) else [command])]
     if len(words) == 1 and not args and not shutil.which(words[0]):
         words = shlex.split(words[0])  # a whole command line
     if not (words or url):

@@ -1,0 +1,68 @@
+import json
+import random
+
+import pytest
+
+from toolnexus import ConfigError, compactor
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+TASK = {"role": "user", "content": "The task."}
+
+
+def step(name, *results):
+    calls = [{"id": f"{name}.{n}", "function": {"name": "t", "arguments": "{}"}} for n in range(len(results))]
+    answers = [{"role": "tool", "tool_call_id": c["id"], "content": r} for c, r in zip(calls, results, strict=True)]
+    return [{"role": "assistant", "content": None, "tool_calls": calls}, *answers]
+
+
+@pytest.mark.parametrize("summarize", [None, lambda messages: "long " * 5000])
+@pytest.mark.parametrize("seed", range(5))
+async def test_any_conversation_stays_small_and_valid(seed, summarize):
+    pick, hook = random.Random(seed), compactor(max_tokens=1000, summarize=summarize)
+    messages, latest = [SYSTEM, TASK], TASK
+    for n in range(100):
+        if pick.random() < 0.3:
+            latest = {"role": "user", "content": f"request {n}"}
+            messages += [{"role": "assistant", "content": "done"}, latest]
+        else:
+            messages += step(n, *(pick.choice('x"é') * pick.choice([5, 300, 9000]) for _ in range(pick.randint(1, 3))))
+        newest = messages[-1].get("tool_call_id")
+        messages = (await hook({"messages": messages}) or {"messages": messages})["messages"]
+        assert len(json.dumps(messages)) <= 4000
+        assert messages[0] is SYSTEM and messages[1] is TASK and latest in messages
+        assert messages[-1].get("tool_call_id") == newest
+        calls = [call["id"] for message in messages for call in message.get("tool_calls", ())]
+        assert calls == [message["tool_call_id"] for message in messages if message["role"] == "tool"]
+        assert sum("were removed" in str(message["content"]) for message in messages) <= 1
+
+
+async def test_a_short_transcript_is_left_alone():
+    assert await compactor(max_tokens=100)({"messages": [SYSTEM, TASK]}) is None
+
+
+async def test_the_oldest_steps_are_summarized_and_what_the_user_said_outlasts_them():
+    second, remark = {"role": "user", "content": "Another task."}, {"role": "user", "content": "Hurry."}
+    steps = [message for n in range(20) for message in step(n, "x" * 200)]
+    given = []
+
+    async def summarize(messages):
+        given.extend(messages)
+        return "Twenty steps."
+
+    result = await compactor(max_tokens=1000, summarize=summarize)({"messages": [SYSTEM, TASK, second, *steps, remark]})
+    *start, note = result["messages"][:4]
+    assert start == [SYSTEM, TASK, second] and note["content"].endswith("Twenty steps.")
+    assert given + result["messages"][4:] == [*steps, remark]
+
+
+async def test_a_huge_result_loses_its_middle_and_its_siblings_nothing():
+    messages = [SYSTEM, TASK, *step(1, "start" + "x" * 100_000 + "end", "small")]
+    *_, large, small = (await compactor(max_tokens=500)({"messages": messages}))["messages"]
+    assert small is messages[-1]
+    assert large["content"].startswith("start") and large["content"].endswith("end") and "[cut" in large["content"]
+
+
+async def test_the_task_stays_whole_even_over_the_limit():
+    assert await compactor(max_tokens=1)({"messages": [SYSTEM, TASK]}) == {"messages": [SYSTEM, TASK]}
+    with pytest.raises(ConfigError, match="max_tokens"):
+        compactor(max_tokens=0)

@@ -1,0 +1,210 @@
+import asyncio
+import functools
+import json
+import logging
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import hypercorn.trio
+import pytest
+import trio
+from mcp.server.mcpserver import Context, MCPServer
+from tool_fixtures import alive, lines_of
+
+from toolnexus import ConfigError, create_toolkit, define_tool, open_toolkit
+
+
+@pytest.fixture(autouse=True)
+def no_proxy(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+
+
+@pytest.fixture
+def log(tmp_path):
+    return tmp_path / "log"
+
+
+def scripted(log, **env):
+    script = Path(__file__).with_name("scripted_mcp_server.py")
+    return {"command": sys.executable, "args": [str(script), str(log)], "env": env}
+
+
+def opened(**servers):
+    return open_toolkit(mcp_config={"mcpServers": servers})
+
+
+async def test_every_page_of_tools_gets_legal_and_unique_names(log):
+    mine = define_tool(lambda: "mine", name="my_shop_echo")
+    async with open_toolkit(mcp_config={"servers": {"my shop": scripted(log)}}, extra_tools=[mine]) as toolkit:
+        names = [tool.name for tool in toolkit]
+        assert len(set(names)) == 8 and all(re.fullmatch(r"[\w-]{1,64}", name) for name in names)
+        assert toolkit.get("my_shop_echo") is mine and names[4] == "my_shop_a_b"
+        reached = [json.loads((await toolkit.execute(names[n], {"n": n})).output) for n in (1, 4, 5, 6)]
+        assert reached == [["echo", {"n": 1}], ["a.b", {"n": 4}], ["a/b", {"n": 5}], ["x" * 80, {"n": 6}]]
+    assert not any(map(alive, await lines_of(log, 2)))
+    assert "'my shop' is closed" in (await toolkit.execute(names[1], {})).output
+
+
+async def test_a_server_gets_its_own_variables_and_not_the_model_keys(log, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "not for servers")
+    monkeypatch.setenv("COLOUR", "red")
+    async with opened(s=scripted(log, PAINT="${COLOUR}")) as toolkit:
+        env = json.loads((await toolkit.execute("s_env", {})).output)
+    assert env["PAINT"] == "red" and "OPENAI_API_KEY" not in env
+
+
+async def test_a_cancelled_call_reaches_the_server_which_goes_on(log):
+    async with opened(s=scripted(log)) as toolkit:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(toolkit.execute, "s_hang", {})
+            await lines_of(log, 3)
+            nursery.cancel_scope.cancel()
+        assert (await lines_of(log, 4))[3] == "notifications/cancelled"
+        assert not (await toolkit.execute("s_echo", {})).is_error
+
+
+@pytest.mark.parametrize(("env", "lines"), [({}, 3), ({"MUTE": "1"}, 2)], ids=["in a call", "while starting"])
+async def test_a_cancel_of_the_block_leaves_no_process(log, env, lines):
+    async def use():
+        async with opened(s=scripted(log, **env)) as toolkit:
+            await toolkit.execute("s_hang", {})
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(use)
+        pids = (await lines_of(log, lines))[:2]
+        assert all(map(alive, pids))
+        nursery.cancel_scope.cancel()
+    assert not any(map(alive, pids))
+    assert env or log.read_text().endswith("notifications/cancelled\n")
+
+
+async def test_an_exception_in_the_block_comes_out_as_itself(log):
+    with pytest.raises(KeyError):
+        async with opened(s=scripted(log)):
+            raise KeyError
+    assert not any(map(alive, await lines_of(log, 2)))
+
+
+async def test_servers_that_fail_to_start_are_named_and_the_others_go_on(tmp_path, log):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        servers = {
+            "good": scripted(log),
+            "crash": {"command": "sh", "args": ["-c", "echo no database >&2; exit 3"]},
+            "missing": {"command": "no-such-program"},
+            "loop": scripted(tmp_path / "loop", LOOP="1"),
+            "unset": scripted(log, A="${NOT_SET}"),
+            "down": {"url": f"http://127.0.0.1:{unheard.getsockname()[1]}/mcp"},
+        }
+        with pytest.warns(UserWarning, match="MCP server") as caught:
+            async with opened(**servers) as toolkit:
+                assert not (await toolkit.execute("good_echo", {})).is_error
+    problems = toolkit.problems
+    assert sorted(str(warning.message) for warning in caught) == sorted(problems.values())
+    assert problems.keys() == servers.keys() - {"good"}
+    assert problems["crash"].startswith("MCP server 'crash' failed to start")
+    assert problems["crash"].endswith("(exit code 3); its stderr:\nno database")
+    assert "no-such-program" in problems["missing"] and "repeats a page" in problems["loop"]
+    assert "${NOT_SET} is not set" in problems["unset"] and "connect" in problems["down"].lower()
+
+
+async def test_a_server_that_never_answers_times_out_even_if_it_ignores_signals(log):
+    deaf = {"command": "sh", "args": ["-c", f"trap '' TERM; echo $$ >'{log}'; sleep 1000"]}
+    with pytest.warns(UserWarning, match="'deaf' failed to start: timed out after 100 ms"):
+        async with open_toolkit(mcp_config={"servers": {"deaf": deaf}}, startup_timeout_ms=100):
+            assert not any(map(alive, await lines_of(log, 1)))
+
+
+async def test_a_server_that_dies_is_reported_with_its_stderr_but_not_its_secrets(tmp_path, log, caplog):
+    async with opened(a=scripted(log, SHOP_TOKEN="hunter2"), b=scripted(tmp_path / "b")) as toolkit:
+        for tool in ("a_die", "a_echo"):
+            result = await toolkit.execute(tool, {})
+            assert result.is_error and result.output.startswith("MCP server 'a' has died")
+            assert result.output.endswith("out of cheese, with [secret]")
+        assert toolkit.problems == {"a": result.output} and result.output in caplog.text
+        assert not any(map(alive, await lines_of(log, 2)))
+        assert not (await toolkit.execute("b_echo", {})).is_error
+        await toolkit.close()
+        assert not any(map(alive, await lines_of(tmp_path / "b", 2)))
+
+
+def test_mcp_needs_a_scope_and_trio():
+    async def main():
+        with pytest.raises(ConfigError, match="open_toolkit"):
+            await create_toolkit(mcp_config={"servers": {}})
+        with pytest.raises(ConfigError, match="needs trio"):
+            async with opened():
+                pass
+
+    asyncio.run(main())
+
+
+async def test_over_http_headers_are_sent_and_a_cancel_reaches_the_server(nursery, monkeypatch):
+    monkeypatch.setattr(logging, "basicConfig", lambda **options: None)  # MCPServer would set up the root logger
+    server, started, cancelled = MCPServer("peer"), trio.Event(), trio.Event()
+
+    @server.tool()
+    async def whoami(ctx: Context) -> str:
+        return ctx.request_context.request.headers["x-user"]
+
+    @server.tool()
+    async def hang() -> str:
+        started.set()
+        try:
+            await trio.sleep_forever()
+        finally:
+            cancelled.set()
+
+    config = hypercorn.Config.from_mapping(bind=["127.0.0.1:0"], errorlog=None)
+    [address] = await nursery.start(hypercorn.trio.serve, server.streamable_http_app(), config)
+    async with opened(web={"type": "http", "url": f"{address}/mcp", "headers": {"X-User": "me"}}) as toolkit:
+        async with trio.open_nursery() as calls:
+            calls.start_soon(toolkit.execute, "web_hang", {})
+            await started.wait()
+            calls.cancel_scope.cancel()
+        with trio.fail_after(5):
+            await cancelled.wait()
+        assert (await toolkit.execute("web_whoami", {})).output == "me"
+
+
+@pytest.fixture
+def npm_servers():
+    if not (folder := os.getenv("TOOLNEXUS_TEST_MCP_SERVERS")):
+        pytest.skip("needs the npm servers that .ci/setup.d/mcp-servers.sh installs")
+    return Path(folder)
+
+
+async def test_the_reference_servers_over_stdio(npm_servers, tmp_path):
+    (tmp_path / "note.txt").write_text("héllo")
+    files = {"command": npm_servers / "mcp-server-filesystem", "args": [tmp_path]}
+    async with opened(all={"command": npm_servers / "mcp-server-everything"}, files=files) as toolkit:
+        assert (await toolkit.execute("files_read_text_file", {"path": str(tmp_path / "note.txt")})).output == "héllo"
+        assert (await toolkit.execute("files_read_text_file", {"path": str(tmp_path / "missing")})).is_error
+        assert "is 5" in (await toolkit.execute("all_get-sum", {"a": 2, "b": 3})).output
+        assert "a: 'two' is not of type" in (await toolkit.execute("all_get-sum", {"a": "two", "b": 3})).output
+        assert "[image of type image/png" in (await toolkit.execute("all_get-tiny-image", {})).output
+
+
+# The mcp package leaves the generators of an event stream to the garbage collector.
+@pytest.mark.filterwarnings("ignore:Async generator 'http(x|core)2:ResourceWarning")
+async def test_the_reference_server_over_http(npm_servers, nursery):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    options = {"env": os.environ | {"PORT": str(port)}, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    command = [npm_servers / "mcp-server-everything", "streamableHttp"]
+    process = await nursery.start(functools.partial(trio.run_process, command, check=False, **options))
+    async with process.stderr:
+        async for chunk in process.stderr:
+            if b"listening" in chunk:
+                break
+        async with opened(all={"url": f"http://127.0.0.1:{port}/mcp"}) as toolkit:
+            assert (await toolkit.execute("all_echo", {"message": "hi"})).output == "Echo: hi"
+            process.kill()
+            await process.wait()
+            result = await toolkit.execute("all_echo", {"message": "hi"})
+            assert result.is_error and result.output.startswith("MCP server 'all'")
