@@ -87,7 +87,7 @@ class Endpoint:
                     async for data in stream:
                         if http.our_state is h11.DONE:
                             http.start_next_cycle()
-                        http.receive_data(data)
+                        http.receive_data(bytes(data))
                         while (event := http.next_event()) not in (h11.NEED_DATA, h11.PAUSED):
                             if isinstance(event, h11.Data):
                                 body += event.data

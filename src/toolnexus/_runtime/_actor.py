@@ -29,7 +29,7 @@ async def serve(node: Node) -> None:
     reason = "interrupted"
     try:
         async with plain_nursery() as nursery:
-            if node.greeting:
+            if node.greeting is not None:
                 nursery.start_soon(_greet, node, name=f"{node.id} on_spawn")
             try:
                 while not isinstance(command := await node.commands.receive(), Close):
@@ -73,7 +73,7 @@ def _obey(node: Node, command: Command, nursery: trio.Nursery) -> None:
 
 
 async def _greet(node: Node) -> None:
-    assert node.greeting and node.chore
+    assert node.greeting is not None and node.chore
     try:
         with node.chore:
             await greet(node)

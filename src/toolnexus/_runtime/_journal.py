@@ -47,7 +47,7 @@ class Writer:
         """Return once every record so far is durable. A write that has begun is not cancelled."""
         wanted = self._added
         while self._written < wanted:
-            if self._busy:
+            if self._busy is not None:
                 await self._busy.wait()
             elif self._failure is None:
                 await self._write()
@@ -60,7 +60,7 @@ class Writer:
 
     async def read(self) -> Sequence[bytes]:
         await self.flush()
-        while self._busy:
+        while self._busy is not None:
             await self._busy.wait()
         self._busy = done = trio.Event()
         try:

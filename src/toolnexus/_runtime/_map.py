@@ -154,7 +154,7 @@ class _Feeder:
             self.results.limit = self.results.limit or self.node.stopped_by
 
     async def _read(self, source: Iterator[str] | AsyncIterator[str], nursery: trio.Nursery) -> None:
-        node, index = self.node, 0
+        index = 0
         while True:
             await self.room.acquire()
             await trio.lowlevel.checkpoint_if_cancelled()

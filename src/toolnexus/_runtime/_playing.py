@@ -60,7 +60,7 @@ async def play(job: Job) -> None:
     token = current_job.set(job)
     try:
         with job.scope:
-            if job.granted:
+            if job.granted is not None:
                 await job.granted.wait()
             turn = node.turn
             assert turn is not None
@@ -94,7 +94,7 @@ async def _run_watched(node: Node, seat: LiveSeat, turn: Turn) -> Outcome:
         for clock in node.clocks:
             if node.kind != "delegated" or clock.owner is node:
                 nursery.start_soon(watch, clock, node, name=f"{clock.owner.id} clock")
-        if node.greeting:
+        if node.greeting is not None:
             await node.greeting.wait()
         if error := node.greeting_error:
             node.greeting_error = None

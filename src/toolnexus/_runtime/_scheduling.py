@@ -100,5 +100,5 @@ def _begin(parent: Node, job: Job) -> None:
     for clock in node.clocks:
         clock.busy(+1)
     move(node, "running")
-    if job.granted:
+    if job.granted is not None:
         job.granted.set()

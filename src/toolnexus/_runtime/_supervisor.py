@@ -138,7 +138,7 @@ async def _negotiate(owner: Node, limit: str, spent: float, most: float, waiter:
     for clock in clocks:
         clock.busy(-1)
     try:
-        if owner.negotiation:
+        if owner.negotiation is not None:
             await owner.negotiation.wait()
         else:
             event = {"limit": limit, "handle_id": owner.id, "agent": owner.name, "spent": spent, "cap": most}

@@ -51,12 +51,13 @@ class Job:
 
     def resolve(self, result: TaskResult[Any]) -> None:
         self.result, self.context = result, None
-        if self.ended:
+        if self.ended is not None:
             self.ended.set()
 
     async def wait(self) -> TaskResult[Any]:
         while self.result is None:
-            self.ended = self.ended or trio.Event()
+            if self.ended is None:
+                self.ended = trio.Event()
             await self.ended.wait()
         return self.result
 
@@ -172,13 +173,14 @@ class Node(AgentState):
 
     def release(self) -> None:
         self.attended = False
-        if self.released:
+        if self.released is not None:
             self.released.set()
             self.released = None
 
     async def wait_released(self) -> None:
         while self.attended:
-            self.released = self.released or trio.Event()
+            if self.released is None:
+                self.released = trio.Event()
             await self.released.wait()
 
 

@@ -4,6 +4,7 @@ Each goes through: is it offered? -> before_tool, once -> validate -> guardrails
 A call may be entered many times, after an answer or a restart; its recorded state says where it goes on.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import trio
@@ -40,13 +41,15 @@ async def run_calls(seat: Seat, turn: Turn) -> bool:
     # More than one round only if an answer comes while siblings still run.
     while calls := ready_calls(turn):
         if len(calls) == 1:
-            await _run_call(seat, turn, calls[0], False)
+            await _run_next(seat, turn, iter(calls), False)
             continue
         seat.busy(len(calls) - 1)
         try:
             async with plain_nursery() as nursery:
-                for call in calls:
-                    nursery.start_soon(_run_call, seat, turn, call, True, name=call.name)
+                # trio starts tasks in any order. Each takes the next call, so that calls start in theirs.
+                line = iter(calls)
+                for _ in calls:
+                    nursery.start_soon(_run_next, seat, turn, line, True, name=f"{seat.agent.id} call")
         finally:
             seat.busy(+1)
     return not turn.calls
@@ -69,8 +72,8 @@ def _take_output(seat: Seat, turn: Turn, output: OutputType) -> None:
         seat.record(Finished(call.index, result, final))
 
 
-async def _run_call(seat: Seat, turn: Turn, call: Call, own_task: bool) -> None:
-    setup = seat.setup
+async def _run_next(seat: Seat, turn: Turn, line: Iterator[Call], own_task: bool) -> None:
+    setup, call = seat.setup, next(line)
     call.ready = False
     tool = setup.definition.tools.get(call.name) if turn.offered is None or call.name in turn.offered else None
     started = trio.current_time() if setup.on_metric else 0
