@@ -150,8 +150,6 @@ async def _round_trip(
             await _read(body, response.headers.get("content-type", "").lower(), request.stream, reader)
         except Failure as failure:
             failure.status = failure.status or response.status_code
-            if failure.said and not reader.received:  # an error or a page in place of a reply
-                reader.received = None
             raise
     finally:
         await body.aclose(patiently=reader.ended)

@@ -78,6 +78,8 @@ def _request_params(value: Mapping[str, Any] | None) -> Mapping[str, Any]:
     for name in _OURS:
         if name in params:
             raise ConfigError(f"LLM.request_params cannot set {name!r}: toolnexus sets it for each request")
+    if not isinstance(params.get("tools") or [], list | tuple):
+        raise ConfigError("LLM.request_params['tools'] must be a list of the provider's own tools")
     try:
         return msgspec.json.decode(msgspec.json.encode(params), type=dict[str, Any])
     except (TypeError, ValueError, RecursionError) as error:
@@ -97,7 +99,7 @@ def _style(_: object, __: object, value: object) -> None:
         refuse_unknown("LLM.style", [str(value)], get_args(Style))
 
 
-def _model(_: object, __: object, value: object) -> None:
+def _model(_: object, __: object, value: str | None) -> None:
     if value is not None and not (isinstance(value, str) and value.isprintable()):
         raise ConfigError(f"LLM.model must be a model's name, not {value!r}")
 

@@ -162,10 +162,12 @@ class ProviderModel:
                 raise Failure(f"the messages and tools make no valid request: {describe(error)}") from error
             await self._exchange.send(Request(endpoint, body, stream), reader)
             return reader.reply(ask.model)
+        except Failure as failure:
+            if failure.said and not reader.received:  # an error or a page in place of a reply is not billed
+                reader.received = None
+            raise
         finally:
             usage = reader.usage
-            if usage and not reader.finished and (reader.received or 0) > 8 * (usage.completion_tokens + 1):
-                usage = None  # the counts that opened a stream, which say nothing of what came before it was cut
             call.release(usage, None if usage else reader.received)
 
 

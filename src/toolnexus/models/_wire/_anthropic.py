@@ -104,6 +104,7 @@ class MessagesReader(Reader):
         super().__init__(provider, on_text)
         self._blocks: list[_Block] = []
         self._by_index: dict[int | None, _Block] = {}
+        self._opened = False
 
     def _read_whole(self, body: Json) -> None:
         self._count(body.get("usage"))
@@ -126,7 +127,7 @@ class MessagesReader(Reader):
         elif kind == "content_block_start":
             self._by_index[index(event.get("index"))] = self._start(obj(event.get("content_block")))
         elif kind == "message_start":
-            message = obj(event.get("message"))
+            self._opened, message = True, obj(event.get("message"))
             self._count(message.get("usage"))
             self._read_message(message)
         elif kind == "message_delta":
@@ -199,6 +200,8 @@ class MessagesReader(Reader):
         return calls, {} if ordinary else {"blocks": kept}
 
     def _tokens(self) -> tuple[int, int]:
+        if self._opened and not (self.finished or self.ended):
+            return 0, 0  # the counts that open a stream leave out all that was written before it was cut
         bills = [self._counts]
         if isinstance(iterations := self._counts.get("iterations"), list):
             # The top-level counts are the sum of the steps of type "message" only.

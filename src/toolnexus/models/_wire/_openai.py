@@ -7,7 +7,7 @@ import attrs
 
 from ..._base._messages import Stop
 from .._failure import Failure, reported
-from ._json import Json, arguments, count, index, obj, objects, string
+from ._json import Json, arguments, count, decode, index, obj, objects, string
 from ._reader import CallParts, Reader
 from ._transcript import PORTABLE_ID, Answer, Ask, Prompt, functions, steps, with_params
 
@@ -150,6 +150,8 @@ class ChatReader(Reader):
         call = self._by_index.get(at) if at is not None else self._calls[-1] if self._calls else None
         if call and call_id and call_id != call.id and (call.id or call.name):
             call = self._by_id.get(call_id)
+        elif call and not call_id and _is_another(call, obj(raw.get("function"))):
+            call = None
         if call is None:
             self._calls.append(call := _Call())
         if call_id:
@@ -198,6 +200,20 @@ class ChatReader(Reader):
 
     def _tokens(self) -> tuple[int, int]:
         return count(self._counts.get("prompt_tokens")), count(self._counts.get("completion_tokens"))
+
+
+def _is_another(call: _Call, function: Json) -> bool:
+    """Some servers send each call whole, with neither an id nor an index to tell it from the one before."""
+    if not (call.name and function.get("name")):
+        return False
+    if function["name"] != call.name:
+        return True
+    if len(call.arguments) != 1 or not arguments(function.get("arguments")).startswith("{"):
+        return False
+    try:
+        return bool(decode(call.arguments[0]))
+    except Failure:
+        return False
 
 
 def _text_field(detail: Json) -> str:
