@@ -1,15 +1,19 @@
 """What the tests of tools share: watching processes, and a loopback HTTP server."""
 
 import contextlib
-import subprocess
+import os
+from pathlib import Path
 
 import h11
 import trio
 
 
 def alive(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
-    return bool(state) and not state.startswith("Z")
+    try:
+        os.kill(int(pid), 0)
+        return not os.path.isdir("/proc") or "\nState:\tZ" not in Path(f"/proc/{pid}/status").read_text()
+    except (ProcessLookupError, FileNotFoundError):
+        return False
 
 
 async def lines_of(path, count):

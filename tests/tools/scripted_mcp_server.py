@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+SCHEMA = {"type": "object", "properties": {"word": {"pattern": r"\p{L}"}}}  # valid in JavaScript, not in Python
 PAGES = {
     None: (["echo", "hang", "die"], "2"),
     "2": (["a.b", "a/b", "x" * 80, "env"], "2" if os.getenv("LOOP") else None),
@@ -24,7 +25,7 @@ def answer(method, params):
         case "tools/list", _:
             names, cursor = PAGES[params.get("cursor")]
             return {
-                "tools": [{"name": name, "inputSchema": {"type": "object"}} for name in names],
+                "tools": [{"name": name, "inputSchema": SCHEMA} for name in names],
                 "nextCursor": cursor,
             }
         case "tools/call", "die":

@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from toolnexus import ConfigError, compactor
+from toolnexus import ConfigError, compactor, define_tool
+from toolnexus.agents import agent
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 TASK = {"role": "user", "content": "The task."}
@@ -66,3 +67,17 @@ async def test_the_task_stays_whole_even_over_the_limit():
     assert await compactor(max_tokens=1)({"messages": [SYSTEM, TASK]}) == {"messages": [SYSTEM, TASK]}
     with pytest.raises(ConfigError, match="max_tokens"):
         compactor(max_tokens=0)
+
+
+async def test_an_agent_with_the_hook_never_sends_more_than_the_limit():
+    sent = []
+
+    async def model(request):
+        sent.append(request["messages"])
+        return {"tool_calls": [{"name": "page", "arguments": {}}]} if len(sent) < 15 else {"content": "read"}
+
+    page = define_tool(lambda: "x" * 900, name="page")
+    hooks = {"before_llm": compactor(max_tokens=1000)}
+    reader = agent("reader", does="reads", soul=SYSTEM["content"], uses={"tools": [page]}, hooks=hooks)
+    assert (await reader.run(TASK["content"], in_process=model)).text == "read"
+    assert all(messages[:2] == [SYSTEM, TASK] and len(json.dumps(messages)) <= 4000 for messages in sent)

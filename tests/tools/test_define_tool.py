@@ -153,6 +153,7 @@ def test_a_bad_output_says_what_to_fix():
         (Login, {**LOGIN, "since": "then"}, "since: Input should be a valid date"),
         (Point | Tree, {}, "none of the alternatives"),
         (Annotated[int, pydantic.Field(ge=1)], 0, "greater than or equal to 1"),
+        (pydantic.PositiveInt, 0, "greater than 0"),
         (Path, 1, "value: "),
     ],
 )

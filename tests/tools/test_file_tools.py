@@ -4,7 +4,8 @@ import re
 import pytest
 import trio
 
-from toolnexus import Answer, ConfigError, ToolContext, builtin_tools, create_toolkit
+from toolnexus import Answer, ConfigError, builtin_tools, create_toolkit
+from toolnexus.agents import agent
 from toolnexus.tools._builtin import _search
 
 
@@ -170,9 +171,14 @@ async def test_a_runaway_pattern_is_stopped_by_a_cancel_and_by_its_own_limit(roo
     assert [process.returncode for process in started] == [-9, -9]
 
 
-async def test_a_question_asks_and_then_gives_the_answer(root):
-    [question] = builtin_tools(root, ["question"])
-    args = {"question": "Which?", "options": ["a", "b"]}
-    request = (await question.execute(args)).metadata["pending"]
+async def test_a_question_parks_the_agent_and_gives_it_the_answer(root):
+    async def model(request):
+        if (last := request["messages"][-1])["role"] == "tool":
+            return {"content": last["content"]}
+        return {"tool_calls": [{"name": "question", "arguments": {"question": "Which?", "options": ["a", "b"]}}]}
+
+    asker = agent("asker", does="asks", uses={"tools": builtin_tools(root, ["question"])})
+    result = await asker.run("Ask.", in_process=model)
+    request = result.pending
     assert (request.kind, request.prompt, request.data) == ("question", "Which?", {"options": ["a", "b"]})
-    assert (await question.execute(args, ToolContext(answer=Answer("1", True, "b")))).output == "b"
+    assert (await result.runtime.resume(Answer(request.id, True, "b"))).text == "b"

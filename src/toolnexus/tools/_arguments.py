@@ -43,10 +43,14 @@ def refusal(problems: Iterable[str]) -> InvalidArguments:
 
 
 class SchemaArguments:
-    """Arguments that a JSON Schema describes."""
+    """Arguments that a JSON Schema describes.
 
-    def __init__(self, schema: dict[str, Any]) -> None:
+    With `checked_later`, a schema that cannot be used here lets them pass, for an MCP server to judge.
+    """
+
+    def __init__(self, schema: dict[str, Any], *, checked_later: bool = False) -> None:
         self._schema = schema
+        self._checked_later = checked_later
 
     @functools.cached_property
     def _validator(self) -> Any:
@@ -54,12 +58,7 @@ class SchemaArguments:
         import referencing
 
         dialect = jsonschema.validators.validator_for(self._schema, jsonschema.Draft202012Validator)
-        try:
-            dialect.check_schema(self._schema)
-        except jsonschema.SchemaError as error:
-            raise InvalidArguments(
-                f"the tool's input_schema is invalid at {error.json_path}: {error.message}"
-            ) from None
+        dialect.check_schema(self._schema)
         # Without a registry of its own, a validator downloads whatever a $ref names.
         return dialect(self._schema, registry=referencing.Registry())
 
@@ -67,10 +66,10 @@ class SchemaArguments:
         copy = copy_object(args)
         try:
             errors = list(itertools.islice(self._validator.iter_errors(copy), _MAX_PROBLEMS))
-        except InvalidArguments:
-            raise
         except Exception as error:
-            raise InvalidArguments(f"the tool's input_schema cannot be used: {_unusable(error)}") from None
+            if self._checked_later:
+                return copy
+            raise refusal([f"the tool's input_schema {_unusable(error)}"]) from None
         if errors:
             raise refusal(map(_locate, errors))
         return copy
@@ -80,11 +79,14 @@ class SchemaArguments:
 
 
 def _unusable(error: Exception) -> str:
+    from jsonschema import SchemaError
     from referencing.exceptions import Unresolvable
 
+    if isinstance(error, SchemaError):
+        return f"is invalid at {error.json_path}: {error.message}"
     if isinstance(error, Unresolvable):
-        return f"its $ref {error.ref!r} is not in the schema, and remote references are not fetched"
-    return describe(error)
+        return f"does not hold its $ref {error.ref!r}, and remote references are not fetched"
+    return f"cannot be used: {describe(error)}"
 
 
 def _locate(error: Any) -> str:

@@ -67,7 +67,7 @@ class _Custom(type):
 def _adapt(hint: Any) -> Any:
     origin, args = get_origin(hint), get_args(hint)
     if origin is Annotated:
-        if any(type(note).__module__.startswith("pydantic") for note in args[1:]):
+        if any(type(note).__module__.startswith(("pydantic", "annotated_types")) for note in args[1:]):
             return _by_pydantic(hint)
         notes = [msgspec.Meta(description=note) if isinstance(note, str) else note for note in args[1:]]
         return Annotated[_adapt(args[0]), *notes]

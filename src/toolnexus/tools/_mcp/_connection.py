@@ -18,6 +18,7 @@ from ..._base._callbacks import logger, on_trio
 from ..._base._context import ToolContext
 from ..._base._errors import ToolnexusError, describe
 from ..._base._results import ToolResult
+from .._arguments import SchemaArguments
 from .._json import to_json
 from .._tool import Tool
 from ._config import Server
@@ -103,7 +104,9 @@ class Connection:
             return await self._call(listed.name, args)
 
         schema = {"type": "object", "properties": {}, **listed.input_schema}  # some providers insist on both
-        return Tool(name, listed.description or listed.title or listed.name, schema, "mcp", call)
+        tool = Tool(name, listed.description or listed.title or listed.name, schema, "mcp", call)
+        tool._arguments = SchemaArguments(schema, checked_later=True)  # it may have patterns that only JavaScript reads
+        return tool
 
     async def _call(self, tool: str, args: dict[str, Any]) -> ToolResult:
         if self._client is not None and not (self._scope.cancel_called or self.ended.is_set()):

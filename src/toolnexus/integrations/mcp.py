@@ -1,0 +1,96 @@
+"""Agents and tools as an MCP server. Needs the `mcp` extra."""
+
+from collections.abc import AsyncIterator
+from typing import Any, Unpack
+
+import trio
+
+from .. import ConfigError, Tool, ToolContext, ToolResult, create_in_process_client, create_toolkit
+from ..agents import Agent, RunOptions
+
+try:
+    from mcp import types
+    from mcp.server import Server
+    from mcp.server.stdio import stdio_server
+except ImportError as error:
+    raise ImportError("toolnexus.integrations.mcp needs an extra: pip install 'toolnexus-trio[mcp]'") from error
+
+__all__ = ["serve_stdio"]
+
+_FOR_TOOLS = ("guardrails", "wait_for", "deps", "max_tool_output_chars")
+
+
+async def serve_stdio(*served: Agent[Any] | Tool, name: str = "toolnexus", **options: Unpack[RunOptions]) -> None:
+    """Serve until the client closes standard input. Meanwhile whatever is printed goes to standard error.
+
+    Each call of an agent is a run of its own with `options`. A tool's calls pass `guardrails` and `wait_for` as an
+    agent's would, and one that needs an approval that nobody gives does not run. A client's cancel, its leaving, or a
+    cancel of this function stops all that a call has started.
+    """
+    if not trio.lowlevel.in_trio_task():
+        raise ConfigError("serve_stdio needs trio: start the program with trio.run")
+    if not served:
+        raise ConfigError("serve_stdio needs at least one agent or tool")
+    if options.get("run_id") is not None:
+        raise ConfigError("serve_stdio takes no run_id, since each call is a run of its own")
+    Agent("check", does="").as_tool(**options)  # refuses bad options now, even if only tools are served
+    toolkit = await create_toolkit(extra_tools=[s.as_tool(**options) if isinstance(s, Agent) else s for s in served])
+    plain = {tool.name: tool for tool in served if isinstance(tool, Tool)}
+    gates = {key: value for key, value in options.items() if key in _FOR_TOOLS}
+
+    async def list_tools(context: Any, params: Any) -> types.ListToolsResult:
+        return types.ListToolsResult(
+            tools=[
+                types.Tool(name=t.name, description=t.description, input_schema={"type": "object", **t.input_schema})
+                for t in toolkit
+            ]
+        )
+
+    async def call_tool(context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
+        if params.name in plain:
+            result = await _through_gates(plain[params.name], params.arguments or {}, gates)
+        else:
+            result = await toolkit.execute(params.name, params.arguments or {})
+        return types.CallToolResult(content=[types.TextContent(text=result.output)], is_error=result.is_error)
+
+    server = Server(name, on_list_tools=list_tools, on_call_tool=call_tool)
+    lines: Any = _Input()
+    async with stdio_server(stdin=lines) as (incoming, outgoing):
+        await server.run(incoming, outgoing, server.create_initialization_options())
+
+
+class _Input:
+    """The lines of standard input. The reader in `mcp` cannot be cancelled, so Ctrl-C would wait for a line."""
+
+    def __init__(self) -> None:
+        self._file = open(0, encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
+
+    def __aiter__(self) -> AsyncIterator[str]:
+        return self
+
+    async def __anext__(self) -> str:
+        if line := await trio.to_thread.run_sync(self._file.readline, abandon_on_cancel=True):
+            return line
+        raise StopAsyncIteration
+
+
+async def _through_gates(tool: Tool, args: dict[str, Any], gates: dict[str, Any]) -> ToolResult:
+    """`Tool.execute` asks nobody. So the call is made by a turn, whose model is a script of that one call."""
+
+    async def relay(args: dict[str, Any], ctx: ToolContext) -> ToolResult:
+        # Detached from the turn, or an agent behind this tool would inherit the script as its model.
+        return await tool.execute(args, ToolContext(answer=ctx.answer, deps=ctx.deps, call_id=ctx.call_id))
+
+    async def script(request: dict[str, Any]) -> dict[str, Any]:
+        if request["messages"][-1]["role"] == "tool":
+            return {"content": "Done."}
+        return {"tool_calls": [{"name": tool.name, "arguments": args}]}
+
+    gated = Tool(tool.name, tool.description, tool.input_schema, tool.source, relay, approval=tool.approval)
+    client = create_in_process_client(generate=script, **gates)
+    run = await client.run("Call the tool.", await create_toolkit(extra_tools=[gated]))
+    if run.pending is not None:
+        return ToolResult(f"{tool.name} needs an answer ({run.pending.kind}), and this server has nobody to ask", True)
+    if not run.tool_calls:
+        return ToolResult(run.text, True)
+    return ToolResult(run.tool_calls[0]["output"], run.tool_calls[0]["is_error"])
