@@ -6,10 +6,11 @@ import functools
 import json
 import threading
 from pathlib import Path
-from typing import Annotated, Literal, NotRequired, TypedDict
+from typing import Annotated, Literal, NamedTuple, NotRequired, TypedDict
 
 import attrs
 import jsonschema
+import msgspec
 import pydantic
 import pytest
 import trio
@@ -154,6 +155,10 @@ def test_a_bad_output_says_what_to_fix():
         (Point | Tree, {}, "none of the alternatives"),
         (Annotated[int, pydantic.Field(ge=1)], 0, "greater than or equal to 1"),
         (pydantic.PositiveInt, 0, "greater than 0"),
+        (pydantic.create_model("Pay", amount=(float, ...)), {"amount": "nan"}, "Out of range float"),
+        (msgspec.defstruct("Pay", [("amount", float)]), {"amount": "nan"}, "value.amount: Expected a finite"),
+        (NamedTuple("Pay", [("amount", float)]), ["inf"], "value[0]: Expected a finite"),
+        (attrs.make_class("Pay", ["_to"]), {"_to": "me"}, "private attribute '_to'"),
         (Path, 1, "value: "),
     ],
 )
@@ -271,6 +276,8 @@ async def test_returned_values_become_json():
     tool = define_tool(lambda: [Point(1), login, Path("a"), Colour.RED, {1}, range(2)], name="t")
     shown = {**LOGIN, "password": "**********"}
     assert json.loads((await tool.execute({})).output) == [{"x": 1, "y": 0}, shown, "a", "red", [1], [0, 1]]
+    result = await define_tool(lambda: {None: "\udce9", True: Point(1)}, name="t").execute({})
+    assert json.loads(result.output) == {"null": "\udce9", "true": {"x": 1, "y": 0}}
     result = await define_tool(lambda: object(), name="t").execute({})
     assert result.is_error and "the tool ran" in result.output
 

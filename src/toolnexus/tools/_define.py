@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
 from .._base._callbacks import invoke
 from .._base._context import ToolContext
@@ -67,29 +67,21 @@ def _read_docstring(target: Any) -> tuple[str, dict[str, str]]:
     return ((parsed.description or "").strip(), notes) if notes else (text, {})
 
 
-@overload
-def define_tool(
-    fn: Callable[..., Any],
-    *,
-    name: str | None = None,
-    description: str | None = None,
-    input_schema: dict[str, Any] | None = None,
-    approval: bool = False,
-    idempotent: bool = False,
-    timeout_ms: float | None = None,
-) -> Tool: ...
+class _Options(TypedDict, total=False):
+    name: str | None
+    description: str | None
+    input_schema: dict[str, Any] | None
+    approval: bool
+    idempotent: bool
+    timeout_ms: float | None
 
 
 @overload
-def define_tool(
-    *,
-    name: str | None = None,
-    description: str | None = None,
-    input_schema: dict[str, Any] | None = None,
-    approval: bool = False,
-    idempotent: bool = False,
-    timeout_ms: float | None = None,
-) -> Callable[[Callable[..., Any]], Tool]: ...
+def define_tool(fn: Callable[..., Any], **options: Unpack[_Options]) -> Tool: ...
+
+
+@overload
+def define_tool(**options: Unpack[_Options]) -> Callable[[Callable[..., Any]], Tool]: ...
 
 
 def define_tool(

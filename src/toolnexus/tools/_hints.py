@@ -1,15 +1,17 @@
 """A type hint as a JSON Schema and as a converter. msgspec does the work, and pydantic does it for its own types."""
 
 import functools
+import json
 import operator
 import pathlib
 import types
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+import attrs
 import msgspec
 
-from ._json import to_json
+from ._json import to_json, to_plain
 
 Schema = dict[str, Any]
 
@@ -108,10 +110,12 @@ def _by_pydantic(hint: Any) -> _Custom:
 
     def convert(value: Any) -> Any:
         try:
-            return adapter.validate_json(to_json(value))  # as JSON, or a strict model would refuse dates
+            converted = adapter.validate_json(to_json(value))  # as JSON, or a strict model would refuse dates
         except pydantic.ValidationError as error:
             problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}".removeprefix(": ") for e in error.errors())
             raise ValueError(", ".join(problems)) from None
+        json.dumps(to_plain(converted), allow_nan=False)  # raises for "nan", which pydantic takes for a float
+        return converted
 
     return _Custom("Pydantic", (), {"schema": lambda defs: _inline(adapter.json_schema(), defs), "convert": convert})
 
@@ -181,13 +185,21 @@ def _check_faithful(value: Any, shape: Any, where: str) -> None:
             for key, item in value.items():
                 if key not in fields:
                     raise Mismatch(f"unknown field {key!r}; the fields are {', '.join(fields)}", where)
+                if key.startswith("_") and attrs.has(shape.cls):  # msgspec would hide it from guardrails
+                    raise Mismatch(f"the private attribute {key!r} cannot be given", where)
                 _check_faithful(item, fields[key], f"{where}.{key}")
+        case info.StructType(), dict():
+            for field in shape.fields:
+                _check_faithful(value.get(field.encode_name), field.type, f"{where}.{field.encode_name}")
         case info.DictType(), dict():
             for key, item in value.items():
                 _check_faithful(item, shape.value_type, f"{where}.{key}")
-        case info.CollectionType(), list() | tuple():
+        case info.CollectionType(), list():
             for index, item in enumerate(value):
                 _check_faithful(item, shape.item_type, f"{where}[{index}]")
-        case info.TupleType(), list() | tuple():
+        case info.NamedTupleType(), list():
+            for index, (item, field) in enumerate(zip(value, shape.fields, strict=False)):
+                _check_faithful(item, field.type, f"{where}[{index}]")
+        case info.TupleType(), list():
             for index, (item, member) in enumerate(zip(value, shape.item_types, strict=False)):
                 _check_faithful(item, member, f"{where}[{index}]")

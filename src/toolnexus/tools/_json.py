@@ -1,5 +1,6 @@
 """Python values as JSON."""
 
+import json
 import os
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -42,7 +43,10 @@ _encode = msgspec.json.Encoder(enc_hook=_simplify).encode
 
 def to_json(value: object) -> str:
     """The text that a model is shown. pydantic's secrets stay masked."""
-    return _encode(value).decode()
+    try:
+        return _encode(value).decode()
+    except (TypeError, UnicodeEncodeError):  # only `json` takes None and bools as keys, and undecodable file names
+        return json.dumps(msgspec.to_builtins(value, enc_hook=_simplify), separators=(",", ":"))
 
 
 def to_plain(value: object) -> Any:
