@@ -36,6 +36,7 @@ def test_a_config_is_read_as_people_save_it(tmp_path, monkeypatch, text):
         (b'// note\n{"servers": }', "line 2, column 13"),
         (b'{"servers": {"a": {"url": "x"}, "a": {}}}', "'a' is given twice"),
         (b"[]", "mcpServers"),
+        (b"```json\n{}\n```", "line 1 is a Markdown code fence"),
         (b"\n", "it is empty"),
         (CONFIG.encode("utf-16"), "UTF-8"),
     ],

@@ -67,6 +67,8 @@ def _load(path: Path) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_twins, parse_float=str)
     except json.JSONDecodeError as error:
+        if text.startswith("```", error.pos):
+            raise ConfigError(f"line {error.lineno} is a Markdown code fence; remove the lines of ```") from None
         raise ConfigError(f"invalid JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
     except RecursionError:
         raise ConfigError("it is nested too deeply") from None
