@@ -85,6 +85,7 @@ class TokenPool(Pool):
     def __init__(self, owner: AgentState) -> None:
         super().__init__()
         self.owner = owner
+        self.probes: dict[Price, Probe] = {}
 
     def fits(self, cost: int) -> bool:
         left = tokens_left(self.owner)
@@ -92,13 +93,21 @@ class TokenPool(Pool):
         return not self.reserved or self.reserved + cost <= left or left <= 0
 
 
-class Price(Pool):
-    """The dearest call seen for one agent definition. As a pool, it lets one call at a time find that out."""
+class Price:
+    """The dearest call seen for one agent definition."""
 
     dearest: int | None = None
 
+
+class Probe(Pool):
+    """Of the calls that share a cap, it lets one at a time through until their price is known."""
+
+    def __init__(self, price: Price) -> None:
+        super().__init__()
+        self.price = price
+
     def fits(self, cost: int) -> bool:
-        return self.dearest is not None or not self.reserved
+        return self.price.dearest is not None or not self.reserved
 
 
 class Claim:
@@ -107,8 +116,12 @@ class Claim:
     held = 0
     on_grant: Callable[[], None] | None = None  # set while it waits
 
-    def __init__(self, caps: Sequence[Pool], price: Price, prompt_tokens: int, max_output_tokens: int | None) -> None:
-        self.pools = caps if max_output_tokens or price.dearest is not None else [price, *caps]
+    def __init__(
+        self, caps: Sequence[TokenPool], price: Price, prompt_tokens: int, max_output_tokens: int | None
+    ) -> None:
+        self.pools: Sequence[Pool] = caps
+        if not max_output_tokens and price.dearest is None:
+            self.pools = [caps[0].probes.setdefault(price, Probe(price)), *caps]
         self.price = price
         self.estimate = prompt_tokens + (max_output_tokens or DEFAULT_OUTPUT_TOKENS)
 
@@ -136,5 +149,5 @@ class Claim:
         for pool in self.pools:
             pool.reserved -= self.held
         self.held = 0
-        for pool in (self.price, *self.pools):
+        for pool in self.pools:
             pool.admit_waiting()

@@ -15,7 +15,7 @@ from ._result import TaskResult
 from ._runtime import AgentRuntime
 from ._scheduling import add_wake
 from ._spawning import NO_OPTIONS, resolve_model, spawn
-from ._stopping import retire
+from ._stopping import CLOSED, farewell, retire, stop
 from ._tree import Node, Tree
 
 
@@ -26,7 +26,7 @@ async def run_once(
     options: Mapping[str, Any],
     *,
     history: list[Message] | None = None,
-    can_park: bool = True,
+    keep_parked: bool = True,
     attach: Callable[[Node], None] | None = None,
 ) -> TaskResult[Any]:
     """`options` have been checked. Their budget binds the agent, not the root."""
@@ -42,16 +42,22 @@ async def run_once(
     try:
         if not (tree.root.spawned and (node := _recorded(tree, name, prompt))):
             resolve_model(tree.root, definition)
-            node = spawn(tree.root, definition, "called", own, history=history, can_park=can_park)
+            node = spawn(tree.root, definition, "called", own, history=history)
             add_wake(node, prompt)
         node.resumable = True
         if attach:
             attach(node)
         if node.held or node.waiting:
             resolve_model(node, definition)
-            return await call(node)
-        result = node.last_result()
-        assert result is not None
+            result = await call(node)
+        else:
+            recorded = node.last_result()
+            assert recorded is not None
+            result = recorded
+        if node.turn and not (keep_parked or tree.journal):
+            closed: list[Node] = []
+            stop(node, CLOSED, closed)
+            await farewell(closed)
         return result
     finally:
         if tree.journal or tree.models.opened:

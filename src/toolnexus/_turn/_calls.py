@@ -28,10 +28,6 @@ NOT_RUN = ToolResult("not run: the budget of tool calls is spent (maxToolCalls)"
 
 async def run_calls(seat: Seat, turn: Turn) -> bool:
     """Take the open calls as far as they go. False if some of them park."""
-    if output := seat.setup.definition.output:
-        _take_output(seat, turn, output)
-        if not turn.calls:
-            return True
     new = [call for call in turn.calls if not call.admitted and call.result is None]
     await seat.admit_calls(len(new))
     for call in new:
@@ -59,7 +55,8 @@ def ready_calls(turn: Turn) -> list[Call]:
     return [call for call in turn.calls if call.ready and call.result is None]
 
 
-def _take_output(seat: Seat, turn: Turn, output: OutputType) -> None:
+def take_output(seat: Seat, turn: Turn, output: OutputType) -> None:
+    """Settle a reply's `final_result` as soon as it arrives, so that no limit can cut an answer that was paid for."""
     for call in turn.calls:
         if call.name != FINAL_RESULT or call.result is not None:
             continue
@@ -138,6 +135,8 @@ async def _enter(seat: Seat, turn: Turn, call: Call, tool: Tool) -> ToolResult |
             seat.record(Started(call.index, rewritten))
             if seat.durable and not tool._delegates:
                 await seat.flush()
+        else:
+            await trio.lowlevel.checkpoint_if_cancelled()
 
         result = await seat.run_tool(call, tool, prepared)
         if isinstance(result, Pending):

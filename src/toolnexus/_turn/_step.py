@@ -9,6 +9,7 @@ from .._base._messages import Message, Reply, ToolSpec, Usage
 from .._base._records import Replied, Spent, Steered
 from .._base._state import AgentState, Turn
 from . import _hooks
+from ._calls import take_output
 from ._seat import Seat, ms_since, report
 
 CHARS_PER_TOKEN = 4
@@ -40,6 +41,8 @@ async def take_step(seat: Seat, turn: Turn) -> None:
             await report(seat, metric, ending=cancelled)
         raise
     _keep(seat, reply, offered)
+    if setup.definition.output and not turn.cut:
+        take_output(seat, turn, setup.definition.output)
     seat.enforce()
 
     if seat.durable:

@@ -7,6 +7,7 @@ from .._base._callbacks import invoke, on_trio
 from .._base._context import ToolContext
 from .._base._errors import ConfigError, InvalidArguments
 from .._base._results import ToolResult
+from .._base._state import Outcome
 from .._runtime._one_shot import run_once
 from .._runtime._options import check_options
 from .._runtime._result import for_caller
@@ -87,5 +88,8 @@ class AgentTool(_DelegatingTool):
             return await ctx._delegator.delegate(self._definition, args["prompt"], options)
         if ctx.deps is not None:
             options = {"deps": ctx.deps, **options}
-        result = await run_once(self._registry, self._definition.name, args["prompt"], options, can_park=False)
+        result = await run_once(self._registry, self._definition.name, args["prompt"], options, keep_parked=False)
+        if request := result.pending:
+            problem = f"{request.tool} asks {request.prompt!r}, and nobody can answer: give as_tool a wait_for"
+            return for_caller(self._definition.name, Outcome("pending", problem), result)
         return for_caller(self._definition.name, result, result)

@@ -1,0 +1,111 @@
+import itertools
+
+import pytest
+import trio
+from cast import echo, living_tasks, member, nap, roles, runtime, till, yes
+
+from toolnexus import ConfigError
+from toolnexus.agents import Budget
+from toolnexus.stores import SqliteStore
+from toolnexus.testing import ScriptedModel, tool_call
+
+A = member("a", nap)
+NAP = [lambda request: tool_call("nap", seconds=float(echo(request))), echo]
+
+
+async def collect(rt, prompts, **options):
+    async with rt.map("a", prompts, **options) as results:
+        return [item async for item in results], results.limit
+
+
+async def test_items_come_as_they_finish_and_a_slow_one_stalls_nobody(autojump_clock):
+    async def prompts():
+        for prompt in "9121":
+            yield prompt
+
+    async with runtime(A, NAP) as rt:
+        items, limit = await collect(rt, prompts(), concurrency=2)
+        assert [(item.index, item.result.text) for item in items] == [(n, f"slept {'9121'[n]}") for n in (1, 2, 3, 0)]
+        assert (limit, trio.current_time(), rt.get("root/map.1").state) == (None, 9, "closed")
+
+
+async def test_input_is_read_lazily_and_leaving_cancels_the_rest(autojump_clock):
+    numbers = itertools.count(1)
+    async with runtime(A, NAP) as rt:
+        before = living_tasks()
+        async with rt.map("a", map(str, numbers), concurrency=5) as results:
+            assert (await anext(results)).prompt == "1"
+        assert (living_tasks(), {view.state for view in rt.list()}) == (before, {"closed"})
+    assert next(numbers) <= 7
+
+
+@pytest.mark.parametrize(
+    ("budget", "limit"),
+    [
+        (Budget(max_tokens=200), "maxTokens"),
+        (Budget(max_wall_ms=2500), "maxWallMs"),
+        (Budget(max_tool_calls=7), "maxToolCalls"),
+        (Budget(max_children=7), "maxChildren"),
+    ],
+)
+async def test_a_spent_budget_ends_the_started_items_and_reads_no_more(budget, limit, autojump_clock):
+    numbers = itertools.count()
+    async with runtime(A, NAP) as rt:
+        items, stopped_by = await collect(rt, ("1" for _ in numbers), concurrency=3, budget=budget)
+    assert stopped_by == limit and sorted(item.index for item in items) == list(range(next(numbers)))
+    assert {item.result.limit for item in items} <= {None, limit}
+
+
+async def test_retries_carry_on_the_transcript():
+    pay, paid = till()
+    steps = iter([ValueError(), ValueError(), "ok"])
+    model = ScriptedModel([tool_call("pay", amount=1), lambda request: next(steps)])
+    async with runtime(member("a", pay), model) as rt:
+        [item], _ = await collect(rt, ["go"], retries=2)
+    assert (item.result.text, paid, roles(model.requests[-1]["messages"])) == ("ok", [1], ["user", "assistant", "tool"])
+
+
+async def test_a_parked_item_is_yielded_and_can_be_resumed_after_the_block():
+    async with runtime(member("a", till(approval=True)[0]), [tool_call("pay", amount=1), echo]) as rt:
+        [item], _ = await collect(rt, ["go"])
+        assert (await rt.resume(yes(item.result.pending))).text == "paid 1"
+
+
+async def test_an_error_in_the_input_comes_after_the_items_before_it():
+    async with runtime(A, [echo]) as rt, rt.map("a", ["one", 2, "three"]) as results:
+        assert (await anext(results)).result.text == "one"
+        with pytest.raises(ConfigError, match="prompt must be a string"):
+            await anext(results)
+
+
+async def test_mistakes_are_named():
+    async with runtime(A, [echo]) as rt:
+        with pytest.warns(UserWarning, match="max_concurrent_turns"):
+            await collect(rt, [], concurrency=65)
+        with pytest.raises(ConfigError, match="iterable of strings"):
+            await collect(rt, "one prompt")
+        with pytest.raises(ConfigError, match="needs a store"):
+            await collect(rt, [], job="j")
+
+
+async def test_a_named_job_runs_only_what_is_left_or_has_changed(tmp_path):
+    stored = {"store": SqliteStore(tmp_path / "runs.db"), "run_id": "r", "keep_closed": 0}
+    first = ScriptedModel([lambda request: ValueError() if echo(request) == "b" else echo(request)])
+    async with runtime(A, first, **stored) as rt:
+        await collect(rt, ["a", "b", "c"], job="j")
+    second = ScriptedModel([echo])
+    async with runtime(A, second, **stored) as rt:
+        for _ in range(2):
+            items, _ = await collect(rt, ["a", "b", "X", "d"], job="j")
+            assert {item.index: item.result.text for item in items} == dict(enumerate("abXd"))
+    assert sorted(map(echo, second.requests)) == ["X", "b", "d"]
+
+
+async def test_a_job_that_its_budget_stopped_goes_on_under_a_larger_one(tmp_path):
+    pay, paid = till()
+    model = ScriptedModel([lambda request: tool_call("pay", amount=int(echo(request))), echo])
+    for cap, limit in (100, "maxTokens"), (10_000, None):
+        async with runtime(member("a", pay), model, store=SqliteStore(tmp_path / "runs.db"), run_id="r") as rt:
+            items, stopped_by = await collect(rt, map(str, range(6)), job="j", budget=Budget(max_tokens=cap))
+            assert stopped_by == limit
+    assert len(paid) == len(set(paid)) and [item.result.status for item in items] == ["done"] * 6

@@ -1,0 +1,125 @@
+"""Nothing outlives its scope."""
+
+import pytest
+import trio
+from cast import hang, living_tasks, member, runtime, slow, task
+from trio.testing import wait_all_tasks_blocked
+
+from toolnexus import define_tool
+from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
+
+
+async def test_a_cancel_at_depth_three_through_task_and_as_tool_leaves_no_task_and_no_socket():
+    blocked = []
+
+    async def block(request):
+        blocked.append(request)
+        if len(blocked) == 4:
+            scope.cancel()
+        await trio.sleep_forever()
+
+    top = member("top", team=[member("middle", member("leaf").as_tool())])
+    script = {"top": [[task("middle")] * 2], "middle": [[tool_call("leaf", prompt="")] * 2], "leaf": [block]}
+    async with open_endpoint(ScriptedModel(script)) as endpoint:
+        before = living_tasks()
+        with trio.CancelScope() as scope:
+            await top.run("go", llm=endpoint.llm)
+        assert scope.cancelled_caught
+        with trio.fail_after(5):
+            await endpoint.wait_until_disconnected()
+        await wait_all_tasks_blocked()
+        assert living_tasks() == before and endpoint.connections >= 4
+
+
+async def test_interrupt_aborts_the_http_request():
+    reached = trio.Event()
+
+    async def block(request):
+        reached.set()
+        await trio.sleep_forever()
+
+    async with open_endpoint(ScriptedModel([block])) as endpoint, runtime(member("a"), None, llm=endpoint.llm) as rt:
+        rt.wake(h := rt.spawn(rt.root, "a"), "go")
+        await reached.wait()
+        rt.interrupt(h)
+        with trio.fail_after(5):
+            await endpoint.wait_until_disconnected()
+        assert (await rt.wait(h)).estimated_tokens > 0
+
+
+async def test_the_task_tree_mirrors_the_handle_tree():
+    names = []
+
+    @define_tool
+    async def look() -> str:
+        task = trio.lowlevel.current_task()
+        while task.name != "root":
+            names.append(task.name)
+            task = task.parent_nursery.parent_task
+        return ""
+
+    async with runtime(member("a", look), [tool_call("look"), "ok"]) as rt:
+        await rt.wait(rt.wake(rt.spawn(rt.spawn(rt.root, "a"), "a"), "go"))
+    assert names == ["root/a.1/a.1 turn", "root/a.1/a.1", "root/a.1"]
+
+
+@pytest.mark.parametrize("error", [ValueError("mine"), KeyboardInterrupt(), ExceptionGroup("mine", [ValueError()])])
+async def test_an_exception_in_the_body_comes_out_as_itself_with_no_grace(error, autojump_clock):
+    before, caught = living_tasks(), None
+    try:
+        async with runtime(member("a"), [hang]) as rt:
+            rt.wake(h := rt.spawn(rt.root, "a"), "go")
+            await wait_all_tasks_blocked()
+            raise error
+    except BaseException as raised:
+        caught = raised
+    assert repr(caught) == repr(error)
+    assert (trio.current_time(), h.state, h.last_result.status, living_tasks()) == (0, "closed", "closed", before)
+
+
+async def test_a_keyboard_interrupt_in_a_parallel_tool_comes_out_as_itself():
+    @define_tool
+    async def press():
+        raise KeyboardInterrupt
+
+    model = ScriptedModel({"boss": [[task("w"), task("idle")]], "w": [tool_call("press")], "idle": [hang]})
+    with pytest.raises(KeyboardInterrupt):
+        await member("boss", team=[member("w", press), member("idle")]).run("go", in_process=model)
+
+
+async def test_cancelling_one_request_cancels_no_other(autojump_clock):
+    async with runtime(member("a"), [slow(5, "ok")]) as rt, trio.open_nursery() as nursery:
+        nursery.start_soon(rt.run, "a", "stays")
+        await wait_all_tasks_blocked()
+        with trio.move_on_after(1):
+            await rt.run("a", "leaves")
+        assert [view.state for view in rt.list()] == ["running", "closed"]
+    assert [view.status for view in rt.list()] == ["done", "interrupted"]
+
+
+async def test_leaving_the_runtime_ends_the_runs_of_callers_outside_it(autojump_clock):
+    statuses = []
+
+    async def request():
+        statuses.append((await rt.run("a", "go")).status)
+
+    async with trio.open_nursery() as nursery:
+        async with runtime(member("a"), [hang], shutdown_ms=2000) as rt:
+            nursery.start_soon(request)
+            await wait_all_tasks_blocked()
+        assert ([view.state for view in rt.list()], trio.current_time()) == (["closed"], 2)
+    assert statuses == ["closed"]
+
+
+async def test_a_model_that_never_blocks_can_still_be_cancelled():
+    steps = []
+
+    async def generate(request):
+        steps.append(request)
+        if len(steps) == 3:
+            scope.cancel()
+        return {"tool_calls": [tool_call("nothing")]}
+
+    with trio.CancelScope() as scope:
+        await member("a").run("go", in_process=generate)
+    assert (scope.cancelled_caught, len(steps)) == (True, 3)
