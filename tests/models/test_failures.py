@@ -182,7 +182,12 @@ def window(sliding):
 
 @pytest.mark.parametrize(
     ("limiter", "setting", "headers"),
-    [(bucket, 50, {"retry_after": "1"}), (bucket, 5, {}), (window, True, {}), (window, False, {"retry_after": "1"})],
+    [
+        (bucket, 50, {"retry_after": "1"}),
+        (bucket, 5, {}),
+        (window, True, {}),
+        (window, False, {"retry_after_ms": "20"}),
+    ],
 )
 async def test_500_children_get_through_50_requests_a_second(limiter, setting, headers, autojump_clock):
     admits = limiter(setting)
@@ -198,6 +203,14 @@ async def test_500_children_get_through_50_requests_a_second(limiter, setting, h
         assert {(await rt.wait(ticket)).status for ticket in tickets} == {"done"}
     assert 0 < 1 - 500 / len(script.requests) < 0.2
     assert trio.current_time() < 25
+
+
+async def test_a_crowd_soon_reaches_the_fallback_of_an_endpoint_that_admits_nobody(autojump_clock):
+    script = Script(lambda payload: failing(429) if payload["model"] == "m" else answer("openai", payload, "ok"))
+    async with AgentRuntime(registry=SUBJECT.registry(), llm=llm(fallback=[{"model": "b"}]), transport=script) as rt:
+        tickets = [rt.wake(rt.spawn(rt.root, "subject"), "go") for _ in range(200)]
+        assert {(await rt.wait(ticket)).status for ticket in tickets} == {"done"}
+    assert len(script.requests) == 200 * 4 and trio.current_time() < 60
 
 
 async def test_a_429_pauses_the_other_agents_and_an_interrupt_in_the_line_holds_nobody_up(autojump_clock):

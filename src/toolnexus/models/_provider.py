@@ -131,15 +131,7 @@ class ProviderModel:
                 if renamed := _with_newer_cap(ask, endpoint, failure):
                     ask = renamed
                     continue
-                backoff = min(llm.retry_base_ms / 1000 * 2 ** min(failures, 32), MAX_BACKOFF)
-                delay = failure.wait or backoff * _jitter.uniform(0.75, 1.25)
-                if not failure.retry:
-                    raise
-                if delay > MAX_RETRY_AFTER:
-                    failure.args = (f"{failure} (it asks for a wait of {delay:.0f} s, which is too long to retry)",)
-                    raise
-                if paced := failure.status == 429:
-                    pace.refused(sent_in, delay)
+                delay, paused = _back_off(failure, failures, llm, pace, sent_in)
                 if failures == llm.retries:
                     raise
                 call.on_retry(endpoint.explain(failure, model), delay)
@@ -147,7 +139,7 @@ class ProviderModel:
                 pace.admitted(sent_in)
                 return reply
             failures += 1
-            if not paced:
+            if not paused:  # else the wait is in the line, where this call goes ahead of new ones
                 await trio.sleep(delay)
 
     async def _attempt(self, call: ModelCall, endpoint: Endpoint, ask: Ask) -> Reply:
@@ -169,6 +161,22 @@ class ProviderModel:
         finally:
             usage = reader.usage
             call.release(usage, None if usage else reader.received)
+
+
+def _back_off(failure: Failure, failures: int, llm: LLM, pace: Pace, sent_in: int) -> tuple[float, bool]:
+    """The wait before another attempt, and whether everybody shares it. Raises `failure` if no wait would help."""
+    if not failure.retry:
+        raise failure
+    backoff = min(llm.retry_base_ms / 1000 * 2 ** min(failures, 32), MAX_BACKOFF)
+    delay = failure.wait or backoff * _jitter.uniform(0.75, 1.25)
+    if delay > MAX_RETRY_AFTER:
+        failure.args = (f"{failure} (it asks for a wait of {delay:.0f} s, which is too long to retry)",)
+        raise failure
+    if failure.status != 429:
+        return delay, False
+    if failures and pace.crowded:  # the last wait was too short for a crowd
+        delay = max(delay, backoff)
+    return delay, pace.refused(sent_in, delay)
 
 
 def _with_newer_cap(ask: Ask, endpoint: Endpoint, failure: Failure) -> Ask | None:

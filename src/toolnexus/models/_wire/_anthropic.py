@@ -5,7 +5,6 @@ from contextlib import suppress
 
 import attrs
 
-from ..._base._messages import Stop
 from .._failure import Failure, reported
 from ._json import Json, arguments, count, decode, index, obj, objects, string
 from ._reader import CallParts, Reader
@@ -14,12 +13,6 @@ from ._transcript import Answer, Ask, Call, Prompt, functions, plain, steps, wit
 DEFAULT_MAX_TOKENS = 8192  # the API insists on a cap
 
 _THINKING = ("thinking", "redacted_thinking")
-_STOPS: dict[str, Stop] = {
-    "max_tokens": "maxOutputTokens",
-    "model_context_window_exceeded": "maxOutputTokens",
-    "refusal": "contentFilter",
-    "pause_turn": "pause",
-}
 _DELTA_FIELDS = {
     "text_delta": "text",
     "thinking_delta": "thinking",
@@ -118,7 +111,7 @@ class MessagesReader(Reader):
         content = message.get("content")
         for block in objects([{"type": "text", "text": content}] if isinstance(content, str) else content):
             self._start(block)
-        self._finish(message)
+        self._stopped(message.get("stop_reason"))
 
     def _read_event(self, event: Json) -> None:
         kind = event["type"]
@@ -132,7 +125,7 @@ class MessagesReader(Reader):
             self._read_message(message)
         elif kind == "message_delta":
             self._count(event.get("usage"))
-            self._finish(obj(event.get("delta")))
+            self._stopped(obj(event.get("delta")).get("stop_reason"))
         elif kind == "message_stop":
             self.ended = True
         elif kind == "error" or event.get("error"):
@@ -166,14 +159,6 @@ class MessagesReader(Reader):
             block.fields["citations"].append(delta.get("citation"))
         elif block.fields["type"] != "text":  # as for compaction, the delta holds the block's fields whole
             block.fields.update((key, value) for key, value in delta.items() if key != "type")
-
-    def _finish(self, holder: Json) -> None:
-        reason = string(holder.get("stop_reason"))
-        if reason == "schema_enforcement_failed":
-            raise Failure(f"the provider broke off its reply with stop_reason {reason!r}")
-        if reason:
-            self.finished = True
-            self._stop = _STOPS.get(reason, self._stop)
 
     def _assemble(self) -> tuple[list[CallParts], Json]:
         calls: list[CallParts] = []

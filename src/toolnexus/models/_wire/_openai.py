@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import attrs
 
-from ..._base._messages import Stop
 from .._failure import Failure, reported
 from ._json import Json, arguments, count, decode, index, obj, objects, string
 from ._reader import CallParts, Reader
@@ -15,14 +14,6 @@ _OPENAI_HOST = re.compile(r"//(\w+\.)?api\.openai\.com/|\.azure\.com/")
 _REASONING_MODEL = re.compile(r"o\d|gpt-([5-9]|[1-2]\d)")
 _MISTRAL = re.compile(r"(mis|mix|magis|codes|devs|minis|pix)tral", re.IGNORECASE)
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
-_STOPS: dict[str, Stop] = {
-    "length": "maxOutputTokens",
-    "max_tokens": "maxOutputTokens",
-    "model_length": "maxOutputTokens",
-    "model_context_window_exceeded": "maxOutputTokens",
-    "content_filter": "contentFilter",
-    "refusal": "contentFilter",
-}
 
 
 def request(ask: Ask) -> Json:
@@ -86,7 +77,7 @@ class ChatReader(Reader):
         for raw in objects(message.get("tool_calls")):
             self._calls.append(_Call())
             self._read_call(self._calls[-1], raw)
-        self._finish(choice)
+        self._stopped(choice.get("finish_reason"))
 
     def _read_event(self, event: Json) -> None:
         if "choices" not in event and (event.get("object") == "error" or isinstance(event.get("message"), str)):
@@ -98,7 +89,7 @@ class ChatReader(Reader):
             self._read_detail(detail)
         for raw in objects(delta.get("tool_calls")):
             self._read_call(self._continued(raw), raw)
-        self._finish(choice)
+        self._stopped(choice.get("finish_reason"))
 
     def _choice(self, body: Json) -> Json:
         self._count(obj(body.get("x_groq")).get("usage"))
@@ -169,14 +160,6 @@ class ChatReader(Reader):
                 call.arguments.clear()
             call.arguments.append(self._produced(piece))
         _merge(call.extra, obj(raw.get("extra_content")))
-
-    def _finish(self, choice: Json) -> None:
-        reason = string(choice.get("finish_reason")).partition(":")[0].lower()
-        if reason in ("error", "insufficient_system_resource"):
-            raise Failure(f"the provider broke off its reply with finish_reason {reason!r}", retry=True)
-        if reason:
-            self.finished = True
-            self._stop = _STOPS.get(reason, self._stop)
 
     def _assemble(self) -> tuple[list[CallParts], Json]:
         fields: Json = {field: "".join(pieces) for field, pieces in self._reasoning.items()}

@@ -6,10 +6,22 @@ from typing import Any
 
 from ..._base._messages import Message, Reply, Stop, Usage
 from .._failure import Failure, reported
-from ._json import Json, count, decode, encode, mend, obj
+from ._json import Json, count, decode, encode, mend, obj, string
 from ._transcript import PORTABLE_ID
 
 CallParts = tuple[str, str, str]  # id, name, arguments
+
+# One table for `finish_reason` and `stop_reason`, since gateways pass on one vendor's words in another's format.
+_STOPS: dict[str, Stop] = {
+    "length": "maxOutputTokens",
+    "max_tokens": "maxOutputTokens",
+    "model_length": "maxOutputTokens",
+    "model_context_window_exceeded": "maxOutputTokens",
+    "content_filter": "contentFilter",
+    "refusal": "contentFilter",
+    "pause_turn": "pause",
+}
+_BROKEN_OFF = ("error", "insufficient_system_resource", "schema_enforcement_failed")
 
 
 class Reader(ABC):
@@ -100,6 +112,14 @@ class Reader(ABC):
                 delta, self._half = delta[:-1], delta[-1]
             if delta:
                 self._on_text(mend(delta))
+
+    def _stopped(self, given: object) -> None:
+        reason = string(given).partition(":")[0].lower()
+        if reason in _BROKEN_OFF:
+            raise Failure(f"the provider broke off its reply with the reason {reason!r}", retry=True)
+        if reason:
+            self.finished = True
+            self._stop = _STOPS.get(reason, self._stop)
 
     def _produced(self, text: str) -> str:
         self.received = (self.received or 0) + len(text)
