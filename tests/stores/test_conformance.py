@@ -192,6 +192,21 @@ async def test_an_append_is_all_or_nothing(store, where):
     assert [info.status for info in await store.runs()] == ["running"]
 
 
+async def test_a_failed_commit_is_reported_to_every_run_in_it(store, where):
+    journals = [await store.open(str(n)) for n in range(20)]
+    sql(where, "ALTER TABLE toolnexus_batches RENAME TO elsewhere")
+
+    async def fail(journal):
+        with pytest.raises(StoreError, match="cannot write to"):
+            await journal.append([b"1"], status="done", requests={})
+        await journal.aclose()
+
+    async with trio.open_nursery() as nursery:
+        for journal in journals:
+            nursery.start_soon(fail, journal)
+    assert await store.runs() == []
+
+
 async def test_an_owner_cannot_write_to_a_run_that_changed_under_it(store, where):
     async with contextlib.aclosing(await store.open("a")) as journal:
         await journal.append([b"1"], status="running", requests={})

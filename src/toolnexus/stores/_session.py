@@ -1,22 +1,27 @@
 """The one connection through which an owner writes, however many runs it holds."""
 
 import threading
-from collections import deque
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
+import trio
+
+from .._base._errors import StoreError, describe
 from ._tables import Connection, transaction
 
 T = TypeVar("T")
 
+Write = Callable[[Connection], bool]
 
-class _Write:
-    done = False
-    value: Any = None
-    error: Exception | None = None
 
-    def __init__(self, work: Callable[[Connection], Any]) -> None:
-        self.work = work
+class _Group:
+    """Writes that share a commit, and its fate."""
+
+    def __init__(self) -> None:
+        self.writes: list[Write] = []
+        self.gathering = True
+        self.done = trio.Event()
+        self.outcome: list[bool] | BaseException = []
 
 
 class Session:
@@ -27,32 +32,42 @@ class Session:
         self.mutex = threading.Lock()
         self.held: set[int] = set()
         self._begin_write = begin_write
-        self._waiting: deque[_Write] = deque()
+        self._latest: dict[trio.lowlevel.TrioToken, _Group] = {}
 
     def read(self, work: Callable[[Connection], T]) -> T:
-        """For the rows of a run that it holds, which nobody else changes."""
+        """Blocks. It is for the rows of a run that the session holds, which nobody else changes."""
         with self.mutex:
             return work(self.db)
 
-    def write(self, work: Callable[[Connection], T]) -> T:
-        """Commit `work`. Whatever piled up during the last commit shares the next one, and its fate."""
-        mine = _Write(work)
-        self._waiting.append(mine)
-        with self.mutex:
-            if not mine.done:
-                self._commit([self._waiting.popleft() for _ in range(len(self._waiting))])
-        if mine.error:
-            raise mine.error
-        value: T = mine.value
-        return value
+    def commit(self, writes: Sequence[Write]) -> list[bool]:
+        """Blocks."""
+        with self.mutex, transaction(self.db, self._begin_write):
+            return [write(self.db) for write in writes]
 
-    def _commit(self, writes: list[_Write]) -> None:
-        failure = None
-        try:
-            with transaction(self.db, self._begin_write):
-                for write in writes:
-                    write.value = write.work(self.db)
-        except Exception as error:
-            failure = error
-        for write in writes:
-            write.done, write.error = True, failure
+    async def write(self, write: Write, in_thread: Callable[[Callable[[], list[bool]]], Awaitable[list[bool]]]) -> bool:
+        """Commit with whatever else this event loop brings during the commit before. A cancel comes first or never."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        loop = trio.lowlevel.current_trio_token()
+        group = before = self._latest.get(loop)
+        if not (group and group.gathering):
+            group = self._latest[loop] = _Group()
+        place = len(group.writes)
+        group.writes.append(write)
+        with trio.CancelScope(shield=True):
+            if place:
+                await group.done.wait()
+            else:
+                try:
+                    await (before.done.wait() if before else trio.lowlevel.checkpoint())
+                    group.gathering = False
+                    group.outcome = await in_thread(lambda: self.commit(group.writes))
+                except BaseException as error:
+                    group.outcome = error
+                    raise
+                finally:
+                    if self._latest.get(loop) is group:
+                        del self._latest[loop]
+                    group.done.set()
+        if isinstance(group.outcome, BaseException):
+            raise StoreError(describe(group.outcome)) from group.outcome
+        return group.outcome[place]

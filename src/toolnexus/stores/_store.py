@@ -1,6 +1,7 @@
 """What `SqliteStore` and `PostgresStore` have in common: all but connecting and locking."""
 
 import abc
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
@@ -75,7 +76,7 @@ class SqlStore(abc.ABC, Generic[S]):
         def delete() -> None:
             session = self._own(run, create=False)
             try:
-                if not session.write(lambda db: _tables.delete(db, run)):
+                if session.commit([lambda db: _tables.delete(db, run)]) != [True]:
                     raise self._no_such(run)
             finally:
                 self._release(session, run)
@@ -164,7 +165,7 @@ class SqlJournal:
         def append(db: Connection) -> bool:
             return _tables.append(db, self._run, number, records, status, requests)
 
-        if not await self._store._in_thread("write to", lambda: session.write(append)):
+        if not await session.write(append, functools.partial(self._store._in_thread, "write to")):
             raise StoreError(
                 f"run {self._run.id!r} in {self._store._where} was changed or deleted by somebody else, "
                 "so this owner can no longer write to it"
