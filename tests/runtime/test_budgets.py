@@ -64,7 +64,8 @@ async def test_a_final_answer_that_spends_the_budget_is_done_and_the_next_wake_k
         assert (await rt.wait(rt.wake(h, "one"))).status == "done"
         stopped = await rt.wait(rt.wake(h, "two"))
         assert (stopped.status, stopped.limit, stopped.text, len(model.requests)) == ("incomplete", "maxTokens", "", 1)
-        rt.extend(h, Budget(max_tokens=100))
+        rt.extend(h, Budget(max_tokens=100, max_tool_calls=1))
+        assert rt.inspect(h).budget == Budget(max_tokens=110)
         assert (await rt.wait(rt.wake(h))).text == "two"
 
 

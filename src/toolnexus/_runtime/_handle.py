@@ -5,7 +5,9 @@ from typing import Any
 import attrs
 import msgspec
 
+from .._base._budget import Budget
 from .._base._inbox import InboxItem
+from ._ledger import own_caps
 from ._result import TaskResult
 from ._states import State
 from ._tree import Job, Node
@@ -72,7 +74,10 @@ class Ticket:
 
 @attrs.frozen(kw_only=True)
 class HandleView:
-    """A handle at one moment. `tokens` and `tool_calls` count its subtree; `status` is its last result's."""
+    """A handle at one moment. `tokens` and `tool_calls` count its subtree; `status` is its last result's.
+
+    `budget` has the caps that are set on this handle itself, extensions included.
+    """
 
     id: str
     agent: str
@@ -85,6 +90,7 @@ class HandleView:
     estimated_tokens: int
     tool_calls: int
     inbox: int
+    budget: Budget
 
 
 def view_of(node: Node) -> HandleView:
@@ -100,4 +106,5 @@ def view_of(node: Node) -> HandleView:
         estimated_tokens=node.estimated_tokens,
         tool_calls=node.tool_calls,
         inbox=len(node.inbox),
+        budget=own_caps(node),
     )

@@ -9,6 +9,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import attrs
+
+from .._base._budget import NO_BUDGET, Budget
 from .._base._state import AgentState
 
 Field = Literal["max_turns", "max_tokens", "max_tool_calls", "max_wall_ms", "max_children", "max_concurrent"]
@@ -38,6 +41,12 @@ def turn_cap(agent: AgentState) -> int:
             added += above.extra.max_turns or 0
         above = above.parent
     return (min(caps) if caps else DEFAULT_TURNS) + added
+
+
+def own_caps(agent: AgentState) -> Budget:
+    """The fields that are set in the agent's own budget, with what was added to them."""
+    names: Any = attrs.fields_dict(Budget)
+    return agent.budget if agent.extra is NO_BUDGET else Budget(**{name: cap(agent, name) for name in names})
 
 
 def too_deep(parent: AgentState) -> int | None:
