@@ -1,0 +1,58 @@
+"""`toolnexus answer`."""
+
+import attrs
+import click
+
+from .. import Answer, ConfigError, UnknownRequest
+from ..agents import AgentRuntime, Budget
+from ..stores import OpenRequest, open_store
+from ._flags import Flags, shared_flags
+from ._run import json_option, report
+from ._running import run_to_exit
+from ._team import load_team
+from ._terminal import describe_request, note, open_console
+
+
+@click.command()
+@click.argument("team")
+@click.argument("request_id")
+@click.option("--yes", is_flag=True, help="Let the call run.")
+@click.option("--no", is_flag=True, help="Decline it.")
+@click.option("--text", help="With --yes, the answer to a question. With --no, the reason.")
+@json_option
+@shared_flags
+def answer(team: str, request_id: str, yes: bool, no: bool, text: str | None, as_json: bool, flags: Flags) -> None:
+    """Answer a request that `toolnexus pending` lists, and carry its run on with TEAM.
+
+    The output and the exit codes are those of `toolnexus run`.
+    """
+    if yes == no:
+        raise click.UsageError("Give one of --yes and --no.")
+    if not flags.store:
+        raise click.UsageError("Missing option '--store': the store that keeps the run.")
+    loaded = load_team(team)
+    reply = Answer(request_id, yes, data=text if yes else None, reason=text if no else None)
+
+    async def work() -> int:
+        found = await _find(request_id, flags)
+        open_console(stderr=True).print(describe_request(found.request))
+        async with attrs.evolve(flags, run_id=found.run_id).open(loaded) as (agent, options):
+            if flags.budget != Budget():
+                options["budget"] = flags.budget
+            async with AgentRuntime(registry=agent.registry(), **options) as runtime:
+                note("Approved." if yes else "Declined.")
+                result = await runtime.resume(reply)
+        return report(result, team, flags, as_json=as_json)
+
+    run_to_exit(work)
+
+
+async def _find(request_id: str, flags: Flags) -> OpenRequest:
+    assert flags.store
+    async with open_store(flags.store) as store:
+        found = next((each for each in await store.pending() if each.request.id == request_id), None)
+    if found is None:
+        raise UnknownRequest(f"request {request_id!r} is not open: `toolnexus pending` lists those that are")
+    if flags.run_id not in (None, found.run_id):
+        raise ConfigError(f"request {request_id} belongs to the run {found.run_id!r}: leave out --run-id")
+    return found

@@ -1,0 +1,121 @@
+"""The flags that the commands share, and the runtime options that they stand for."""
+
+import contextlib
+import functools
+import os
+import resource
+import shlex
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import attrs
+import click
+
+from .. import LLM, ConfigError
+from ..agents import Agent, Budget, RunOptions
+from ..stores import open_store
+from ._team import Team
+
+Command = Callable[..., Any]
+
+_DEFAULT_MODEL_CALLS = 64
+_CAPS = {
+    "max_tokens": "Tokens for the whole team.",
+    "max_tool_calls": "Tool calls for the whole team.",
+    "max_wall_ms": "Milliseconds of work.",
+    "max_turns": "Model calls for one prompt.  [default: 20]",
+    "max_children": "Agents that the first may start; for map, items.",
+    "max_depth": "Levels of agents.  [default: 5]",
+}
+
+
+@attrs.frozen(kw_only=True)
+class Flags:
+    model: str | None
+    base_url: str | None = attrs.field(repr=False)
+    style: str | None
+    store: str | None = attrs.field(repr=False)
+    run_id: str | None
+    budget: Budget
+
+    def names_a_model(self) -> bool:
+        return bool(self.model or os.environ.get("TOOLNEXUS_MODEL", "").strip())
+
+    def llm(self, team: Team) -> LLM:
+        """The team's own settings under the flags."""
+        llm, given = team.llm, {"model": self.model, "base_url": self.base_url, "style": self.style}
+        changes: dict[str, Any] = {name: value for name, value in given.items() if value}
+        if self.base_url and self.base_url != llm.base_url:  # the team's secrets are for the team's endpoint
+            changes |= {"api_key": None, "headers": None}
+        llm = attrs.evolve(llm, **changes)
+        return attrs.evolve(llm, api_key=llm.api_key or os.environ.get("TOOLNEXUS_API_KEY") or None)
+
+    def options(self, team: Team) -> RunOptions:
+        """The options for the model and the gates. The budget is left out: each command has its place for that."""
+        concurrency = self.budget.max_concurrent or 0
+        _allow_open_files(256 + 4 * concurrency)
+        return {"llm": self.llm(team), "max_concurrent_turns": max(concurrency, _DEFAULT_MODEL_CALLS)}
+
+    @contextlib.asynccontextmanager
+    async def open(self, team: Team, *, needs_model: bool = True) -> AsyncIterator[tuple[Agent[Any], RunOptions]]:
+        """The team's first agent, and `options` with the store and a run id. MCP servers live as long as the block."""
+        options = self.options(team)
+        async with contextlib.AsyncExitStack() as stack:
+            agent = await stack.enter_async_context(team.open())
+            named = self.names_a_model() or team.llm.model or all(each.model for each in agent.registry().values())
+            if needs_model and not named:
+                raise ConfigError(
+                    "no model is configured: pass --model NAME, set TOOLNEXUS_MODEL, or name one under [llm] in a team "
+                    "file. The key comes from OPENAI_API_KEY or ANTHROPIC_API_KEY; for a local server, add --base-url"
+                )
+            options["run_id"] = self.run_id or os.urandom(6).hex()
+            if self.store:
+                options["store"] = await stack.enter_async_context(open_store(self.store))
+            yield agent, options
+
+    def store_flag(self) -> str:
+        """`--store` as a hint may show it. An address can hold a password."""
+        return f"--store {'URL' if not self.store or '://' in self.store else shlex.quote(self.store)}"
+
+
+def store_option(*, required: bool) -> Callable[[Command], Command]:
+    about = "A SQLite file or a postgresql:// URL that keeps runs."
+    return click.option(
+        "--store", metavar="PATH", envvar="TOOLNEXUS_STORE", show_envvar=True, required=required, help=about
+    )
+
+
+def shared_flags(command: Command) -> Command:
+    """Add the shared flags to a command, which gets them as its argument `flags`."""
+
+    @functools.wraps(command)
+    def collect(**given: Any) -> Any:
+        budget = Budget(max_concurrent=given.pop("concurrency"), **{name: given.pop(name) for name in _CAPS})
+        rest = {name: given.pop(name) for name in ("model", "base_url", "style", "store", "run_id")}
+        return command(flags=Flags(budget=budget, **rest), **given)
+
+    def number(name: str, least: int, about: str) -> Callable[[Command], Command]:
+        return click.option(f"--{name.replace('_', '-')}", type=click.IntRange(least), metavar="N", help=about)
+
+    styles = click.Choice(["openai", "anthropic", "openai-responses"], case_sensitive=False)
+    options = [
+        click.option("--model", metavar="NAME", help="The model. Else the team file's, else TOOLNEXUS_MODEL."),
+        click.option("--base-url", metavar="URL", help="Its endpoint. A key for it goes in TOOLNEXUS_API_KEY."),
+        click.option("--style", type=styles, help="The endpoint's wire format."),
+        store_option(required=False),
+        click.option("--run-id", metavar="ID", help="The run's name in the store. Use it again to carry on."),
+        number("concurrency", 1, "Children, or items of a map, that run at once.  [default: 32]"),
+        *(number(name, int(name == "max_depth"), about) for name, about in _CAPS.items()),
+    ]
+    decorated: Command = collect
+    for option in reversed(options):
+        decorated = option(decorated)
+    return decorated
+
+
+def _allow_open_files(wanted: int) -> None:
+    """Each model call in flight is a socket, and the usual soft limit is 1,024 or less."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

@@ -1,0 +1,159 @@
+"""The demo's tools: the text files of one folder, to list, search and read."""
+
+import collections
+import contextlib
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Annotated
+
+import trio
+
+from .. import ToolResult
+from ._words import Query
+
+MAX_FILE_BYTES = 2**20
+MAX_BYTES = 24 * 2**20
+MAX_ENTRIES = 20_000
+MAX_HITS = 5
+MAX_LINE_CHARS = 400
+PASSAGE_LINES = 6
+
+_VENDORED = {"node_modules", "vendor", "third_party", "site-packages", "__pycache__", "build", "dist", "target"}
+_GENERATED = (".lock", "-lock.json", ".min.js", ".min.css", ".map", ".svg", ".pem", ".key")
+_PROSE = ("", ".md", ".markdown", ".rst", ".txt", ".adoc", ".org")
+_ITEM = re.compile(r"\s*([-*+|] |\d+[.)] )")
+_HEADING = re.compile(r"#+ ")
+
+Paths = Annotated[list[str] | None, "Files and folders to look in, as list_files names them. Default: all."]
+
+
+class Folder:
+    """Making one reads the files, the shallowest first. `whole` is false if a limit kept some out.
+
+    Hidden, vendored, generated, binary and huge files, and links, are left out, so no tool can show them to a model.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.files: dict[str, str] = {}
+        entries, room = _walk(root), MAX_BYTES
+        for path in itertools.islice(entries, MAX_ENTRIES):
+            with contextlib.suppress(OSError):
+                if path.is_file() and path.stat().st_size <= MAX_FILE_BYTES:
+                    text = path.read_text(encoding="utf-8-sig", errors="replace")
+                    if text.strip() and "\0" not in text and text.count("\ufffd") * 20 < len(text):
+                        self.files[os.fsencode(path.relative_to(root)).decode(errors="replace")] = text
+                        room -= len(text)
+            if room <= 0:
+                break
+        self.whole = next(entries, None) is None
+        self._lowered = {name: text.casefold() for name, text in self.files.items()}
+
+    def list_files(self, path: Annotated[str, "A folder to list. Default: the top."] = "") -> str:
+        """List what a folder holds. A name that ends in / is a folder."""
+        prefix = _prefix(path)
+        inside = (name.removeprefix(prefix) for name in self.files if name.startswith(prefix))
+        entries = collections.Counter(prefix + "".join(name.partition("/")[:2]) for name in inside)
+        return "\n".join(name + f"\t{number} files" * name.endswith("/") for name, number in entries.items())
+
+    def search(self, query: Annotated[str, "A question, or some words."], paths: Paths = None) -> str:
+        """Find the passages that fit best, as `score file:first-last text`. An empty query gives how files begin."""
+        wanted = Query(query)
+        weights = {word: self._weight(word) for word in wanted.words}
+        hits = []
+        for name in self._under(paths):
+            trio.from_thread.check_cancelled()
+            if not wanted.words:
+                hits += [
+                    (self._rank(name), name, *passage[:3]) for passage in itertools.islice(self._openings(name), 1)
+                ]
+            elif any(word in self._lowered[name] for word in wanted.words):
+                for first, last, text, heading in _passages(name, self.files[name]):
+                    if score := wanted.score(text, f"{name} {heading}", weights):
+                        hits.append((score * _worth(name), name, first, last, text))
+        hits.sort(key=lambda hit: -hit[0])
+        lines = [
+            f"{score:.2f} {name}:{first}-{last} {' '.join(text.split())[:120]}"
+            for score, name, first, last, text in hits[:MAX_HITS]
+        ] or ["No passage fits."]
+        if absent := [wanted.words[word] for word, weight in weights.items() if not weight]:
+            lines.append(f"No file mentions: {', '.join(absent)}")
+        return "\n".join(lines)
+
+    def read(self, path: str, first: int = 1, last: Annotated[int, "At most 200 lines are given."] = 200) -> ToolResult:
+        """Read lines of a file, each after its number."""
+        if (text := self.files.get(path.removeprefix("./"))) is None:
+            return ToolResult(f"there is no text file {path!r}: list_files and search give the names", True)
+        first = max(first, 1)
+        lines = enumerate(text.split("\n")[first - 1 : max(0, min(last, first + 199))], first)
+        cut = (f"{number}: {line[:MAX_LINE_CHARS]}{'…' * (len(line) > MAX_LINE_CHARS)}" for number, line in lines)
+        return ToolResult("\n".join(cut))
+
+    def mentions(self, phrase: str) -> bool:
+        return any(phrase in text for name, text in self._lowered.items() if _is_prose(name))
+
+    def _under(self, paths: list[str] | None) -> list[str]:
+        prefixes = tuple(map(_prefix, paths or [""]))
+        return [name for name in self.files if f"{name}/".startswith(prefixes)]
+
+    def _weight(self, word: str) -> float:
+        """Rare words tell more. The whole folder is counted, so that different readers' scores compare."""
+        having = sum(word in text or word in name.casefold() for name, text in self._lowered.items())
+        return math.log(2 + len(self.files) / having) if having else 0
+
+    def _rank(self, name: str) -> float:
+        """How likely a file is to say what the folder is."""
+        telling = PurePosixPath(name).stem.lower() in ("readme", "index", "about", "overview")
+        return _worth(name) * (1.5 if telling else 1) * (1 + 1 / (1 + name.count("/")))
+
+    def _openings(self, name: str) -> Iterator[tuple[int, int, str, str]]:
+        """Its first passages that are sentences, else any."""
+        first = list(itertools.islice(_passages(name, self.files[name]), 10))
+        return itertools.chain((each for each in first if re.match(r"[^<\[!]*?(\w+\W+){5}", each[2][:200])), first)
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    folders = collections.deque([root])
+    while folders:
+        with contextlib.suppress(OSError):
+            for path in sorted(folders.popleft().iterdir()):
+                if path.name.startswith(".") or path.name.endswith(_GENERATED) or path.is_symlink():
+                    continue
+                yield path
+                if os.path.isdir(path) and path.name not in _VENDORED and not os.path.exists(path / "pyvenv.cfg"):
+                    folders.append(path)
+
+
+def _prefix(path: str) -> str:
+    return f"{PurePosixPath(path)}/".removeprefix("./")
+
+
+def _is_prose(name: str) -> bool:
+    return PurePosixPath(name).suffix.lower() in _PROSE
+
+
+def _worth(name: str) -> float:
+    """A manual answers a question better than code does, and code better than its tests."""
+    return (1 if _is_prose(name) else 0.6) * (0.6 if re.search(r"(^|/)tests?[/_]", name) else 1)
+
+
+def _passages(name: str, text: str) -> Iterator[tuple[int, int, str, str]]:
+    """Paragraphs, list items and table rows: the first and last line number, the text, and the heading above."""
+    prose, rows = _is_prose(name), name.lower().endswith((".csv", ".tsv", ".jsonl", ".log"))
+    block: list[str] = []
+    heading, fenced = "", False
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        fence = prose and line.lstrip().startswith("```")
+        fenced ^= fence
+        is_heading = prose and not fenced and bool(_HEADING.match(line))
+        apart = is_heading or fence or not line.strip()
+        if block and (apart or rows or len(block) == PASSAGE_LINES or _ITEM.match(line)):
+            yield number - len(block), number - 1, "\n".join(block), heading
+            block = []
+        if is_heading:
+            heading = line
+        elif not apart:
+            block.append(line[: MAX_LINE_CHARS * 10])

@@ -1,0 +1,45 @@
+"""The argument TEAM."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from .. import LLM, ConfigError
+from ..agents import Agent
+from ._imports import import_object
+from ._team_file import TeamFile
+
+
+@attrs.frozen
+class Team:
+    """`open()` gives the first agent, with its MCP servers running for the length of the block."""
+
+    open: Callable[[], AbstractAsyncContextManager[Agent[Any]]]
+    llm: LLM = attrs.Factory(LLM)
+
+    @classmethod
+    def of(cls, agent: Agent[Any]) -> "Team":
+        return cls(lambda: contextlib.nullcontext(agent))
+
+
+def load_team(spec: str) -> Team:
+    """Read a TOML file or import `module:attr`; a mistake raises `ConfigError`. Call it before trio runs.
+
+    Importing runs the user's code, which may start a loop of its own. What it prints is kept out of stdout.
+    """
+    path = Path(spec)
+    with contextlib.redirect_stdout(sys.stderr):
+        if ":" in spec and not path.exists() and path.suffix.lower() != ".toml":
+            agent = import_object(spec, Path())
+            if not isinstance(agent, Agent):
+                raise ConfigError(f"{spec} is a {type(agent).__name__}, not an Agent")
+            return Team.of(agent)
+        if path.suffix == ".py" or Path(f"{spec}.py").is_file():
+            raise ConfigError(f"name the agent too, as in {spec}:lead")
+        file = TeamFile(path)
+    return Team(file.open, file.llm)

@@ -1,0 +1,53 @@
+"""Text from models, tools and files, made safe to print."""
+
+import difflib
+import json
+import re
+from collections.abc import Collection
+from typing import Any
+
+# Controls but for tab and line feed, the marks that reorder or break a line, and lone surrogates.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def clean(text: str) -> str:
+    """Spell out whatever a terminal would obey."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def exact(text: str) -> str:
+    """Spell out every character that cannot be seen, for text that a person is to approve."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def one_line(text: str, most: int = 200) -> str:
+    line = " ".join(clean(text[: 4 * most]).split())
+    return line if len(line) <= most else f"{line[: most - 1]}…"
+
+
+def to_json(value: Any, *, indent: int | None = None) -> str:
+    """JSON that gives the text back unchanged, and is safe to print."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent, default=str)
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def tokens(billed: int, estimated: int) -> str:
+    """`~` marks a number that holds an estimate."""
+    return "~" * bool(estimated) + count(billed + estimated, "token")
+
+
+def nearest(name: str, known: Collection[str]) -> str:
+    """The end of a message about an unknown name."""
+    lowered = {each.lower(): each for each in known}
+    if near := difflib.get_close_matches(name.lower(), lowered, n=1):
+        return f"did you mean {lowered[near[0]]!r}?"
+    return f"choose from {', '.join(known)}" if known else "there is none to choose from"
+
+
+def plain_key(name: str) -> str:
+    """A key or a column's name, less the ways in which people type one differently."""
+    return re.sub(r"[\s_-]+", "", name).casefold()
