@@ -1,0 +1,212 @@
+import asyncio
+import json
+
+import pytest
+import trio
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import SpanKind, StatusCode
+
+from toolnexus import Answer, ProviderError, define_tool
+from toolnexus.agents import AgentRuntime, Budget, agent
+from toolnexus.integrations.otel import Tracing
+from toolnexus.testing import ScriptedModel, tool_call
+
+
+class Collector:
+    def __init__(self):
+        self.exporter = InMemorySpanExporter()
+        self.provider = TracerProvider(shutdown_on_exit=False)
+        self.provider.add_span_processor(SimpleSpanProcessor(self.exporter))
+        self.span = self.provider.get_tracer("host").start_as_current_span
+
+    def tracing(self, **options):
+        return Tracing(tracer_provider=self.provider, **options)
+
+    def named(self, prefix=""):
+        spans = [span for span in self.exporter.get_finished_spans() if span.name.startswith(prefix)]
+        return sorted(spans, key=lambda span: span.start_time)
+
+    def outline(self, parent=None):
+        """The spans as nested lists, each level in order of start."""
+        lines = []
+        for span in self.named():
+            if (span.parent and span.parent.span_id) == (parent and parent.context.span_id):
+                below = self.outline(span)
+                lines += [span.name, below] if below else [span.name]
+        return lines
+
+
+@pytest.fixture
+def collector():
+    return Collector()
+
+
+@define_tool
+async def look(word: str) -> str:
+    """Look a word up."""
+    return f"{word} means hush"
+
+
+async def hang(request):
+    await trio.sleep_forever()
+
+
+@define_tool(approval=True)
+def pay() -> str:
+    """Pay."""
+    return "paid"
+
+
+scout = agent("scout", does="looks", model="small", uses={"tools": [look, pay]})
+boss = agent("boss", does="leads", model="big", team=[scout])
+DELEGATE = tool_call("task", agent="scout", prompt="Find it.")
+SCRIPT = {"big": [DELEGATE, "found"], "small": [tool_call("look", word="secret"), "hush"]}
+SCOUT = ["invoke_agent scout", ["chat small", "execute_tool look", "chat small"]]
+BOSS = ["invoke_agent boss", ["chat big", "execute_tool task", SCOUT, "chat big"]]
+
+
+async def test_spans_nest_as_the_tree_does_under_the_hosts_span(collector):
+    with collector.span("request"):
+        await boss.run("Go.", in_process=ScriptedModel(SCRIPT), on_metric=collector.tracing())
+    assert collector.outline() == ["request", BOSS]
+    spans = {span.context.span_id: span for span in collector.named()}
+    for span in spans.values():
+        if parent := span.parent and spans[span.parent.span_id]:
+            assert parent.start_time <= span.start_time <= span.end_time <= parent.end_time
+
+
+def test_an_asyncio_callers_span_is_the_parent_too(collector):
+    async def main():
+        with collector.span("request"):
+            await boss.run("Go.", in_process=ScriptedModel(SCRIPT), on_metric=collector.tracing())
+
+    asyncio.run(main())
+    assert collector.outline() == ["request", BOSS]
+
+
+async def test_concurrent_requests_wakes_and_map_items_stay_in_their_own_traces(collector):
+    async def request(work):
+        with collector.span("request"):
+            await work()
+
+    async def mapped():
+        async with rt.map(boss, ["Go."]) as results:
+            await anext(results)
+
+    async with (
+        AgentRuntime(in_process=ScriptedModel(SCRIPT), on_metric=collector.tracing()) as rt,
+        trio.open_nursery() as nursery,
+    ):
+        for _ in range(4):
+            nursery.start_soon(request, lambda: rt.run(boss, "Go."))
+            nursery.start_soon(request, lambda: rt.wait(rt.wake(rt.spawn(rt.root, boss), "Go.")))
+            nursery.start_soon(request, mapped)
+    assert collector.outline() == ["request", BOSS] * 12
+
+
+async def test_each_of_two_delegations_in_one_reply_gets_its_own_child(collector):
+    model = ScriptedModel({**SCRIPT, "big": [[DELEGATE, DELEGATE], "found"]})
+    await boss.run("Go.", in_process=model, on_metric=collector.tracing())
+    assert collector.outline() == ["invoke_agent boss", ["chat big", *["execute_tool task", SCOUT] * 2, "chat big"]]
+
+
+async def test_attributes_follow_the_conventions_and_hold_no_content(collector):
+    tracing = collector.tracing(provider_name="openai")
+    await scout.run("A secret.", in_process=ScriptedModel(SCRIPT), on_metric=tracing, run_id="r")
+    chat, [tool] = collector.named("chat")[0], collector.named("execute_tool")
+    assert chat.kind is SpanKind.CLIENT and tool.kind is SpanKind.INTERNAL
+    assert dict(chat.attributes) == {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "openai",
+        "gen_ai.request.model": "small",
+        "gen_ai.usage.input_tokens": 10,
+        "gen_ai.usage.output_tokens": 5,
+        "gen_ai.agent.name": "scout",
+        "gen_ai.agent.id": "root/scout.1",
+        "toolnexus.run_id": "r",
+    }
+    assert tool.attributes["gen_ai.tool.name"] == "look"
+    assert not any(word in span.to_json() for span in collector.named() for word in ("secret", "hush"))
+
+
+async def test_content_hooks_put_each_calls_content_on_its_own_span(collector):
+    tracing = collector.tracing()
+    model = ScriptedModel([[tool_call("look", word="a"), tool_call("look", word="b")], "hush"])
+    await scout.run("Look.", in_process=model, on_metric=tracing, hooks=tracing.content_hooks)
+    assert {
+        json.loads(span.attributes["gen_ai.tool.call.arguments"])["word"]: span.attributes["gen_ai.tool.call.result"]
+        for span in collector.named("execute_tool")
+    } == {"a": "a means hush", "b": "b means hush"}
+    first, last = (span.attributes for span in collector.named("chat"))
+    assert json.loads(first["gen_ai.input.messages"])[-1]["parts"] == [{"type": "text", "content": "Look."}]
+    [asked] = json.loads(first["gen_ai.output.messages"])
+    assert [part["name"] for part in asked["parts"]] == ["look", "look"] and asked["finish_reason"] == "tool_call"
+    assert json.loads(last["gen_ai.input.messages"])[-1]["parts"][0]["response"] == "b means hush"
+    assert json.loads(last["gen_ai.output.messages"]) == [
+        {"role": "assistant", "parts": [{"type": "text", "content": "hush"}], "finish_reason": "stop"}
+    ]
+
+
+async def test_a_cancelled_tree_is_traced_whole(collector, autojump_clock):
+    model = ScriptedModel({**SCRIPT, "small": [hang]})
+    with trio.move_on_after(3):
+        await boss.run("Go.", in_process=model, on_metric=collector.tracing())
+    below = ["chat big", "execute_tool task", ["invoke_agent scout", ["chat small"]]]
+    assert sorted(map(str, collector.outline()[1])) == sorted(map(str, below))
+    [cut] = collector.named("chat small")
+    assert cut.attributes["error.type"] == "cancelled"
+    assert (cut.end_time - cut.start_time) / 1e9 == pytest.approx(3)
+
+
+async def test_failures_and_limits_are_errors_that_quote_nothing(collector):
+    tracing = collector.tracing()
+    await scout.run("Go.", in_process=ScriptedModel([ProviderError("bad prompt: secret")]), on_metric=tracing)
+    model = ScriptedModel([tool_call("secret")])
+    await scout.run("Go.", in_process=model, on_metric=tracing, budget=Budget(max_turns=1))
+    failed = [span for span in collector.named() if span.status.status_code is StatusCode.ERROR]
+    assert sorted((span.name, span.attributes["error.type"]) for span in failed) == [
+        ("chat small", "error"),
+        ("execute_tool unknown", "tool_error"),
+        ("invoke_agent scout", "error"),
+        ("invoke_agent scout", "maxTurns"),
+    ]
+    assert not any("secret" in span.to_json() for span in collector.named())
+
+
+async def test_a_park_ends_the_spans_and_a_resume_starts_new_ones(collector):
+    model = ScriptedModel({**SCRIPT, "small": [tool_call("pay"), "paid"]})
+    parked = await boss.run("Go.", in_process=model, on_metric=collector.tracing())
+    assert [span.attributes["toolnexus.status"] for span in collector.named("invoke_agent")] == ["pending"] * 2
+    collector.exporter.clear()
+    await parked.runtime.resume(Answer(parked.pending.id, True))
+    resumed = ["invoke_agent scout", ["execute_tool pay", "chat small"]]
+    assert collector.outline() == ["invoke_agent boss", ["execute_tool task", resumed, "chat big"]]
+
+
+async def test_an_agent_with_its_own_on_metric_is_left_out_but_not_its_children(collector):
+    middle = agent("middle", does="passes on", model="big", team=[scout], on_metric=lambda metric: None)
+    top = agent("top", does="leads", model="top", team=[middle])
+    model = ScriptedModel({**SCRIPT, "top": [tool_call("task", agent="middle", prompt="Go."), "ok"]})
+    tracing = collector.tracing()
+    await top.run("Go.", in_process=model, on_metric=tracing)
+    assert collector.outline() == ["invoke_agent top", ["chat top", "execute_tool task", *SCOUT, "chat top"]]
+
+    collector.exporter.clear()
+    await middle.run("Go.", in_process=model, on_metric=tracing)
+    tracing.flush()
+    assert collector.outline() == SCOUT
+
+
+async def test_beyond_max_waiting_spans_are_sent_early_and_none_is_lost(collector, caplog):
+    sent = []
+
+    def step(request):
+        sent.append(len(collector.named()))
+        return tool_call("look", word="a")
+
+    await scout.run("Go.", in_process=ScriptedModel([*[step] * 15, "ok"]), on_metric=collector.tracing(max_waiting=4))
+    assert all(2 * steps - count <= 4 for steps, count in enumerate(sent))
+    assert len(collector.named()) == 32
+    assert caplog.text.count("max_waiting") == 1
