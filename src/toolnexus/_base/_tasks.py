@@ -35,15 +35,21 @@ def _only_cancelled(error: BaseException) -> bool:
 
 @types.coroutine
 def in_context(context: Context, coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
-    """Await a coroutine with contextvars of its own, as a new task would have, for a tenth of a task's cost."""
+    """Await a coroutine as if it were a task: it has its own contextvars, and other tasks get to run meanwhile."""
+    blocked = False
     step: Any = coroutine.send
     value: Any = None
     while True:
         try:
             request = context.run(step, value)
         except StopIteration as stop:
-            return stop.value  # type: ignore[no-any-return]
+            result: T = stop.value
+            break
+        blocked = True
         try:
             step, value = coroutine.send, (yield request)
         except BaseException as error:
             step, value = coroutine.throw, error
+    if not blocked:
+        yield from trio.lowlevel.cancel_shielded_checkpoint().__await__()
+    return result

@@ -36,19 +36,20 @@ async def run_once(
         options = dict(options)
         own = {"budget": options.pop("budget")}
     tree = AgentRuntime._for_one_call(registry, Options(**options))
-    await trio.lowlevel.checkpoint()
+    await trio.lowlevel.checkpoint_if_cancelled()
     if tree.options.store:
         await open_tree(tree)
     try:
-        if not (tree.root.spawned and (node := _recorded(tree, name, prompt))):
-            resolve_model(tree.root, definition)
+        node = _recorded(tree, name, prompt) if tree.root.spawned else None
+        if node is None or node.held or node.waiting:
+            resolve_model(tree.root, definition)  # a missing model is the host's mistake, and so raises
+        if node is None:
             node = spawn(tree.root, definition, "called", own, history=history)
             add_wake(node, prompt)
         node.resumable = True
         if attach:
             attach(node)
         if node.held or node.waiting:
-            resolve_model(node, definition)
             result = await call(node)
         else:
             recorded = node.last_result()

@@ -13,8 +13,8 @@ from ._definition import FINAL_RESULT, Attempt, Verdict
 from ._seat import Seat
 from ._step import take_step
 
-# A model and tools that never block must not starve other tasks, but a checkpoint at every step would cost a
-# short run a fifth of its time.
+# A model and tools that never block must not starve other tasks, but a checkpoint at every step would cost every
+# run a pass of the scheduler that it seldom needs.
 STEPS_PER_CHECKPOINT = 4
 
 
