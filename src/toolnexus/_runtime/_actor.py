@@ -7,7 +7,7 @@ import math
 import trio
 
 from .._base._tasks import plain_nursery
-from ._mailbox import Close, Command, Flush, Interrupt, Resume, Spawn, Wake
+from ._mailbox import Close, Command, Dismiss, Flush, Interrupt, Resume, Spawn, Wake
 from ._playing import attend, greet, play
 from ._scheduling import stir
 from ._stopping import CLOSED, begin_close, farewell, keeps_work, retire, set_aside, stop
@@ -68,6 +68,8 @@ def _obey(node: Node, command: Command, nursery: trio.Nursery) -> None:
         case Interrupt():
             closed, node.owed = node.owed, ()
             nursery.start_soon(farewell, closed, name=f"{node.id} on_close")
+        case Dismiss(other):
+            nursery.start_soon(finish_close, other, name=f"{other.id} close")
         case Flush():
             nursery.start_soon(_flush, node, name="flush")
 
@@ -88,6 +90,11 @@ async def _flush(root: Node) -> None:
     root.run.flush_asked = False
     if root.run.journal:
         await root.run.journal.flush(report=False)
+
+
+async def finish_close(node: Node) -> None:
+    await node.wait_released()
+    await wind_up(node, "closed")
 
 
 async def wind_up(node: Node, reason: str) -> None:

@@ -51,12 +51,12 @@ class Writer:
                 await self._busy.wait()
             elif self._failure is None:
                 await self._write()
-                await trio.lowlevel.checkpoint_if_cancelled()
             elif report:
                 self.reported = True
                 raise StoreError(f"the run could not be saved: {describe(self._failure)}") from self._failure
             else:
                 return
+            await trio.lowlevel.checkpoint_if_cancelled()
 
     async def read(self) -> Sequence[bytes]:
         await self.flush()

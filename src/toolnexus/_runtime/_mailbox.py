@@ -35,6 +35,12 @@ class Interrupt(msgspec.Struct):
     """A parked turn was ended: run `on_close` for the agents that it had delegated to."""
 
 
+class Dismiss(msgspec.Struct):
+    """Finish closing a handle that has no actor of its own, since whoever closed it does not wait."""
+
+    node: "Node"
+
+
 class Flush(msgspec.Struct):
     """For the root: write down the verbs so far."""
 
@@ -43,4 +49,4 @@ class Close(msgspec.Struct):
     """Take no more commands, let your tasks end, and close."""
 
 
-Command = Spawn | Wake | Resume | Interrupt | Flush | Close
+Command = Spawn | Wake | Resume | Interrupt | Dismiss | Flush | Close

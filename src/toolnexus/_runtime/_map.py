@@ -84,7 +84,7 @@ async def open_map(
             nursery.cancel_scope.cancel()
     finally:
         node.chore = None
-        if not (node.open_children or node.resumable or node.closing == "leave"):
+        if not (node.open_children or node.running or node.resumable or node.closing == "leave"):
             retire(node, [], "closed")
 
 

@@ -23,20 +23,20 @@ from .._base._state import Outcome
 from .._turn._approval import answered, for_host
 from .._turn._definition import AgentDef
 from . import _supervisor
-from ._actor import open_mailbox, wind_up
+from ._actor import finish_close, open_mailbox
 from ._calling import Stream, call, check_prompt, listen, open_stream, stop_listening
 from ._handle import Handle, HandleView, Ticket, handle_of, view_of
 from ._ledger import DEFAULT_CONCURRENT
 from ._lifetime import actors_running
 from ._listener import Events
-from ._mailbox import Flush, Interrupt
+from ._mailbox import Dismiss, Flush, Interrupt
 from ._map import MapResults, Prompts, open_map
 from ._options import Options, RunOptions, check_count, check_options
 from ._result import OutputT, TaskResult
 from ._scheduling import add_wake, dispatch, stir
 from ._spawning import attach_caps, bind, resolve_model, spawn
 from ._states import move
-from ._stopping import INTERRUPTED, begin_close, stop
+from ._stopping import INTERRUPTED, begin_close, keeps_work, stop
 from ._tree import Job, Node, Tree, jobs_around_here
 
 
@@ -179,13 +179,16 @@ class AgentRuntime:
         await trio.lowlevel.checkpoint()
         if not any(job.result for job in jobs):
             await wait_any(*(job.wait for job in jobs))
-        return next((handle_of(job.node), job.result) for job in jobs if job.result)
+        first = next(job for job in jobs if job.result)
+        return handle_of(first.node), await first.wait()
 
     def interrupt(self, handle: Handle) -> None:
         """End the turn, with its queued wakes, open requests and delegated children. The handle can be woken again."""
         node = self._node(handle)
         if node.closed or not (node.turn or node.wakes):
             return
+        if keeps_work(node) and not node.job:
+            raise HandleStateError(f"the runtime is being left, and keeps the work of {node.id} as it is")
         closed: builtins.list[Node] = []
         stop(node, INTERRUPTED, closed)
         if node.state != "closed":
@@ -193,7 +196,7 @@ class AgentRuntime:
         elif node.kind == "delegated":
             stir(node)
         if closed:
-            actor = next(above for above in node.lineage() if above.kind in ("root", "spawned"))
+            actor = node.actor()
             actor.owed = [*actor.owed, *closed]
             actor.send(Interrupt())
 
@@ -205,10 +208,13 @@ class AgentRuntime:
         if not (isinstance(handle, Handle) and handle.state == "closed" and not handle._node.attended):
             node = self._node(handle)
             begin_close(node, "close", 0 if force else node.options.shutdown_ms)
-            if any(node in job.node.lineage() for job in jobs_around_here()):
-                return
-            await node.wait_released()
-            await wind_up(node, "closed")
+            try:
+                if any(node in job.node.lineage() for job in jobs_around_here()):
+                    return
+                await finish_close(node)
+            finally:
+                if node.state != "closed" and node.actor() is not node:
+                    node.actor().send(Dismiss(node))
             await self.flush()
         await trio.lowlevel.checkpoint()
 
@@ -267,7 +273,8 @@ class AgentRuntime:
 
     def pending(self) -> builtins.list[Request]:
         """The open requests that no `wait_for` has, oldest first."""
-        return [for_host(call.request) for _, call in self._tree.requests.values() if call.request and not call.inline]
+        calls = [call for node, call in self._tree.requests.values() if not call.inline and node.closing != "close"]
+        return [for_host(call.request) for call in calls if call.request]
 
     def answer(self, answer: Answer) -> Handle:
         """File an answer, and return the topmost parked handle, which goes on. Raises `UnknownRequest`."""
@@ -400,8 +407,10 @@ class AgentRuntime:
             if not isinstance(answer, Answer):
                 raise ConfigError(f"expected an Answer, not {type(answer).__name__}")
             node, asker = requests.get(answer.id, (None, None))
-            if node is None or asker is None or asker.inline or node.closing or answer.id in found:
+            if node is None or asker is None or asker.inline or node.closing == "close" or answer.id in found:
                 raise UnknownRequest(f"request {answer.id!r} is not open: it is unknown, withdrawn or answered")
+            if node.closing:
+                raise HandleStateError("the runtime is being left: answer with resume() once it has been")
             _check_deps(node)
             found[answer.id] = node, asker, answer
         tops = []

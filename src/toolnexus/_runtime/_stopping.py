@@ -131,19 +131,14 @@ def retire(node: Node, closed: list[Node], reason: str | None = None) -> None:
         closed.append(node)
     if parent := node.parent:
         remember(node)
-        if parent.kind == "map" and not (parent.chore or parent.open_children or parent.resumable):
+        if parent.kind == "map" and not (parent.chore or parent.open_children or parent.running or parent.resumable):
             retire(parent, closed, "closed")
 
 
 def remember(node: Node) -> None:
-    """Keep a closed handle, and forget the oldest beyond `keep_closed`."""
-    tree = node.run
-    tree.retired.append(node)
-    if len(tree.retired) > tree.options.keep_closed:
-        oldest = tree.retired.popleft()
-        del tree.agents[oldest.id]
-        if oldest.parent:
-            del oldest.parent.children[oldest.id]
+    """Keep a closed handle, for as long as `keep_closed` allows."""
+    node.run.retired.append(node)
+    node.run.forget_closed()
 
 
 async def farewell(closed: Sequence[Node], by: Node | None = None) -> None:

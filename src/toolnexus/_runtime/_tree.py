@@ -59,6 +59,8 @@ class Job:
             if self.ended is None:
                 self.ended = trio.Event()
             await self.ended.wait()
+        if journal := self.node.run.journal:  # a verb can end a wake at once, before that is written down
+            await journal.flush(report=False)
         return self.result
 
 
@@ -153,6 +155,10 @@ class Node(AgentState):
         """Where its chain of delegation starts."""
         return next(node for node in self.lineage() if node.kind != "delegated")
 
+    def actor(self) -> "Node":
+        """The nearest handle, from itself up, that has a mailbox."""
+        return next(node for node in self.lineage() if node.kind in ("root", "spawned"))
+
     def call_id(self, call: Call) -> str:
         return f"{self.run.run_id}:{self.id}:{call.number}"
 
@@ -176,6 +182,7 @@ class Node(AgentState):
         if self.released is not None:
             self.released.set()
             self.released = None
+        self.run.forget_closed()
 
     async def wait_released(self) -> None:
         while self.attended:
@@ -208,3 +215,11 @@ class Tree(RunState):
         self.retired: deque[Node] = deque()
         self.root = Node(self, None, "root", "root", "root")
         self.root.budget = options.budget
+
+    def forget_closed(self) -> None:
+        """Forget the oldest beyond `keep_closed`. One whose task still runs stays, so that a close can wait for it."""
+        while len(self.retired) > self.options.keep_closed and not self.retired[0].attended:
+            oldest = self.retired.popleft()
+            del self.agents[oldest.id]
+            if oldest.parent:
+                del oldest.parent.children[oldest.id]
