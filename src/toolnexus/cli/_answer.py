@@ -6,8 +6,8 @@ import click
 from .. import Answer, ConfigError, UnknownRequest
 from ..agents import AgentRuntime, Budget
 from ..stores import OpenRequest, open_store
-from ._flags import Flags, shared_flags
-from ._run import json_option, report
+from ._flags import Flags, json_option, shared_flags
+from ._run import report
 from ._running import run_to_exit
 from ._team import load_team
 from ._terminal import describe_request, note, open_console

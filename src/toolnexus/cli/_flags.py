@@ -78,6 +78,9 @@ class Flags:
         return f"--store {'URL' if not self.store or '://' in self.store else shlex.quote(self.store)}"
 
 
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
 def store_option(*, required: bool) -> Callable[[Command], Command]:
     about = "A SQLite file or a postgresql:// URL that keeps runs."
     return click.option(

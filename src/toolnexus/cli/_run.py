@@ -9,7 +9,7 @@ import trio
 
 from .. import ConfigError
 from ..agents import TaskResult
-from ._flags import Flags, shared_flags
+from ._flags import Flags, json_option, shared_flags
 from ._results import result_fields
 from ._running import exit_code, run_to_exit
 from ._screen import Screen
@@ -18,8 +18,6 @@ from ._terminal import describe_request, note, open_console
 from ._text import clean, to_json
 
 MAX_PROMPT_BYTES = 64 * 2**20
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 @click.command()

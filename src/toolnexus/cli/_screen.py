@@ -1,6 +1,7 @@
 """Work under way, as a person sees it: a live tree on a terminal, and a line for each step anywhere else."""
 
 import contextlib
+import sys
 from collections.abc import AsyncIterator, Iterator
 
 import trio
@@ -78,20 +79,28 @@ class Screen:
                 self._draw()
 
     def _draw(self) -> None:
-        console = self._console
-        rows = self._take_rows()
-        if console.is_interactive:
-            self._frames += 1
-            most = max(1, min(MAX_ROWS, console.height - 4))
-            tree = self.board.draw(most, width=console.width, spinner=_SPINNER[self._frames % len(_SPINNER)])
-            if self._live is None:
-                self._live = Live(
-                    console=console, auto_refresh=False, transient=True, redirect_stdout=console.stderr is False
-                )
-                self._live.start()
-            self._live.update(Group(Text(clean(self._tail)), tree) if self._tail else tree, refresh=not rows)
-        if rows:
-            console.print(Text("\n").join(rows))
+        if self._console.is_interactive and self._live is None:
+            # What a tool prints goes above the tree, unless it is bound for another place than the tree's.
+            self._live = Live(
+                console=self._console,
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=sys.stdout.isatty(),
+                redirect_stderr=sys.stderr.isatty(),
+            )
+            self._live.start()
+        self._frames += 1
+        self._print(self._take_rows())
+
+    def _print(self, rows: list[Text]) -> None:
+        """Print the rows for good, and under them what may still change."""
+        with self._console as console:  # one write, so that nothing flickers
+            if self._live:
+                most = max(1, min(MAX_ROWS, console.height - 4))
+                tree = self.board.draw(most, width=console.width, spinner=_SPINNER[self._frames % len(_SPINNER)])
+                self._live.update(Group(Text(clean(self._tail)), tree) if self._tail else tree, refresh=True)
+            if rows:
+                console.print(Text("\n").join(rows))
 
     def _take_rows(self) -> list[Text]:
         """The rows of text that no later delta can change."""
@@ -111,9 +120,7 @@ class Screen:
         rows += [Text(clean(self._tail))] * bool(self._tail)
         self._tail = ""
         if rows:
-            if self._live:
-                self._live.update(Text())
-            self._console.print(Text("\n").join(rows))
+            self._print(rows)
 
     def _clear(self) -> None:
         if live := self._live:
