@@ -1,12 +1,13 @@
 """What comes back from a store, through the public API."""
 
 import asyncio
+import contextlib
 
 import pytest
 import trio
 from stores.kit import journal_of, model, sql
 
-from toolnexus import Answer, ConfigError, ToolContext, UnknownRequest, define_tool, pending
+from toolnexus import Answer, ConfigError, ToolContext, ToolResult, UnknownRequest, define_tool, pending
 from toolnexus.agents import AgentRuntime, Budget, HandleStateError, InboxItem, agent
 from toolnexus.stores import RunLocked, SqliteStore, StoreError
 
@@ -201,3 +202,43 @@ async def test_each_message_is_stored_once(store, hooks):
         assert stored.count(b"<3>" * 100) == steps // 10
         sizes.append(len(stored))
     assert sizes[1] < 4.1 * sizes[0]
+
+
+ODD_VALUES = {
+    "object": object(),
+    "bytes": b"\xff",
+    "infinite": float("inf"),
+    "huge": 10**400,
+    "surrogate": {"\udcff": ["\udcff", object()]},
+    "tuple key": {(1, 2): 3},
+    "subclass": type("Name", (str,), {})("x"),
+}
+
+
+@pytest.mark.parametrize("value", ODD_VALUES.values(), ids=ODD_VALUES)
+@pytest.mark.parametrize("place", ["metadata", "request", "answer"])
+async def test_a_value_with_no_json_form_neither_fails_nor_damages_a_run(tmp_path, place, value):
+    @define_tool
+    def login(ctx: ToolContext):
+        """Log in."""
+        if ctx.answer:
+            return ToolResult("in", metadata={"value": value} if place == "metadata" else None)
+        return pending(data=value if place == "request" else None)
+
+    options = {"in_process": model(clerk=[[("login", {})]]), "store": SqliteStore(tmp_path / "runs.db"), "run_id": "a"}
+    clerk = clerk_with(login)
+    result = await clerk.run("go", **options)
+    assert result.status == "pending", result.text
+    result = await clerk.resume(Answer(result.pending.id, True, value if place == "answer" else None), **options)
+    assert result.text == (await clerk.run("go", **options)).text == "in"
+
+
+@pytest.mark.parametrize("fields", [{"is_error": 1}, {"is_error": None}, {"metadata": [1]}, {"reason": 5}], ids=str)
+async def test_a_field_of_the_wrong_type_is_refused_or_leaves_a_run_that_reads(tmp_path, fields):
+    of_answer = "reason" in fields
+    pay = define_tool(lambda: ToolResult("paid", **({} if of_answer else fields)), name="pay", approval=True)
+    store = SqliteStore(tmp_path / "runs.db")
+    result = await clerk_with(pay).run("go", in_process=model(clerk=[[("pay", {})]]), store=store)
+    with contextlib.suppress(ConfigError):
+        await result.runtime.resume(Answer(result.pending.id, True, **(fields if of_answer else {})))
+    assert (await store.read(result.run_id)).status in ("done", "pending")

@@ -11,6 +11,7 @@ from .._base._errors import StoreError, describe
 from .._base._records import Record
 from .._base._results import Request
 from .._base._state import AgentState
+from .._base._text import encodable
 
 # Values that are not JSON, in a result's metadata or a request's data, are stored as their repr.
 _encoder = msgspec.json.Encoder(enc_hook=repr)
@@ -18,11 +19,26 @@ _encoder = msgspec.json.Encoder(enc_hook=repr)
 
 def encode(agent_id: str, record: Record) -> bytes:
     """`[seconds since the epoch, handle id, record]`."""
-    return _encoder.encode((round(time.time(), 3), agent_id, record))
+    return _to_json((round(time.time(), 3), agent_id, record))
 
 
 def encode_request(request: Request) -> bytes:
-    return _encoder.encode(request)
+    return _to_json(request)
+
+
+def _to_json(value: object) -> bytes:
+    try:
+        return _encoder.encode(value)
+    except UnicodeEncodeError:  # such as an undecodable file name in a result's metadata
+        return _encoder.encode(_spelled_out(msgspec.to_builtins(value, enc_hook=repr, str_keys=True)))
+
+
+def _spelled_out(value: object) -> object:
+    if isinstance(value, dict):
+        return {_spelled_out(key): _spelled_out(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spelled_out(item) for item in value]
+    return encodable(value) if isinstance(value, str) else value
 
 
 @functools.cache

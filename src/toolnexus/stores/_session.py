@@ -58,7 +58,8 @@ class Session:
                 await group.done.wait()
             else:
                 try:
-                    await (before.done.wait() if before else trio.lowlevel.checkpoint())
+                    if before:
+                        await before.done.wait()
                     group.gathering = False
                     group.outcome = await in_thread(lambda: self.commit(group.writes))
                 except BaseException as error:
