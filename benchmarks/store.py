@@ -76,9 +76,7 @@ async def measure(store, prefix):
             records = len(await journal.read())
         each = min([await cpu(restore, store, run_id) for _ in range(3)]) / records
         smallest = smallest or each
-        print(
-            f"  restoring {records:,} records: {each / smallest:.2f}x the CPU per record ({each * 1e6:.1f} µs)"
-        )
+        print(f"  restoring {records:,} records: {each / smallest:.2f}x the CPU per record ({each * 1e6:.1f} µs)")
 
 
 async def main():
