@@ -26,7 +26,7 @@ class InboxItem:
     channel: str = attrs.field(default="inbox", converter=_text)
     text: str = attrs.field(converter=_text)
     trusted: bool = attrs.field(default=False, validator=attrs.validators.instance_of(bool))
-    count: int = attrs.field(default=1, eq=False)
+    count: int = attrs.field(default=1, eq=False, converter=int)
 
 
 def render(items: Iterable[InboxItem]) -> str:

@@ -8,13 +8,24 @@ import attrs
 from ._errors import ConfigError
 
 
+def _none_or(kind: type) -> Any:
+    """A validator. A journal would take a value of another type, and then fail to read it back."""
+
+    def check(owner: object, field: "attrs.Attribute[Any]", value: object) -> None:
+        if value is not None and not isinstance(value, kind):
+            name = f"{type(owner).__name__}.{field.name}"
+            raise ConfigError(f"{name} must be a {kind.__name__} or None, not {type(value).__name__}")
+
+    return check
+
+
 @attrs.frozen
 class ToolResult:
     """The model sees `output`. `metadata` is for the host."""
 
     output: str
-    is_error: bool = False
-    metadata: dict[str, Any] | None = None
+    is_error: bool = attrs.field(default=False, converter=bool)
+    metadata: dict[str, Any] | None = attrs.field(default=None, validator=_none_or(dict))
 
 
 @attrs.frozen(kw_only=True)
@@ -42,7 +53,7 @@ class Answer:
     id: str
     ok: bool = attrs.field()
     data: Any = None
-    reason: str | None = None
+    reason: str | None = attrs.field(default=None, validator=_none_or(str))
 
     @ok.validator
     def _only_a_bool(self, _: object, value: object) -> None:
