@@ -75,6 +75,8 @@ class Writer:
             try:
                 await self.flush(report=not self.reported)
             finally:
+                while self._busy is not None:  # a map may be reading
+                    await self._busy.wait()
                 await self._journal.aclose()
 
     async def _write(self) -> None:

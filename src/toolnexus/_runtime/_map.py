@@ -96,12 +96,16 @@ def _find_or_spawn(tree: Tree, budget: Budget, job: str | None) -> Node:
         node.resumable = job is not None
     elif node.chore:
         raise HandleStateError(f"the job {job!r} is running already")
+    elif node.closing:
+        raise SpawnError(f"{node.id}, which has the job {job!r}, is closing")
+    elif any(item.job for item in node.subtree()):  # an item that was answered holds on to the caps that it has
+        if budget != node.budget:
+            raise HandleStateError(f"an item of the job {job!r} is running: wait for it before changing the budget")
     else:
         node.record(Extended(budget, replace=True))
         node.declined, node.stopped_by = frozenset(), None
-        if not any(item.job for item in node.subtree()):  # a running item holds on to the caps that it has
-            for item in node.subtree():
-                attach_caps(item)
+        for item in node.subtree():
+            attach_caps(item)
     return node
 
 
@@ -131,10 +135,11 @@ class _Feeder:
         tree = self.node.run
         assert tree.journal is not None
         root = AgentState(RunState(), None, "root", "root", "root")
+        live = dict(self.node.children)  # one may close, and be forgotten, while the journal is read
         for _ in replay(tree.run_id, root, await tree.journal.read()):
             pass
         for item in root.children[self.node.id].children.values():
-            self.earlier[item.key] = tree.agents.get(item.id, item)
+            self.earlier[item.key] = live.get(item.id, item)
 
     async def feed(self, prompts: Prompts) -> None:
         assert self.node.chore is not None

@@ -8,7 +8,7 @@ from ..stores._codec import replay
 from ._journal import Writer
 from ._spawning import attach_caps, bind
 from ._states import restore_state
-from ._stopping import farewell, remember, stop
+from ._stopping import farewell, remember, retire, stop
 from ._tree import Job, Node, Tree
 
 
@@ -40,6 +40,8 @@ async def open_journal(tree: Tree, earlier: Tree | None = None) -> None:
             waiting, wakes, node.waiting, node.wakes = node.waiting, node.wakes, (), ()
             stop(node, node.turn.stop, closed)
             node.waiting, node.wakes = waiting, wakes
+        if node.kind == "map" and not (node.resumable or node.open_children):  # left with nothing to carry on
+            retire(node, closed, "closed")
     await farewell(closed)
 
 

@@ -170,7 +170,7 @@ async def _on_close(node: Node, on_close: Any) -> None:
 async def call_as(node: Node, callback: Any, *args: Any) -> None:
     """Call a handle's `on_spawn` or `on_close`, so that the verbs know that they are used from inside it."""
     job = Job(node)
-    job.playing = True
+    job.playing, job.outer = True, current_job.get() if node.kind != "spawned" else None
     token = current_job.set(job)
     try:
         await invoke(callback, handle_of(node), *args)
@@ -203,6 +203,10 @@ def set_aside(node: Node) -> None:
     unschedule(node)
     jobs = [*([node.held] if node.held else []), *node.waiting]
     node.waiting = [Job(node, job.context) for job in node.waiting]
-    node.held = Job(node, node.context) if node.turn and not node.turn.parked else None
+    node.held = None
+    if node.turn and not node.turn.parked:
+        node.held = Job(node, node.context)
+        for call in node.turn.calls:
+            call.ready = True  # as after a restart, since this very process may carry it on
     for job in jobs:
         job.resolve(node.make_result(LEFT))
