@@ -53,7 +53,7 @@ class Board:
         row = self._row(event.handle_id)
         match event:
             case agents.SpawnedEvent(call_id=str(call_id)) if call := self._row(event.parent_id).calls.get(call_id):
-                row.about = one_line(str(call.args.get("prompt", "")))
+                row.about = one_line(str(call.args.get("prompt", "")).strip().partition("\n")[0])
             case agents.StateEvent() if event.new in _UNDER_WAY and (event.new, row.state) != ("suspended", "pending"):
                 row.state = event.new
             case agents.ToolCallEvent():

@@ -15,8 +15,8 @@ from ._board import Board, Row, short_id
 from ._flags import json_option, store_option
 from ._page import MARK, render_page
 from ._stored import calls, handle_status, run_status, summary, transcript, when
-from ._terminal import describe_request, note, open_console
-from ._text import clean, one_line, to_json
+from ._terminal import describe_request, note, open_console, print_json
+from ._text import clean, one_line
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def runs(store: str, as_json: bool) -> None:
     found = _query(store, lambda opened: opened.runs())
     if as_json:
         for run in found:
-            click.echo(to_json(attrs.asdict(run)))
+            print_json(attrs.asdict(run))
     elif not found:
         note("The store has no runs.")
     else:
@@ -58,7 +58,7 @@ def pending(store: str, run_id: str | None, as_json: bool) -> None:
     console = open_console()
     for each in found:
         if as_json:
-            click.echo(to_json({"run_id": each.run_id, **attrs.asdict(each.request)}))
+            print_json({"run_id": each.run_id, **attrs.asdict(each.request)})
         else:
             expires = f", until {when(each.request.expires_at)}" if each.request.expires_at else ""
             console.print(Text.assemble((each.request.id, "cyan"), f" in the run {one_line(each.run_id)}{expires}"))

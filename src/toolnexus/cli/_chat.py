@@ -12,6 +12,7 @@ from rich.text import Text
 
 from .. import Answer, ConfigError, Request, builtin_tools
 from ..agents import Agent, AgentRuntime, Budget, DoneEvent, Handle, PendingEvent, TaskResult
+from ..stores import open_store
 from . import _slash
 from ._flags import Flags, shared_flags
 from ._keyboard import Key, Keyboard, open_keyboard
@@ -86,7 +87,10 @@ class Shell:
                 note(f"A new conversation, kept as the run {runtime.run_id}.")
             return runtime.spawn(runtime.root, agent, budget=flags.budget)
         handle = runtime.root.children[0]
-        if handle.state == "closed" or runtime.inspect(handle).agent != agent.name:
+        assert flags.store
+        async with open_store(flags.store) as store:
+            tops = (await store.read(runtime.run_id)).root.children
+        if handle.state == "closed" or [(top.kind, top.agent) for top in tops] != [("spawned", agent.name)]:
             raise ConfigError(f"run {runtime.run_id!r} is no open conversation with {agent.name}: use another --run-id")
         note(f"Continuing the run {runtime.run_id}, after {count(len(handle.messages), 'message')}.")
         if flags.budget != Budget():

@@ -85,8 +85,9 @@ def _fill(template: str | None, row: Row) -> str:
 
 def _lines(file: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_CHARS + 1), ""), 1):
-        if re.search("[\0\udc80-\udcff]", line):
-            raise ConfigError(f"line {number} is not UTF-8 text: save the file as UTF-8, or a sheet as CSV UTF-8")
+        if bad := re.search("[\0\udc80-\udcff]", line):
+            fault = "has a NUL byte, so it is damaged or not UTF-8" if bad[0] == "\0" else "is not UTF-8"
+            raise ConfigError(f"line {number} {fault}: save the file as UTF-8 text, or a sheet as CSV UTF-8")
         if len(line) > MAX_CHARS:
             raise ConfigError(f"line {number} has over {MAX_CHARS:,} characters")
         yield line.removeprefix("\ufeff")  # where files were joined
@@ -154,7 +155,8 @@ def _csv_rows(lines: Iterator[str], wanted: list[str]) -> Iterator[Row]:
                     f"line {number} has more cells than the header: put text with {delimiter!r} in quotes"
                 )
             cells += [""] * (len(header) - len(cells))
-            if any(cells) and cells[: len(header)] != header:  # joined files repeat their header
+            # Joined files repeat their header, and a table copied from a chat ends with its fence.
+            if "".join(cells) not in ("", "```") and cells[: len(header)] != header:
                 yield number, {name: cells[place] for name, place in places.items()}
             number = skipped + reader.line_num + 1
     except csv.Error as error:

@@ -42,7 +42,9 @@ def _coordinator(question: str, steps: list[list[str]]) -> Reply:
             return _calls("task", *({"agent": "reader", "prompt": prompt} for prompt in prompts))
     reports = "\n\n".join(steps[-1])
     quotes = sorted(_QUOTE.findall(reports), key=lambda quote: -float(quote[1]))[:MAX_QUOTES]
-    good = [f"{place}\n{lines.rstrip()}" for place, score, lines in quotes if float(score) >= 0.7 * float(quotes[0][1])]
+    good = [
+        f"{place}\n{lines.rstrip()}" for place, score, lines in quotes if float(score) >= 0.55 * float(quotes[0][1])
+    ]
     notes = [f"{absent}." for absent in _ABSENT.findall(reports)[:1]]
     notes += [f"A reader did not finish: {report}" for report in steps[-1] if report.startswith("[")][:1]
     return {"content": "\n\n".join([*(good or [f"{NOTHING}: no passage in these files fits the question."]), *notes])}

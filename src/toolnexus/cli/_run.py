@@ -1,5 +1,6 @@
 """`toolnexus run`, and how one result is reported."""
 
+import contextlib
 import shlex
 import sys
 from typing import Any
@@ -8,14 +9,14 @@ import click
 import trio
 
 from .. import ConfigError
-from ..agents import TaskResult
+from ..agents import Agent, RunOptions, TaskResult
 from ._flags import Flags, json_option, shared_flags
 from ._results import result_fields
 from ._running import exit_code, run_to_exit
-from ._screen import Screen
+from ._screen import progress
 from ._team import load_team
-from ._terminal import describe_request, note, open_console
-from ._text import clean, to_json
+from ._terminal import describe_request, note, open_console, print_json
+from ._text import clean
 
 MAX_PROMPT_BYTES = 64 * 2**20
 
@@ -42,19 +43,8 @@ def run(team: str, prompt: str, as_json: bool, quiet: bool, flags: Flags) -> Non
             if flags.store and not quiet:
                 note(f"run {options['run_id']}")
             try:
-                if quiet:
-                    result = await agent.run(prompt, **options)
-                else:
-                    console = open_console(stderr=True)
-                    async with (
-                        agent.stream(prompt, **options) as events,
-                        Screen(console, log=console).showing() as screen,
-                    ):
-                        async for event in events:
-                            screen.apply(event)
-                    result = events.result
-                    if console.is_interactive:
-                        screen.print_tree()
+                with contextlib.redirect_stdout(sys.stderr):  # what a tool prints is no part of the answer
+                    result = await (agent.run(prompt, **options) if quiet else _watch(agent, prompt, options))
             except* trio.Cancelled:
                 again = f" To carry on, run it again with --run-id {shlex.quote(str(options['run_id']))}"
                 note("Interrupted." + again * bool(flags.store), "yellow")
@@ -64,10 +54,17 @@ def run(team: str, prompt: str, as_json: bool, quiet: bool, flags: Flags) -> Non
     run_to_exit(work)
 
 
+async def _watch(agent: Agent[Any], prompt: str, options: RunOptions) -> TaskResult[Any]:
+    async with agent.stream(prompt, **options) as events, progress() as screen:
+        async for event in events:
+            screen.apply(event)
+    return events.result
+
+
 def report(result: TaskResult[Any], team: str, flags: Flags, *, as_json: bool) -> int:
     """Print the answer on stdout, and on stderr why there is none. Return the exit code."""
     if as_json:
-        print(to_json(result_fields(result)), flush=True)
+        print_json(result_fields(result))
     elif result.text and result.status in ("done", "incomplete"):
         print(clean(result.text).removesuffix("\n"), flush=True)
     for request in result.requests:

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from .. import agents
 from ._board import Board, describe_call, short_id
+from ._terminal import open_console
 from ._text import clean, one_line, tokens
 
 FRAME_SECONDS = 0.08
@@ -128,6 +129,16 @@ class Screen:
             live.update(Text(" "))
             live.stop()
         self._settle()
+
+
+@contextlib.asynccontextmanager
+async def progress() -> AsyncIterator[Screen]:
+    """A screen on stderr, whose last tree stays."""
+    console = open_console(stderr=True)
+    async with Screen(console, log=console).showing() as screen:
+        yield screen
+    if console.is_interactive:
+        screen.print_tree()
 
 
 def _why(event: agents.RetryEvent) -> str:

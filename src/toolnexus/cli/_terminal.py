@@ -2,7 +2,9 @@
 
 import errno
 import sys
+from typing import Any
 
+import click
 from rich.console import Console
 from rich.text import Text
 
@@ -27,6 +29,11 @@ def open_console(*, stderr: bool = False) -> Console:
 def note(message: str, style: str = "dim") -> None:
     """A line on stderr, for the person and not for the pipe."""
     open_console(stderr=True).print(Text(clean(message), style), soft_wrap=True)
+
+
+def print_json(value: Any) -> None:
+    """One line on stdout, in UTF-8 whatever the locale."""
+    click.echo(to_json(value).encode())
 
 
 def describe_request(request: Request) -> Text:

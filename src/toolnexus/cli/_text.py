@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+import unicodedata
 from collections.abc import Collection
 from typing import Any
 
@@ -50,4 +51,4 @@ def nearest(name: str, known: Collection[str]) -> str:
 
 def plain_key(name: str) -> str:
     """A key or a column's name, less the ways in which people type one differently."""
-    return re.sub(r"[\s_-]+", "", name).casefold()
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()
