@@ -78,6 +78,9 @@ class Pool:
     def fits(self, cost: int) -> bool:
         raise NotImplementedError
 
+    def is_spent(self) -> bool:
+        return False
+
     def admit_waiting(self) -> None:
         while self.waiting:
             claim = self.waiting[0]
@@ -97,9 +100,11 @@ class TokenPool(Pool):
         self.probes: dict[Price, Probe] = {}
 
     def fits(self, cost: int) -> bool:
-        left = tokens_left(self.owner)
-        # With nothing left every claim passes, so that its turn learns of that and stops.
-        return not self.reserved or self.reserved + cost <= left or left <= 0
+        # With nothing left every claim passes, void, so that its turn learns of that and stops.
+        return not self.reserved or self.reserved + cost <= tokens_left(self.owner) or self.is_spent()
+
+    def is_spent(self) -> bool:
+        return tokens_left(self.owner) <= 0
 
 
 class Price:
@@ -123,6 +128,7 @@ class Claim:
     """One attempt's reservation."""
 
     held = 0
+    void = False  # it passed a pool that was spent, so it has no room even if more tokens have come since
     on_grant: Callable[[], None] | None = None  # set while it waits
 
     def __init__(
@@ -148,6 +154,7 @@ class Claim:
         self.held = cost
         for pool in self.pools:
             pool.reserved += cost
+            self.void |= pool.is_spent()
         return True
 
     def release(self, charged: int | None = None) -> None:

@@ -73,7 +73,7 @@ class LiveSeat:
             except BaseException:
                 self.release(None, has_slot)
                 raise
-            if not (self._capped and _supervisor.run_out(node)):
+            if not (self._capped and ((self._claim and self._claim.void) or _supervisor.run_out(node))):
                 return
             self.release(None)  # it ran out while this call waited
             await _supervisor.admit_step(node, self._turn)
