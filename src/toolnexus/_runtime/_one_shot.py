@@ -35,6 +35,8 @@ async def run_once(
     if "budget" in options:
         options = dict(options)
         own = {"budget": options.pop("budget")}
+    if options.get("keep_closed") == 0:  # a stored run's result is that of its closed agent
+        options = {**options, "keep_closed": 1}
     tree = AgentRuntime._for_one_call(registry, Options(**options))
     await trio.lowlevel.checkpoint_if_cancelled()
     if tree.options.store:
