@@ -1,15 +1,21 @@
 """`toolnexus answer`."""
 
+import contextlib
+import sys
+from typing import Any
+
 import attrs
 import click
 
 from .. import Answer, ConfigError, UnknownRequest
-from ..agents import AgentRuntime, Budget
+from ..agents import AgentRuntime, Budget, DoneEvent, TaskResult
 from ..stores import OpenRequest, open_store
 from ._flags import Flags, json_option, shared_flags
 from ._run import report
 from ._running import run_to_exit
+from ._screen import progress
 from ._team import load_team
+from ._temporal import Temporal, answer_on_workers, temporal_flags
 from ._terminal import describe_request, note, open_console
 
 
@@ -21,7 +27,17 @@ from ._terminal import describe_request, note, open_console
 @click.option("--text", help="With --yes, the answer to a question. With --no, the reason.")
 @json_option
 @shared_flags
-def answer(team: str, request_id: str, yes: bool, no: bool, text: str | None, as_json: bool, flags: Flags) -> None:
+@temporal_flags
+def answer(
+    team: str,
+    request_id: str,
+    yes: bool,
+    no: bool,
+    text: str | None,
+    as_json: bool,
+    temporal: Temporal | None,
+    flags: Flags,
+) -> None:
     """Answer a request that `toolnexus pending` lists, and carry its run on with TEAM.
 
     The output and the exit codes are those of `toolnexus run`.
@@ -36,15 +52,29 @@ def answer(team: str, request_id: str, yes: bool, no: bool, text: str | None, as
     async def work() -> int:
         found = await _find(request_id, flags)
         open_console(stderr=True).print(describe_request(found.request))
+        if temporal:
+            result = await answer_on_workers(loaded, temporal, flags, found.run_id, reply)
+            return report(result, team, flags, as_json=as_json)
         async with attrs.evolve(flags, run_id=found.run_id).open(loaded) as (agent, options):
             if flags.budget != Budget():
                 options["budget"] = flags.budget
             async with AgentRuntime(registry=agent.registry(), **options) as runtime:
                 note("Approved." if yes else "Declined.")
-                result = await runtime.resume(reply)
+                with contextlib.redirect_stdout(sys.stderr):
+                    result = await _resume(runtime, reply)
         return report(result, team, flags, as_json=as_json)
 
     run_to_exit(work)
+
+
+async def _resume(runtime: AgentRuntime, reply: Answer) -> TaskResult[Any]:
+    async with runtime.events() as events, progress() as screen:
+        top = runtime.answer(reply)
+        async for event in events:
+            screen.apply(event)
+            if isinstance(event, DoneEvent) and event.handle_id == top.id:
+                break
+        return await runtime.wait(top)
 
 
 async def _find(request_id: str, flags: Flags) -> OpenRequest:

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from .. import ConfigError, ToolnexusError
-from ._text import clean
+from ._text import clean, nearest
 
 # Each command's module is imported when it is called, so that `--help` needs none of them.
 COMMANDS = {
@@ -23,6 +23,7 @@ COMMANDS = {
     "show": ("_browse", "Show a stored run: its tree, spend and transcripts."),
     "pending": ("_browse", "List the requests that wait for an answer."),
     "answer": ("_answer", "Answer a request, and carry its run on."),
+    "worker": ("_temporal", "Run a team for the jobs that a Temporal server hands out."),
     "serve-mcp": ("_serve", "Offer a team as an MCP server on stdin and stdout."),
 }
 
@@ -35,7 +36,9 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
-            return None
+            if ctx.resilient_parsing:  # a shell is completing
+                return None
+            ctx.fail(f"No such command {cmd_name!r}: {nearest(cmd_name, COMMANDS)}")
         module = importlib.import_module(f".{COMMANDS[cmd_name][0]}", __package__)
         return next(each for each in vars(module).values() if isinstance(each, click.Command) and each.name == cmd_name)
 

@@ -1,8 +1,11 @@
 """`toolnexus map`."""
 
+import contextlib
 import hashlib
 import os
+import sys
 from pathlib import Path
+from typing import Any
 
 import attrs
 import click
@@ -15,6 +18,7 @@ from ._results import open_results, result_fields
 from ._running import exit_code, run_to_exit
 from ._tally import open_tally
 from ._team import Team, load_team
+from ._temporal import Temporal, check_map_flags, has_job, temporal_flags
 from ._terminal import note
 
 DEFAULT_CONCURRENCY = 32
@@ -31,6 +35,7 @@ DEFAULT_CONCURRENCY = 32
 @click.option("--retries", type=click.IntRange(0), default=0, metavar="N", help="More tries for an item that fails.")
 @click.option("--overwrite", is_flag=True, help="Replace --out, whatever it holds.")
 @shared_flags
+@temporal_flags
 def map_command(
     team: str,
     file: str,
@@ -41,6 +46,7 @@ def map_command(
     job: str | None,
     retries: int,
     overwrite: bool,
+    temporal: Temporal | None,
     flags: Flags,
 ) -> None:
     """Run TEAM on every prompt in FILE: lines of text, JSON Lines or CSV; - for stdin. The caps bind the whole job.
@@ -49,6 +55,8 @@ def map_command(
     """
     if job is not None and not flags.store:
         raise click.UsageError("--job needs --store, where the job is kept.")
+    if temporal:
+        check_map_flags(flags)
     for other in filter(None, (file, team, flags.store)):
         if out != "-" and os.path.realpath(out) == os.path.realpath(other):
             raise ConfigError(f"--out {out} is a file that this command reads: choose another")
@@ -57,7 +65,7 @@ def map_command(
         if flags.store:
             job = job or default_job(team, out)
             flags = attrs.evolve(flags, run_id=flags.run_id or job)
-        run_to_exit(lambda: _map(loaded, prompts, out, job, retries, overwrite, flags))
+        run_to_exit(lambda: _map(loaded, prompts, out, job, retries, overwrite, temporal, flags))
 
 
 def default_job(team: str, out: str) -> str:
@@ -67,15 +75,27 @@ def default_job(team: str, out: str) -> str:
 
 
 async def _map(
-    team: Team, prompts: Prompts, out: str, job: str | None, retries: int, overwrite: bool, flags: Flags
+    team: Team,
+    prompts: Prompts,
+    out: str,
+    job: str | None,
+    retries: int,
+    overwrite: bool,
+    temporal: Temporal | None,
+    flags: Flags,
 ) -> int:
     concurrency = flags.budget.max_concurrent or DEFAULT_CONCURRENCY
-    async with flags.open(team) as (agent, options), AgentRuntime(registry=agent.registry(), **options) as runtime:
-        resuming = bool(runtime.root.children)
-        with open_results(out, prompts, job=job, resuming=resuming, overwrite=overwrite) as results:
+    async with flags.open(team, needs_model=not temporal) as (agent, options), contextlib.AsyncExitStack() as stack:
+        runtime: Any  # the two have the same `map`
+        if temporal and job:
+            runtime, resuming = await stack.enter_async_context(temporal.open(options)), await has_job(options, job)
+        else:
+            runtime = await stack.enter_async_context(AgentRuntime(registry=agent.registry(), **options))
+            resuming = bool(runtime.root.children)
+        with open_results(out, prompts, agent=agent.name, job=job, resuming=resuming, overwrite=overwrite) as results:
             if job:
                 note(f"{'Carrying on' if resuming else 'Starting'} the job {job}")
-            with open_tally(len(prompts), len(results.kept)) as tally:
+            with contextlib.redirect_stdout(sys.stderr), open_tally(len(prompts), len(results.kept)) as tally:
                 async with runtime.map(
                     agent, prompts, concurrency=concurrency, budget=flags.budget, retries=retries, job=job
                 ) as items:
@@ -89,7 +109,8 @@ async def _map(
                 f"Stopped at the limit {items.limit}." + " Raise it and run this again for the rest." * bool(job),
                 "yellow",
             )
-        if runtime.pending():
-            how = f"`toolnexus pending {flags.store_flag()}` lists them; answer, then run this again"
+        if tally.count("pending"):
+            where = f" with {temporal.flags()}" if temporal else ""
+            how = f"`toolnexus pending {flags.store_flag()}` lists them; answer{where}, then run this again"
             note(f"Some items wait for an answer: {how if job else 'with --store they could get one'}.", "yellow")
     return code

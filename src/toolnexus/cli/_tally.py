@@ -37,6 +37,9 @@ class Tally:
         about = f"{rate:,.1f}/s · {tokens(self._billed, self._estimated)} · {failed:,} failed"
         self._progress.update(self._bar, completed=finished, description=about)
 
+    def count(self, status: str) -> int:
+        return self._statuses[status]
+
     def summary(self) -> None:
         parts = [f"{number:,} {status}" for status, number in self._statuses.most_common()]
         if left := self._total - self._statuses.total():

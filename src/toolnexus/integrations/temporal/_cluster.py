@@ -1,0 +1,203 @@
+"""The face of the integration: one object that both gives out work and does it."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any, TypeVar, Unpack
+
+import trio
+from temporalio.client import Client
+from temporalio.common import WorkflowIDConflictPolicy
+
+from ... import Answer, ConfigError, ToolnexusError
+from ...agents import Agent, AgentRuntime, Budget, RunOptions, TaskResult
+from ...stores import PostgresStore, SqliteStore
+from . import _map, _worker
+from ._bridge import on_loop, open_loop
+from ._link import POLL_SECONDS, Link, first_line, is_running
+from ._map import JobResults
+from ._runs import ReadableStore, Registry, file_answer, needs_a_worker, record, result_of
+from ._workflows import Plan, Progress, RunWorkflow
+
+OutputT = TypeVar("OutputT")
+
+MAX_NAME = 200  # a name is part of a workflow's id, which Temporal limits to 1,000 bytes
+SLOWEST_POLL = 2  # seconds
+
+
+@contextlib.asynccontextmanager
+async def open_cluster(
+    address: str, *, store: ReadableStore, task_queue: str = "toolnexus", **connect: Any
+) -> AsyncIterator["Cluster"]:
+    """Connect to Temporal at `address`, which is "host:port". Raises `ToolnexusError` if it does not answer.
+
+    Callers and workers meet by `task_queue`, and need the same `store`. `connect` goes to the SDK's `Client.connect`:
+    `namespace`, `tls`, `api_key` and so on.
+    """
+    if not isinstance(store, PostgresStore | SqliteStore):
+        raise ConfigError(f"store must be a PostgresStore or a SqliteStore, not {type(store).__name__}")
+    _check_name("task_queue", task_queue)
+    if not isinstance(address, str) or "@" in address or not address.rpartition(":")[2].isdecimal():
+        raise ConfigError("Temporal's address must be HOST:PORT, such as 127.0.0.1:7233")
+    async with open_loop() as loop:
+        try:
+            client = await on_loop(loop, Client.connect(address, **connect))
+        except (RuntimeError, ValueError) as error:
+            raise ToolnexusError(f"cannot reach Temporal at {address}: {first_line(error)}") from error
+        yield Cluster(Link(loop, client, task_queue), store)
+
+
+class Cluster:
+    """The workers of one task queue. `open_cluster` makes it. A failure of Temporal raises `ToolnexusError`."""
+
+    def __init__(self, link: Link, store: ReadableStore) -> None:
+        self._link, self._store = link, store
+
+    async def serve(
+        self,
+        *agents: Agent[Any],
+        concurrency: int = 100,
+        grace_ms: float = 10_000,
+        task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+        **options: Unpack[RunOptions],
+    ) -> None:
+        """Be a worker for these agents until cancelled, with up to `concurrency` trees at once.
+
+        Each tree has a runtime of its own with these `options`. After a cancel the running trees get `grace_ms`;
+        the rest are then stopped, and another worker carries them on.
+        """
+        _check_number("concurrency", concurrency, 1)
+        _check_number("grace_ms", grace_ms, 0)
+        for name in "store", "run_id", "budget", "keep_closed":
+            if options.get(name) is not None:
+                raise ConfigError(f"the option {name} is not for a worker: it comes with the cluster or with each run")
+        if not agents:
+            raise ConfigError("a worker needs at least one agent")
+        registry: Registry = {}
+        for agent in agents:
+            for name, definition in agent.registry().items():
+                if registry.setdefault(name, definition).source is not definition.source:
+                    raise ConfigError(f"two different agents are named {name!r}")
+        AgentRuntime(registry=registry, **options)  # refuses a bad option now, not at the first run
+        trees = _worker.Trees(self._store, registry, options)
+        await _worker.serve(self._link, trees, concurrency, grace_ms, task_status.started)
+
+    async def start(
+        self, agent: Agent[Any], prompt: str, *, run_id: str | None = None, budget: Budget | None = None
+    ) -> str:
+        """Hand a run to the workers, and return its id. It goes on without this process.
+
+        The same `run_id` again starts nothing twice: it carries on a run that was cancelled or ended in an error.
+        """
+        run_id = os.urandom(8).hex() if run_id is None else _check_name("run_id", run_id)
+        await record(self._store, agent.registry(), agent.name, prompt, run_id, budget)
+        await self._start_run(run_id)
+        return run_id
+
+    async def result(self, agent: Agent[OutputT], run_id: str) -> TaskResult[OutputT]:
+        """Wait until a run, or an item of a job, has ended or parked. A cancel leaves it running."""
+        (workflow_id, index), pause = await self._find(run_id), POLL_SECONDS
+        while True:
+            running = is_running(await self._link.describe(workflow_id))
+            view = await self._store.read(run_id)
+            # A failed run stays open, and a job's workflow may go on for long after it.
+            at_rest = not needs_a_worker(view) or (index is not None and view.status == "error" and not view.owned)
+            if at_rest or not running:
+                if not at_rest:
+                    await self._link.result(
+                        workflow_id, str if index is None else Progress
+                    )  # raises if it failed or was cancelled
+                return result_of(self._store, agent.registry(), view)
+            await trio.sleep(pause := min(pause * 1.1, SLOWEST_POLL))
+
+    async def run(
+        self, agent: Agent[OutputT], prompt: str, *, run_id: str | None = None, budget: Budget | None = None
+    ) -> TaskResult[OutputT]:
+        """`start`, then `result`. Cancelling the caller cancels the tree on its worker, and waits for that."""
+        run_id = os.urandom(8).hex() if run_id is None else run_id
+        try:
+            return await self.result(agent, await self.start(agent, prompt, run_id=run_id, budget=budget))
+        except (trio.Cancelled, KeyboardInterrupt):
+            await self._link.cancel_on_the_way_out(self._link.workflow_id("run", run_id))
+            raise
+
+    async def answer(self, agent: Agent[Any], answer: Answer, *, run_id: str) -> None:
+        """File the answer, and have a worker carry the run on. An item of a job goes on under the job's budget.
+
+        Raises `UnknownRequest`, or `RunLocked` if other parts of the tree are still running after ten seconds.
+        """
+        workflow_id, index = await self._find(run_id)
+        if index is not None and not is_running(await self._link.describe(workflow_id)):
+            await self._link.result(workflow_id, Progress)  # a job that was cancelled is refused before any change
+        await file_answer(self._store, agent.registry(), run_id, answer)
+        if index is None:
+            return await self._start_run(run_id, signal="wake")
+        try:
+            await self._link.call(self._link.client.get_workflow_handle(workflow_id).signal("wake", index))
+        except ToolnexusError:
+            if is_running(await self._link.describe(workflow_id)):
+                raise
+            await _map.start(self._link, await self._link.result(workflow_id, Progress), wake=index)
+
+    def map(
+        self,
+        agent: Agent[OutputT],
+        prompts: _map.Prompts,
+        *,
+        job: str,
+        concurrency: int = 32,
+        budget: Budget | None = None,
+        retries: int = 0,
+    ) -> AbstractAsyncContextManager[JobResults[OutputT]]:
+        """`AgentRuntime.map` on the workers. Item n is the run `f"{job}/{n}"`; entering the block stores every prompt.
+
+        Leaving it early cancels the job. The same job again joins it if it is running, and else does what is left.
+        """
+        _check_number("concurrency", concurrency, 1, _map.MAX_CONCURRENCY)
+        _check_number("retries", retries, 0)
+        caps = _map.shared_caps(budget)
+        concurrency = min(concurrency, caps.pop("max_concurrent", concurrency))
+        plan = Plan(_check_name("job", job), 0, concurrency, retries, caps)
+        return _map.open_map(self._link, self._store, agent, prompts, plan)
+
+    async def cancel(self, name: str) -> bool:
+        """Cancel the run or the job of this name, and wait until its trees have stopped. False if none was running."""
+        return any([await self._link.cancel(self._link.workflow_id(kind, name)) for kind in ("run", "map")])
+
+    async def _start_run(self, run_id: str, signal: str | None = None) -> None:
+        starting = self._link.client.start_workflow(
+            RunWorkflow.run,
+            args=[run_id],
+            id=self._link.workflow_id("run", run_id),
+            task_queue=self._link.task_queue,
+            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+            start_signal=signal,
+        )
+        with trio.CancelScope(shield=True):  # so that a cancel finds what to cancel
+            await self._link.call(starting)
+
+    async def _find(self, run_id: str) -> tuple[str, int | None]:
+        """The id of the workflow that has this run and, if that is a job's, the run's index in it."""
+        if await self._link.describe(workflow_id := self._link.workflow_id("run", run_id)):
+            return workflow_id, None
+        job, _, index = run_id.rpartition("/")
+        if index.isdecimal() and await self._link.describe(workflow_id := self._link.workflow_id("map", job)):
+            return workflow_id, int(index)
+        raise ConfigError(
+            f"Temporal has no workflow for the run {run_id!r} on the task queue {self._link.task_queue!r}: "
+            "it was not started there, or has been forgotten and needs starting again"
+        )
+
+
+def _check_name(what: str, name: object) -> str:
+    if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME and name.isprintable()):
+        raise ConfigError(f"{what} must be printable text of 1 to {MAX_NAME} characters, not {name!r:.80}")
+    return name
+
+
+def _check_number(what: str, value: object, least: int, most: float = float("inf")) -> None:
+    kinds = (int, float) if what.endswith("_ms") else int
+    if isinstance(value, bool) or not isinstance(value, kinds) or not least <= value <= most:
+        span = "up" if most == float("inf") else f"to {most}"
+        raise ConfigError(f"{what} must be a whole number from {least} {span}, not {value!r}")

@@ -1,0 +1,90 @@
+"""A connection to Temporal as trio sees it, with errors of ours in place of the SDK's."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+import attrs
+import trio
+from temporalio import exceptions
+from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus, WorkflowFailureError
+from temporalio.service import RPCError, RPCStatusCode
+
+from ... import ToolnexusError
+from ._bridge import on_loop
+
+T = TypeVar("T")
+
+POLL_SECONDS = 0.2
+CANCEL_PATIENCE = 15  # seconds; longer than it takes Temporal to miss a dead worker
+_logger = logging.getLogger("toolnexus.temporal")
+
+
+@attrs.frozen(repr=False)
+class Link:
+    loop: asyncio.AbstractEventLoop
+    client: Client
+    task_queue: str
+
+    def workflow_id(self, kind: str, name: str) -> str:
+        return f"{self.task_queue}/{kind}/{name}"
+
+    async def call(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            return await on_loop(self.loop, work)
+        except (RPCError, RuntimeError) as error:  # the SDK's core raises the second kind
+            raise ToolnexusError(f"Temporal: {first_line(error)}") from error
+
+    async def describe(self, workflow_id: str) -> WorkflowExecutionDescription | None:
+        """The latest execution, if Temporal knows of one."""
+
+        async def describe() -> WorkflowExecutionDescription | None:
+            try:
+                return await self.client.get_workflow_handle(workflow_id).describe()
+            except RPCError as error:
+                if error.status != RPCStatusCode.NOT_FOUND:
+                    raise
+                return None
+
+        return await self.call(describe())
+
+    async def result(self, workflow_id: str, kind: type[T]) -> T:
+        """Wait for the workflow's end. Raises `ToolnexusError` unless it completed."""
+        try:
+            result: T = await self.call(self.client.get_workflow_handle(workflow_id, result_type=kind).result())
+        except WorkflowFailureError as error:
+            cause = error.cause.cause if isinstance(error.cause, exceptions.ActivityError) else error.cause
+            how = "was cancelled" if isinstance(cause, exceptions.CancelledError) else f"failed: {cause}"
+            raise ToolnexusError(f"the workflow {workflow_id!r} {how}. Starting it again carries it on") from error
+        return result
+
+    async def cancel(self, workflow_id: str) -> bool:
+        """Cancel the workflow and wait for its end. False if it was not running."""
+        if not is_running(await self.describe(workflow_id)):
+            return False
+        await self.call(self.client.get_workflow_handle(workflow_id).cancel())
+        while is_running(await self.describe(workflow_id)):  # noqa: ASYNC110
+            await trio.sleep(POLL_SECONDS)
+        return True
+
+    async def cancel_on_the_way_out(self, workflow_id: str) -> None:
+        """`cancel`, for a caller that is itself cancelled or failing."""
+        problem = "no worker has confirmed it"
+        with trio.move_on_after(CANCEL_PATIENCE, shield=True):
+            try:
+                await self.cancel(workflow_id)
+                return
+            except ToolnexusError as error:
+                problem = str(error)
+        _logger.warning("the workflow %r may outlive its cancel: %s", workflow_id, problem)
+
+
+def first_line(error: Exception) -> str:
+    """The core's errors can go on with a backtrace."""
+    return str(error).partition("\n")[0]
+
+
+def is_running(execution: WorkflowExecutionDescription | None) -> bool:
+    going_on = WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW
+    return execution is not None and execution.status in going_on

@@ -1,0 +1,333 @@
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import socket
+import subprocess
+import sys
+
+import pytest
+import trio
+from temporal_kit import servers_fixture, until  # noqa: F401
+from temporalio.worker import Replayer
+
+from toolnexus import Answer, ConfigError, ProviderError, ToolContext, ToolnexusError, UnknownRequest, define_tool
+from toolnexus.agents import AgentRuntime, Budget, agent
+from toolnexus.integrations.temporal import open_cluster
+from toolnexus.integrations.temporal._workflows import MapWorkflow, RunWorkflow
+from toolnexus.stores import PostgresStore, SqliteStore
+from toolnexus.testing import ScriptedModel, tool_call
+
+
+class Desk:
+    """The tools' deps: what they did, and a gate that `hold` waits at."""
+
+    def __init__(self):
+        self.done, self.holding, self.gate = [], 0, trio.Event()
+
+    async def holds(self, count):
+        return self.holding == count
+
+
+@define_tool
+async def stamp(ctx: ToolContext) -> str:
+    """Stamp the form."""
+    ctx.deps.done.append(ctx.call_id)
+    return "stamped"
+
+
+@define_tool(approval=True)
+async def pay(ctx: ToolContext) -> str:
+    """Pay."""
+    ctx.deps.done.append("paid")
+    return "paid"
+
+
+@define_tool
+async def hold(ctx: ToolContext) -> str:
+    """Wait at the gate."""
+    ctx.deps.holding += 1
+    try:
+        await ctx.deps.gate.wait()
+    finally:
+        ctx.deps.holding -= 1
+    return "let through"
+
+
+clerk = agent("clerk", does="works", model="clerk", uses={"tools": [stamp, pay, hold]})
+STAMP, PAY, HOLD = tool_call("stamp"), tool_call("pay"), tool_call("hold")
+
+
+def echo(request):
+    return request["messages"][-1]["content"]
+
+
+@pytest.fixture
+def desk():
+    return Desk()
+
+
+@pytest.fixture
+async def store(servers):
+    async with PostgresStore(servers.store_url) as store:
+        yield store
+
+
+@pytest.fixture
+async def cluster(servers, store):
+    with trio.fail_after(60):
+        async with open_cluster(servers.address, store=store, task_queue=servers.task_queue) as cluster:
+            yield cluster
+
+
+@pytest.fixture
+def working(servers, store, desk):
+    @contextlib.asynccontextmanager
+    async def working(script, who=clerk, *, workers=1, **options):
+        model = ScriptedModel(script)
+        options = {"in_process": model, "deps": desk, "grace_ms": 0, **options}
+
+        async def work(task_status):
+            async with open_cluster(servers.address, store=store, task_queue=servers.task_queue) as cluster:
+                await cluster.serve(who, task_status=task_status, **options)
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(workers):
+                await nursery.start(work)
+            yield model
+            nursery.cancel_scope.cancel()
+
+    return working
+
+
+async def collect(job):
+    async with job as results:
+        items = [item async for item in results]
+    assert len({item.index for item in items}) == len(items)
+    return {item.index: item.result for item in items}, results.limit
+
+
+async def replay(histories):
+    """Raises if the workflows' code would not do the same again."""
+    for history in histories:
+        await trio.to_thread.run_sync(
+            lambda history=history: asyncio.run(Replayer(workflows=[RunWorkflow, MapWorkflow]).replay_workflow(history))
+        )
+
+
+async def test_a_run_happens_once_on_a_worker_and_gives_a_typed_result(cluster, working):
+    @dataclasses.dataclass
+    class Sum:
+        value: int
+
+    calls = []
+    adder = agent(
+        "adder",
+        does="adds",
+        output=Sum,
+        on_spawn=lambda _: calls.append("spawn"),
+        on_close=lambda *_: calls.append("close"),
+    )
+    await cluster.start(adder, "1 + 2", run_id="sum")
+    assert calls == []
+    async with working([tool_call("final_result", value=3)], adder) as model:
+        results = [await cluster.result(adder, "sum"), await cluster.run(adder, "1 + 2", run_id="sum")]
+    assert [(result.status, result.output, result.total_tokens) for result in results] == [("done", Sum(3), 15)] * 2
+    assert (len(model.requests), calls) == (1, ["spawn", "close"])
+    with pytest.raises(ConfigError, match="another agent or prompt"):
+        await cluster.start(adder, "2 + 2", run_id="sum")
+
+
+async def test_a_parked_tree_holds_no_worker_and_an_answer_wakes_it(servers, cluster, working, desk):
+    boss = agent("boss", does="leads", model="boss", team=[clerk])
+    script = {"boss": [tool_call("task", agent="clerk", prompt="Pay."), echo], "clerk": [[PAY, PAY], echo]}
+    async with working(script, boss, concurrency=1) as model:
+        # The worker's one place is free for the second run.
+        parked, _ = [await cluster.run(boss, "Go.", run_id=name) for name in "ab"]
+        assert [request.tool for request in parked.requests] == ["pay", "pay"]
+        first, second = (Answer(request.id, True) for request in parked.requests)
+        await cluster.answer(boss, first, run_id="a")
+        assert (await cluster.result(boss, "a")).requests == parked.requests[1:]
+        with pytest.raises(UnknownRequest):
+            await cluster.answer(boss, first, run_id="a")
+        await cluster.answer(boss, second, run_id="a")
+        assert (await cluster.result(boss, "a")).text == "paid"
+        assert await cluster.cancel("b")
+    assert (desk.done, len(model.requests)) == (["paid"] * 2, 6)
+    await replay([*await servers.histories("run/a"), *await servers.histories("run/b")])
+
+
+async def test_cancelling_the_caller_stops_the_tree_first_and_the_same_id_carries_it_on(cluster, working, desk):
+    async with working([STAMP, HOLD, echo]):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(functools.partial(cluster.run, clerk, "Go.", run_id="r"))
+            await until(lambda: desk.holds(1))
+            nursery.cancel_scope.cancel()
+        assert desk.holding == 0
+        with pytest.raises(ToolnexusError, match="was cancelled"):
+            await cluster.result(clerk, "r")
+        assert "unknown" in (await cluster.run(clerk, "Go.", run_id="r")).text
+    assert len(desk.done) == 1
+
+
+async def test_cancelling_a_job_stops_its_trees_on_every_worker(servers, cluster, working, desk):
+    async with working([HOLD], workers=2, concurrency=3) as model:
+        async with cluster.map(clerk, ["Go."] * 20, job="left", concurrency=6):
+            await until(lambda: desk.holds(6))
+            with pytest.raises(ConfigError, match="running with other"):
+                await collect(cluster.map(clerk, ["Go."] * 20, job="left", concurrency=7))
+        assert (desk.holding, len(model.requests)) == (0, 6)
+
+        async with cluster.map(clerk, ["Go."] * 2, job="cancelled") as results:
+            await until(lambda: desk.holds(2))
+            assert await cluster.cancel("cancelled")
+            assert desk.holding == 0
+            with pytest.raises(ToolnexusError, match="was cancelled"):
+                await anext(results)
+    assert (await servers.describe("map/left")).status.name == "CANCELED"
+    await replay(await servers.histories("map/left"))
+
+
+async def test_a_second_caller_joins_a_running_job_and_gets_every_item(cluster, working, desk):
+    async def prompts():
+        for n in range(3):
+            yield f"Form {n}"
+
+    async with (
+        working([HOLD, echo]) as model,
+        cluster.map(clerk, prompts(), job="j") as first,
+        cluster.map(clerk, prompts(), job="j") as second,
+    ):
+        desk.gate.set()
+        for results in first, second:
+            assert sorted([item.prompt async for item in results]) == ["Form 0", "Form 1", "Form 2"]
+    assert len(model.requests) == 6
+
+
+async def test_a_budget_holds_across_workers_and_a_larger_one_carries_the_job_on(servers, cluster, working, desk):
+    def job(max_tokens):
+        return cluster.map(clerk, ["Go."] * 12, job="j", concurrency=4, budget=Budget(max_tokens=max_tokens))
+
+    async with working([STAMP, STAMP, STAMP, echo], workers=2, concurrency=2) as model:
+        results, limit = await collect(job(310))
+        spent = 15 * len(model.requests)
+        assert limit == "maxTokens" and 310 <= spent <= 310 + 4 * 15
+        assert sum(result.total_tokens for result in results.values()) == spent
+        assert {(result.status, result.limit) for result in results.values()} == {
+            ("done", None),
+            ("incomplete", "maxTokens"),
+        }
+        await replay(await servers.histories("map/j"))
+
+        again, limit = await collect(job(310))
+        assert (again, limit, 15 * len(model.requests)) == (results, "maxTokens", spent)
+
+        results, limit = await collect(job(12 * 60))
+    # A budget that is just enough is enough: pausing lost nothing, and repeated nothing.
+    assert ([result.text for result in results.values()], limit) == (["stamped"] * 12, None)
+    assert len(model.requests) == 48 and len(desk.done) == len(set(desk.done)) == 36
+
+
+async def test_a_tree_that_pauses_for_tokens_lets_its_running_tools_finish(cluster, working, desk):
+    async def open_the_gate_later(metric):
+        if (metric["event"], metric["agent"]) == ("llm", "clerk"):
+            nursery.start_soon(open_the_gate)
+
+    async def open_the_gate():
+        await trio.sleep(0.5)  # long enough for a pause that does not wait
+        desk.gate.set()
+
+    boss = agent("boss", does="leads", model="boss", team=[clerk], uses={"tools": [hold]})
+    dear = {"tool_calls": [STAMP], "usage": {"prompt_tokens": 600, "completion_tokens": 0}}
+    script = {"boss": [[tool_call("task", agent="clerk", prompt="Go."), HOLD], echo], "clerk": [dear, echo]}
+    async with trio.open_nursery() as nursery, working(script, boss, on_metric=open_the_gate_later) as model:
+        results, _ = await collect(cluster.map(boss, ["Go."], job="j", budget=Budget(max_tokens=1000)))
+    assert (results[0].text, len(model.requests), len(desk.done)) == ("let through", 4, 1)
+
+
+async def test_a_parked_item_goes_on_under_its_jobs_budget(cluster, working, desk):
+    async with working([PAY, echo]):
+        results, _ = await collect(cluster.map(clerk, ["Go."] * 2, job="j", budget=Budget(max_tokens=45)))
+        for parked, status in zip(results.values(), ("done", "incomplete"), strict=True):
+            await cluster.answer(clerk, Answer(parked.pending.id, True), run_id=parked.run_id)
+            assert (await cluster.result(clerk, parked.run_id)).status == status
+    assert desk.done == ["paid"]
+
+
+async def test_an_item_is_woken_while_its_job_still_runs(cluster, working, desk):
+    script = [lambda request: tool_call(echo(request)), echo]
+    async with working(script), cluster.map(clerk, ["hold", "pay"], job="j") as results:
+        parked = (await anext(results)).result
+        await cluster.answer(clerk, Answer(parked.pending.id, True), run_id="j/1")
+        assert (await cluster.result(clerk, "j/1")).text == "paid"
+        desk.gate.set()
+        assert [(item.index, item.result.text) async for item in results] == [(0, "let through")]
+
+
+async def test_a_failing_item_is_retried_from_its_transcript_and_stalls_no_other(cluster, working, desk):
+    failures = {"once": 1, "thrice": 3, "never": 0}
+
+    def flaky(request):
+        prompt = next(message["content"] for message in request["messages"] if message["role"] == "user")
+        failures[prompt] -= 1
+        return ProviderError("down") if failures[prompt] >= 0 else prompt
+
+    async with working([STAMP, flaky]):
+        for texts in ["once", "the in-process model failed: down", "never"], ["once", "thrice", "never"]:
+            results, _ = await collect(cluster.map(clerk, ["once", "thrice", "never"], job="j", retries=1))
+            assert [results[index].text for index in range(3)] == texts
+    assert len(desk.done) == 3
+
+
+async def test_a_worker_that_is_stopped_gives_its_trees_their_grace(cluster, working, desk):
+    async def open_the_gate():
+        await trio.sleep(0.5)  # by now the worker is stopping
+        desk.gate.set()
+
+    await cluster.start(clerk, "Go.", run_id="r")
+    async with trio.open_nursery() as nursery, working([HOLD, echo], grace_ms=20_000):
+        await until(lambda: desk.holds(1))
+        nursery.start_soon(open_the_gate)
+    assert (await cluster.result(clerk, "r")).text == "let through"
+
+
+async def test_a_worker_of_another_team_fails_the_work_and_says_why(cluster, working):
+    async with working([], agent("other", does="something else")):
+        with pytest.raises(ToolnexusError, match="does not have the agent 'clerk'"):
+            await cluster.run(clerk, "Go.")
+        with pytest.raises(ToolnexusError, match="does not have the agent 'clerk'"):
+            await collect(cluster.map(clerk, ["Go."], job="j"))
+
+
+async def test_what_cannot_work_is_refused_by_name(cluster, store):
+    with pytest.raises(ConfigError, match="max_tool_calls cannot be shared"):
+        cluster.map(clerk, ["Go."], job="j", budget=Budget(max_tool_calls=5))
+    with pytest.raises(ConfigError, match="concurrency"):
+        cluster.map(clerk, ["Go."], job="j", concurrency=1001)
+    with pytest.raises(ConfigError, match="a prompt must be a string"):
+        await collect(cluster.map(clerk, ["Go.", 7], job="j"))
+    await cluster.start(clerk, "Go.", run_id="j/0")
+    with pytest.raises(ConfigError, match="another agent or prompt"):
+        await collect(cluster.map(clerk, ["Stop."], job="j"))
+    with pytest.raises(ConfigError, match="unknown option 'hook'"):
+        await cluster.serve(clerk, hook={})
+    async with AgentRuntime(store=store, run_id="local", in_process=ScriptedModel([PAY])) as rt:
+        parked = await rt.run(clerk, "Go.")
+    with pytest.raises(ConfigError, match="no workflow"):
+        await cluster.answer(clerk, Answer(parked.pending.id, True), run_id="local")
+    assert len(await store.pending()) == 1
+
+
+async def test_a_server_that_is_not_there_is_named(tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(ToolnexusError, match=f"cannot reach Temporal at {address}"):
+            async with open_cluster(address, store=SqliteStore(tmp_path / "runs.db")):
+                pass
+
+
+def test_the_core_and_the_command_line_import_neither_temporal_nor_psycopg():
+    code = "import sys, toolnexus.agents, toolnexus.cli._map, toolnexus.cli._answer; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "toolnexus.cli._temporal" in modules and not {"temporalio", "psycopg"} & set(modules)

@@ -1,0 +1,157 @@
+"""Workers as processes of their own."""
+
+import contextlib
+import json
+import subprocess
+from collections import Counter
+
+import pytest
+import trio
+from cli.kit import COMMAND, cli, environment, json_lines
+from example_processes import read_until
+from temporal_kit import servers_fixture  # noqa: F401
+
+from toolnexus.stores import PostgresStore
+from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
+
+TEAM = '''
+import os
+
+from toolnexus import define_tool
+from toolnexus.agents import agent
+
+
+@define_tool
+async def stamp(form: str) -> str:
+    """Stamp a form."""
+    with open("stamps", "a") as log:
+        log.write(f"{os.getpid()} {form}\\n")
+    return f"stamped {form}"
+
+
+@define_tool(approval=True)
+def pay() -> str:
+    """Pay."""
+    return f"paid by {os.getpid()}"
+
+
+clerk = agent("clerk", does="works", uses={"tools": [stamp, pay]})
+'''
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "office.py").write_text(TEAM)
+    return tmp_path
+
+
+@pytest.fixture
+def flags(servers):
+    return "--temporal", servers.address, "--task-queue", servers.task_queue, "--store", servers.store_url
+
+
+@contextlib.asynccontextmanager
+async def running(folder, *args, endpoint=None):
+    options = {"cwd": folder, "env": environment(endpoint), "stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    process = await trio.lowlevel.open_process([*COMMAND, *args], **options)
+    try:
+        with trio.fail_after(120):
+            yield process
+    finally:
+        with trio.CancelScope(shield=True):
+            process.kill()
+            await process.wait()
+            await process.stderr.aclose()
+
+
+def last(request):
+    return request["messages"][-1]["content"]
+
+
+async def test_two_workers_finish_200_items_once_each_though_one_is_killed(servers, folder, flags):
+    prompts = [f"secret-form-{n}" for n in range(200)]
+    (folder / "forms.txt").write_text("\n".join(prompts))
+    midway, killed = trio.Event(), trio.Event()
+
+    async def reply(request):
+        """Hold one item between its tool call and its answer, so that the kill is sure to cut it."""
+        if last(request) == "stamped secret-form-100":
+            midway.set()
+            await killed.wait()
+        return last(request)
+
+    def stamps():
+        return [line.split() for line in (folder / "stamps").read_text().splitlines()]
+
+    model = ScriptedModel([lambda request: tool_call("stamp", form=last(request)), reply])
+    worker = "worker", "office:clerk", "--concurrency=10", *flags
+    job = "map", "office:clerk", "forms.txt", "--out=out.jsonl", "--job=forms", "--concurrency=20", *flags
+    async with (
+        open_endpoint(model) as endpoint,
+        running(folder, *worker, endpoint=endpoint) as one,
+        running(folder, *worker, endpoint=endpoint) as other,
+        running(folder, *job) as caller,
+    ):
+        await midway.wait()
+        victim, survivor = (one, other) if [str(one.pid), "secret-form-100"] in stamps() else (other, one)
+        victim.kill()
+        await victim.wait()
+        killed.set()
+        assert "200 done" in await read_until(caller.stderr)
+        assert await caller.wait() == 0
+        survivor.terminate()
+        assert "Traceback" not in await read_until(survivor.stderr)
+        assert await survivor.wait() == 143
+
+    lines = sorted(json_lines((folder / "out.jsonl").read_text()), key=lambda line: line["index"])
+    assert [line["prompt"] for line in lines] == prompts
+    # The kill may catch one of the victim's other nine items inside its tool. That call is not made again either.
+    cut = {line["prompt"] for line in lines if line["text"] != f"stamped {line['prompt']}"}
+    assert len(cut) < 10 and "secret-form-100" not in cut
+    assert all("unknown" in line["text"] for line in lines if line["prompt"] in cut)
+    times = Counter(form for _, form in stamps())
+    assert set(times.values()) == {1} and times.keys() | cut == set(prompts)
+    assert {int(pid) for pid, _ in stamps()} == {one.pid, other.pid}
+    asked_again = Counter(map(last, model.requests)) - Counter({last(request) for request in model.requests})
+    assert "stamped secret-form-100" in asked_again and len(asked_again) <= 10
+
+    histories = await servers.histories("map/forms")
+    assert not any(b"secret" in event.SerializeToString() for history in histories for event in history.events)
+    assert max(event.ByteSize() for history in histories for event in history.events) < 10_000
+    assert sum(len(history.events) for history in histories) > 800 > max(len(history.events) for history in histories)
+
+
+async def test_answer_wakes_a_parked_item_on_the_worker(servers, folder, flags):
+    (folder / "bills.txt").write_text("The rent.\n")
+    job = "map", "office:clerk", "bills.txt", "--out=out.jsonl", "--job=bills", *flags
+    async with (
+        open_endpoint(ScriptedModel([tool_call("pay"), last])) as endpoint,
+        running(folder, "worker", "office:clerk", *flags, endpoint=endpoint) as worker,
+        PostgresStore(servers.store_url) as store,
+    ):
+        parked = await cli(folder, *job)
+        assert parked.returncode == 3 and f"answer with --temporal {servers.address}" in parked.stderr
+        assert not (await store.read("bills/0")).owned
+        [request] = json.loads((folder / "out.jsonl").read_text())["requests"]
+        answered = await cli(folder, "answer", "office:clerk", request["id"], "--yes", *flags)
+        assert (answered.returncode, answered.stdout) == (0, f"paid by {worker.pid}\n")
+        assert (await cli(folder, *job)).returncode == 0
+    assert json.loads((folder / "out.jsonl").read_text())["text"] == f"paid by {worker.pid}"
+
+
+@pytest.mark.parametrize(
+    ("args", "complaint"),
+    [
+        (["worker", "office:clerk", "--store=runs.db"], "--temporal"),
+        (["worker", "office:clerk", "--temporal=here"], "needs --store"),
+        (["worker", "office:clerk", "--temporal=here", "--store=runs.db", "--max-tokens=5"], "not for a worker"),
+        (["worker", "office:clerk", "--temporal=here", "--store=runs.db", "--model=m"], "HOST:PORT"),
+        (
+            ["map", "office:clerk", "-", "--out=-", "--temporal=here", "--store=runs.db", "--model=m"],
+            "the workers call",
+        ),
+    ],
+)
+async def test_flags_that_cannot_work_are_refused(folder, args, complaint):
+    done = await cli(folder, *args)
+    assert done.returncode == 2 and complaint in done.stderr

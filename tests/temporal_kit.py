@@ -1,0 +1,61 @@
+"""The real servers that the tests of workers need, and what Temporal says of a workflow."""
+
+import asyncio
+import os
+import uuid
+
+import attrs
+import psycopg
+import pytest
+import trio
+from temporalio.client import Client
+
+
+@attrs.frozen
+class Servers:
+    """Temporal's address, an empty store, and a task queue that nobody else uses."""
+
+    address: str
+    store_url: str
+    task_queue: str
+
+    async def _ask(self, question):
+        async def ask():
+            return await question(await Client.connect(self.address))
+
+        return await trio.to_thread.run_sync(lambda: asyncio.run(ask()))
+
+    async def describe(self, name):
+        return await self._ask(lambda client: client.get_workflow_handle(f"{self.task_queue}/{name}").describe())
+
+    async def histories(self, name):
+        """Of each execution since the workflow was last started, the latest first."""
+
+        async def fetch(client):
+            found, run_id = [], None
+            while run_id != "":
+                found.append(
+                    await client.get_workflow_handle(f"{self.task_queue}/{name}", run_id=run_id).fetch_history()
+                )
+                run_id = found[-1].events[0].workflow_execution_started_event_attributes.continued_execution_run_id
+            return found
+
+        return await self._ask(fetch)
+
+
+@pytest.fixture(name="servers")
+def servers_fixture():
+    address, url = os.environ.get("TOOLNEXUS_TEST_TEMPORAL"), os.environ.get("TOOLNEXUS_TEST_POSTGRES")
+    if not (address and url):
+        pytest.skip("needs Temporal and PostgreSQL: set TOOLNEXUS_TEST_TEMPORAL and _POSTGRES, as .ci/run does")
+    name = f"test_{uuid.uuid4().hex}"
+    with psycopg.connect(url, autocommit=True) as db:
+        db.execute(f"CREATE SCHEMA {name}")
+        yield Servers(address, f"{url}{'&' if '?' in url else '?'}options=-csearch_path%3D{name}", name)
+        db.execute(f"DROP SCHEMA {name} CASCADE")
+
+
+async def until(condition):
+    """Another process or a server gives no sign, so ask until it is so."""
+    while not await condition():  # noqa: ASYNC110
+        await trio.sleep(0.05)

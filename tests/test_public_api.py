@@ -1,0 +1,69 @@
+"""What is public must keep working, so a change to any name or signature here has to be meant.
+
+After a deliberate addition, write the list again with `python tests/test_public_api.py`.
+"""
+
+import importlib
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+PINNED = Path(__file__).with_name("public_api.txt")
+MODULES = [
+    "",
+    ".agents",
+    ".stores",
+    ".testing",
+    ".integrations.mcp",
+    ".integrations.otel",
+    ".integrations.prometheus",
+    ".integrations.temporal",
+]
+
+
+def parameters(function):
+    signature = inspect.signature(function)
+    plain = [
+        p.replace(annotation=p.empty, default=p.default if isinstance(p.default, str | int | None) else ...)
+        if p.default is not p.empty
+        else p.replace(annotation=p.empty)
+        for p in signature.parameters.values()
+        if not p.name.startswith("_")
+    ]
+    return str(inspect.Signature(plain))
+
+
+def surface():
+    for module in (importlib.import_module(f"toolnexus{name}") for name in MODULES):
+        for name in sorted(module.__all__):
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            if not inspect.isclass(value):
+                yield path + (parameters(value) if inspect.isfunction(value) else "")
+                continue
+            ours = [base for base in value.__mro__ if base.__module__.startswith("toolnexus")]
+            built = any("__init__" in vars(base) for base in ours) and not getattr(value, "_is_protocol", False)
+            yield path + (parameters(value) if built else "")
+            for member in sorted({member for base in ours for member in vars(base) if not member.startswith("_")}):
+                found = inspect.getattr_static(value, member)
+                yield f"    .{member}" + (parameters(found) if inspect.isfunction(found) else "")
+
+
+def test_the_public_names_and_signatures_are_the_pinned_ones():
+    assert list(surface()) == PINNED.read_text().splitlines()
+
+
+def test_a_bare_run_imports_nothing_heavy():
+    program = """
+import sys, trio
+from toolnexus.agents import agent
+trio.run(lambda: agent("a", does="").run("go", in_process=lambda request: {"content": "ok"}))
+print(*sys.modules)
+"""
+    loaded = set(subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout.split())
+    heavy = {"httpx", "jsonschema", "sqlite3", "asyncio", "rich", "click", "yaml", "mcp", "psycopg", "temporalio"}
+    assert "toolnexus" in loaded and not loaded & heavy
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in surface()))
