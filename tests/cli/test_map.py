@@ -105,6 +105,9 @@ async def test_another_jobs_results_are_replaced_only_when_asked(folder):
             await cli(folder, *MAP, *flags, endpoint=endpoint)
             for flags in ([], [*STORE, "--job", "other"], ["--store", "other.db"])
         ]
+        (folder / "solo.toml").write_text('[agents.renamed]\ndoes = "answers"')
+        refused.append(await cli(folder, *MAP, *STORE, endpoint=endpoint))
+        (folder / "solo.toml").write_text('[agents.solo]\ndoes = "answers"')
         write_prompts(folder, 2, stem="q")
         refused.append(await cli(folder, *MAP, *STORE, endpoint=endpoint))
         assert all(done.returncode == 2 and "--overwrite" in done.stderr for done in refused)

@@ -76,8 +76,8 @@ def test_two_jobs_cannot_write_one_results_file(tmp_path):
     out = str(tmp_path / "out.jsonl")
     with (
         open_prompts(str(tmp_path / "a.txt")) as prompts,
-        open_results(out, prompts),
+        open_results(out, prompts, agent="a"),
         pytest.raises(ConfigError, match="another job"),
-        open_results(out, prompts, overwrite=True),
+        open_results(out, prompts, agent="a", overwrite=True),
     ):
         pass

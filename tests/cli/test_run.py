@@ -4,10 +4,12 @@ import json
 import signal
 import sys
 from html.parser import HTMLParser
+from urllib.parse import urlsplit
 
 import pytest
 import trio
 from cli.kit import COMMAND, PIPES, cli, environment, json_lines, started, terminal
+from stores.conftest import new_postgres_url, postgres_server  # noqa: F401
 
 from toolnexus import ProviderError
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
@@ -119,9 +121,21 @@ async def test_another_process_answers_a_pending_request_once(folder, verdict):
         done = await cli(folder, "answer", "team.toml", request["id"], verdict, *store, endpoint=endpoint)
         again = await cli(folder, "answer", "team.toml", request["id"], "--yes", *store, endpoint=endpoint)
     assert (done.returncode, done.stdout) == (0, "All done.\n")
+    assert "lead.1/worker.1: done" in done.stderr
     assert again.returncode == 1 and "not open" in again.stderr
     assert [path.read_text() for path in folder.glob("ran")] == ["x\n"] * (verdict == "--yes")
     assert len(model.requests) == 4
+
+
+async def test_a_postgres_store_works_and_its_password_is_never_printed(folder, new_postgres_url):  # noqa: F811
+    url = new_postgres_url()
+    async with open_endpoint(team_model()) as endpoint:
+        parked = await cli(folder, "run", "team.toml", "go", "--store", url, "--json", endpoint=endpoint)
+        [request] = json.loads(parked.stdout)["requests"]
+        done = await cli(folder, "answer", "team.toml", request["id"], "--yes", "--store", url, endpoint=endpoint)
+    missing = await cli(folder, "show", "no-such-run", "--store", url)
+    assert done.stdout == "All done.\n" and "no-such-run" in missing.stderr
+    assert not any((urlsplit(url).password or url) in each.stderr for each in (parked, done, missing))
 
 
 class Page(HTMLParser):

@@ -31,20 +31,20 @@ def result_fields(result: TaskResult[Any]) -> dict[str, Any]:
 class Results:
     """`kept` has the indexes of the lines that an earlier go at the job left."""
 
-    def __init__(self, file: IO[bytes], job: str | None, kept: set[int]) -> None:
-        self._file, self._job = file, job
+    def __init__(self, file: IO[bytes], owner: Mapping[str, str | None], kept: set[int]) -> None:
+        self._file, self._owner = file, owner
         self.kept = kept
 
     def write(self, index: int, prompt: str, fields: Mapping[str, Any]) -> None:
         """Hand the line to the system at once, so that a kill loses none."""
         if index not in self.kept:
-            self._file.write(f"{to_json({'index': index, 'prompt': prompt, **fields, 'job': self._job})}\n".encode())
+            self._file.write(f"{to_json({'index': index, 'prompt': prompt, **fields, **self._owner})}\n".encode())
             self._file.flush()
 
 
 @contextlib.contextmanager
 def open_results(
-    path: str, prompts: Prompts, *, job: str | None = None, resuming: bool = False, overwrite: bool = False
+    path: str, prompts: Prompts, *, agent: str, job: str | None = None, resuming: bool = False, overwrite: bool = False
 ) -> Iterator[Results]:
     """Open the file, or stdout for `-`. Unless `overwrite`, what it holds must be this job's, or `ConfigError`.
 
@@ -56,6 +56,7 @@ def open_results(
     except OSError as error:
         raise ConfigError(f"{path} cannot be written: {error.strerror}") from None
     with file:
+        owner = {"agent": agent, "job": job}
         kept: set[int] = set()
         if path != "-" and stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             try:
@@ -64,26 +65,28 @@ def open_results(
                 raise ConfigError(f"another job is writing to {path}: wait for it, or choose another --out") from None
             with open(path, "rb") as old, tempfile.TemporaryFile() as lines:
                 if not overwrite:
-                    lines.writelines(_lines_to_keep(path, old, prompts, job if resuming else None, kept))
+                    lines.writelines(_lines_to_keep(path, old, prompts, owner if job and resuming else {}, kept))
                 # A kill from here on leaves the start of these lines, and the job still has the others.
                 file.truncate(0)
                 lines.seek(0)
                 shutil.copyfileobj(lines, file)
                 file.flush()
-        yield Results(file, job, kept)
+        yield Results(file, owner, kept)
 
 
-def _lines_to_keep(path: str, old: IO[bytes], prompts: Prompts, job: str | None, kept: set[int]) -> Iterator[bytes]:
+def _lines_to_keep(
+    path: str, old: IO[bytes], prompts: Prompts, owner: Mapping[str, Any], kept: set[int]
+) -> Iterator[bytes]:
     for number, line in enumerate(old, 1):
         if not line.strip():
             continue
         try:
             item = json.loads(line)
         except (ValueError, RecursionError):
-            if job and not line.endswith(b"\n") and _START.startswith(line[: len(_START)]):
+            if owner and not line.endswith(b"\n") and _START.startswith(line[: len(_START)]):
                 return  # a kill tore it
             item = None
-        if not (job and isinstance(item, dict) and item.get("job") == job):
+        if not (owner and isinstance(item, dict) and owner.items() <= item.items()):
             problem = "exists, and is not from a job that can be carried on here"
         elif not prompts.has(item.get("index"), item.get("prompt")):
             problem = f"has results for other prompts, as on its line {number}"

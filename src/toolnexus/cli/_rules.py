@@ -41,7 +41,10 @@ def _coordinator(question: str, steps: list[list[str]]) -> Reply:
             prompts = (f"Search {json.dumps(share, ensure_ascii=False)}\nfor: {question}" for share in _shares(listing))
             return _calls("task", *({"agent": "reader", "prompt": prompt} for prompt in prompts))
     reports = "\n\n".join(steps[-1])
-    quotes = sorted(_QUOTE.findall(reports), key=lambda quote: -float(quote[1]))[:MAX_QUOTES]
+    distinct: dict[str, tuple[str, str, str]] = {}
+    for quote in sorted(_QUOTE.findall(reports), key=lambda quote: -float(quote[1])):
+        distinct.setdefault(quote[2].strip(), quote)
+    quotes = list(distinct.values())[:MAX_QUOTES]
     good = [
         f"{place}\n{lines.rstrip()}" for place, score, lines in quotes if float(score) >= 0.55 * float(quotes[0][1])
     ]
