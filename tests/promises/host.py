@@ -1,0 +1,267 @@
+"""The host's verbs, each with what must hold on the next line. The machine uses them, and so do tools and hooks."""
+
+import contextlib
+import contextvars
+import copy
+import random
+import traceback
+from collections import Counter
+
+import trio
+from promises.accounts import lineage, name_of, under
+from promises.cast import MORE, Cast
+from promises.flaky_store import FlakyStore
+from promises.oracle import Oracle, Wake, current_wake, user_text, was_left
+
+from toolnexus.agents import Budget, HandleStateError, InboxFull, InboxItem, SpawnError
+from toolnexus.stores import StoreError
+
+JOBS = {"plain": None, "capped": Budget(max_tokens=4000, max_tool_calls=6)}
+MEDDLING = ["post", "wake", "interrupt", "interrupt", "answer", "answer", "close", "cancel", "extend", "map"]
+
+
+def choose(things, pick):
+    return things[pick % len(things)] if things else None
+
+
+class Host:
+    """`pick` chooses among whatever there is at the moment; with nothing to choose, a verb does nothing."""
+
+    def __init__(self, setting, nursery):
+        self.setting = setting
+        self.dice = random.Random(setting.seed)
+        self.oracle = Oracle(setting)
+        self.cast = Cast(setting, self.oracle, self.dice, self.meddle)
+        self.cast.on_request = self._not_a_finished_item
+        self.store = FlakyStore(lambda: self.dice.choice([0, 1, 1, 3, 8])) if setting.stored else None
+        self.note, self.require = self.oracle.note, self.oracle.require
+        self.rt = None
+        self.is_open = False
+        self.outside = self.inside = nursery  # tasks that outlive the runtime's block, and tasks within it
+        self.tasks = {}  # the host's own under way, by their cancel scopes
+        self.wakes, self.unchecked = [], []
+        self.closing = set()  # subtrees that refuse new work
+        self.leaving = trio.Event()
+        self.begun_jobs, self.job_names, self.running_jobs = set(), set(), set()
+        self.edition = 0  # to close a job's map ends the job, so later ones get new names
+        self.finished_items = {}  # of named jobs, by prompt
+
+    def start(self, what, function, *args, outside=True):
+        """Run one of the host's calls in a task of its own."""
+        scope = trio.CancelScope()
+        self.tasks[scope] = what
+
+        async def run():
+            try:
+                with scope, self.guard(what):
+                    await function(*args)
+            finally:
+                del self.tasks[scope]
+
+        contextvars.Context().run((self.outside if outside else self.inside).start_soon, run)
+
+    @contextlib.contextmanager
+    def guard(self, what):
+        try:
+            yield
+        except Exception as error:
+            errors = [error]
+            while isinstance(errors[0], ExceptionGroup):
+                errors[:1] = errors[0].exceptions
+            refused = isinstance(errors[0], HandleStateError | SpawnError) and "root" in self.closing
+            unsaved = isinstance(errors[0], StoreError) and self.store.failed
+            self.require(refused or unsaved, f"{what} raised {type(errors[0]).__name__}", traceback.format_exc())
+
+    def handles(self, spawned=False):
+        """Those that are open, newest first."""
+        views = [view for view in reversed(self.rt.list()) if view.state != "closed"]
+        return [self.rt.get(view.id) for view in views if not spawned or view.id in self.cast.spawned]
+
+    def is_closing(self, handle):
+        return not self.closing.isdisjoint(lineage(handle.id))
+
+    def spawn(self, pick, name, budget):
+        parent = choose([self.rt.root, self.rt.root, *self.handles(spawned=True)], pick)
+        try:
+            handle = self.rt.spawn(parent, name, budget=budget)
+        except SpawnError as error:
+            return self.require(error.limit or self.is_closing(parent), "a spawn was refused for no reason", parent)
+        self.note("spawn", handle.id, budget or "")
+        self.require(not self.is_closing(parent) or self.leaving.is_set(), "a closing handle took a child", handle)
+        self.oracle.accounts.given[handle.id] = budget
+        self.cast.spawned.add(handle.id)
+        return handle
+
+    def post(self, pick, timer, steer):
+        if not (handle := choose(self.handles(spawned=True), pick)):
+            return
+        text = "tick" if timer else f"mail{next(self.oracle.numbers)}"
+        try:
+            self.rt.post(handle, InboxItem(text=text, channel="timer" if timer else "inbox"), steer=steer)
+        except (InboxFull, HandleStateError):
+            return self.require(len(handle.inbox) >= 4 or self.is_closing(handle), "a post was refused", handle)
+        self.note("post", handle.id, text, steer)
+        if steer and not timer:
+            self.oracle.steering.setdefault(handle.id, []).append(text)
+        self.oracle.mail.setdefault(handle.id, Counter())[text] += 1
+
+    def wake(self, pick, prompted=True):
+        if not (handle := choose(self.handles(spawned=True), pick) or self.spawn(0, "boss", None)):
+            return
+        wake, context = Wake(f"wake{next(self.oracle.numbers)}" if prompted else None, handle.id), contextvars.Context()
+        context.run(current_wake.set, wake)
+        try:
+            ticket = context.run(self.rt.wake, handle, wake.prompt)
+        except InboxFull:
+            return
+        except HandleStateError:
+            return self.require(handle.state == "suspended" or self.is_closing(handle), "a wake was refused", handle)
+        self.note("wake", handle.id, wake.prompt)
+        self.require(handle.state in ("running", "queued"), "a wake had no effect at once", handle)
+        self.wakes.append(wake)
+        self.unchecked.append(wake)
+        self.start("wait", self._wait, wake, handle, ticket)
+
+    async def _wait(self, wake, handle, ticket):
+        result = wake.result = await self.rt.wait(ticket)
+        self.note("result", handle.id, wake.prompt, result.status, result.limit, result.text)
+        self.oracle.result(handle.id, result)
+        if wake.prompt and not was_left(result) and not (self.store and self.store.failed):
+            if wake.prompt not in user_text(handle.messages).split():
+                self.require(result.status in ("interrupted", "closed"), "a prompt was lost", handle, wake.prompt)
+                self.oracle.dropped.add(wake.prompt)
+            self.oracle.accounts.saved |= {handle.id: result.own_tokens}
+        self.require(await self.rt.wait(ticket) is result, "a wake had two results", handle)
+
+    def interrupt(self, pick):
+        if not (handle := choose(self.handles(), pick)) or name_of(handle.id) == "map":
+            return
+        self.note("interrupt", handle.id, handle.state)
+        self.rt.interrupt(handle)
+        for wake in self.wakes:
+            wake.void |= wake.id == handle.id
+        if handle.id not in self.cast.spawned:
+            self.oracle.void.add(handle.id)
+        asking = [request for request in self.rt.pending() if "/".join(request.path) == handle.id]
+        self.require(not asking, "an interrupt left a request open", handle)
+
+    async def close(self, pick, force, within=None):
+        """`within` is the handle whose code calls this, if any."""
+        if not (handle := self.rt.root if pick == 13 and not within else choose(self.handles(), pick)):
+            return
+        self.note("close", handle.id, force)
+        self.closing.add(handle.id)
+        self.edition += name_of(handle.id) in ("root", "map")
+        subtree = [other for other in self.handles() if under(other.id, handle.id)]
+        await self.rt.close(handle, force=force)
+        if within is None:
+            self.note("closed", handle.id)
+            self.require(all(other.state == "closed" for other in subtree), "close left a handle open", subtree)
+            self.oracle.nothing_runs(handle.id, "close")
+            self.oracle.gone.add(handle.id)
+
+    def answer(self, pick, ok):
+        if request := choose(self.rt.pending(), pick):
+            self.rt.answer(self._decide(request, ok))
+            self.require(request.id not in [other.id for other in self.rt.pending()], "an answer was not filed")
+
+    async def resume(self, pick, ok):
+        if request := choose(self.rt.pending(), pick):
+            self.oracle.result("/".join(request.path), await self.rt.resume(self._decide(request, ok)))
+
+    def _decide(self, request, ok):
+        self.note("answer", "/".join(request.path), request.args, ok)
+        return self.cast.decide(request, ok)
+
+    def extend(self, pick):
+        handle = choose([*self.handles(), self.rt.root], pick)
+        self.note("extend", handle.id)
+        self.rt.extend(handle, MORE)
+        self.oracle.accounts.extend(handle.id, MORE)
+
+    async def flush(self):
+        billed, mail = self.oracle.accounts.billed.copy(), copy.deepcopy(self.oracle.mail)
+        await self.rt.flush()
+        self.oracle.accounts.saved |= billed
+        self.oracle.saved_mail |= mail
+
+    async def run(self, name, budget):
+        wake = Wake(f"run{next(self.oracle.numbers)}", budget=budget)
+        current_wake.set(wake)
+        self.note("run", name, wake.prompt, budget or "")
+        try:
+            if self.dice.random() < 0.8:
+                result = await self.rt.run(name, wake.prompt, budget=budget)
+            else:
+                async with self.rt.stream(name, wake.prompt, budget=budget) as stream:
+                    *_, last = [event async for event in stream]
+                result = stream.result
+                self.require(last.result is result, "a stream did not end with its result", last)
+        except SpawnError as error:
+            return self.require(error.limit or "root" in self.closing, "a run was refused for no reason")
+        self.note("ran", wake.prompt, result.status, result.limit)
+        self.oracle.result(wake.prompt, result)
+        return result
+
+    async def map(self, name, size, budget, retries, job):
+        if job and self.store and f"{job}{self.edition}x" not in self.running_jobs:
+            self.begun_jobs.add(job)
+            name, budget, size, job = "worker", JOBS[job], 4, f"{job}{self.edition}x"
+            self.job_names.add(job)
+        else:
+            job = None
+        current_wake.set(Wake(None, budget=budget, tries=100 if job else retries + 1))
+        prompts, yielded = [f"{job or 'item'}{index}" for index in range(size)], []
+        self.note("map", name, size, budget or "", retries, job)
+        concurrency = min(2 if job else 6, self.setting.slots)
+        self.running_jobs.add(job)
+        try:
+            async with self.rt.map(
+                name, prompts, concurrency=concurrency, budget=budget, retries=retries, job=job
+            ) as m:
+                async for item in m:
+                    self.note("item", item.prompt, item.result.status, item.result.limit)
+                    self.oracle.result(item.prompt, item.result)
+                    yielded.append(item.prompt)
+                    if item.prompt in self.finished_items:
+                        self.require(item.result.text == self.finished_items[item.prompt], "an item changed", item)
+                    elif job and item.result.status == "done":
+                        self.finished_items[item.prompt] = item.result.text
+        except SpawnError as error:
+            return self.require(error.limit or self.closing, "a map was refused for no reason")
+        finally:
+            self.running_jobs.discard(job)
+        self.require(sorted(yielded) == prompts[: len(yielded)], "a map skipped or repeated an item", yielded)
+        closed = any(name_of(id) in ("root", "map") for id in self.closing)
+        self.require(len(yielded) == size or m.limit or closed, "a map ended early, and named no limit", yielded)
+
+    def _not_a_finished_item(self, id, messages):
+        self.require(messages[0]["content"] not in self.finished_items, "a job's finished item ran again", id)
+
+    def cancel(self, pick):
+        if scope := choose([scope for scope, what in self.tasks.items() if what not in ("wait", "listener")], pick):
+            self.note("cancel", self.tasks[scope])
+            scope.cancel()
+
+    async def meddle(self, id, what):
+        """A verb from inside a tool, a hook or another callback."""
+        self.note("meddling", id, what)
+        pick, flag = self.dice.randrange(6), self.dice.random() < 0.5
+        with self.guard("a verb from inside"):
+            match self.dice.choice(MEDDLING):
+                case "post":
+                    self.post(pick, False, flag)
+                case "wake":
+                    self.wake(pick)
+                case "interrupt":
+                    self.interrupt(pick)
+                case "answer":
+                    self.answer(pick, flag)
+                case "close":
+                    await self.close(pick, flag, within=id)
+                case "cancel":
+                    self.cancel(pick)
+                case "extend":
+                    self.extend(pick)
+                case "map" if self.is_open:
+                    self.start("map", self.map, "leaf", 5, None, 0, choose([*JOBS], pick))
