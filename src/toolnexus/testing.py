@@ -12,6 +12,7 @@ import trio
 from ._base._callbacks import invoke, on_trio
 from ._base._errors import ConfigError, ProviderError, describe
 from ._base._tasks import plain_nursery
+from .models._wire._openai import FILLER
 
 __all__ = ["Endpoint", "ScriptedModel", "open_endpoint", "tool_call"]
 
@@ -42,7 +43,7 @@ class ScriptedModel:
         self.requests.append(request)
         await trio.lowlevel.checkpoint()
         steps = self._script.get(request["model"], ()) if isinstance(self._script, Mapping) else self._script
-        number = sum(message["role"] == "assistant" for message in request["messages"])
+        number = sum(m["role"] == "assistant" and m.get("content") != FILLER for m in request["messages"])
         if number >= len(steps):
             raise ProviderError(f"the script for {request['model']!r} has no step {number + 1}", status=400)
         step = await invoke(steps[number], request) if callable(steps[number]) else steps[number]

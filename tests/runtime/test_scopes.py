@@ -6,6 +6,7 @@ from cast import hang, living_tasks, member, runtime, slow, task
 from trio.testing import wait_all_tasks_blocked
 
 from toolnexus import define_tool
+from toolnexus.stores import SqliteStore
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
 
 
@@ -123,3 +124,15 @@ async def test_a_model_that_never_blocks_can_still_be_cancelled():
     with trio.CancelScope() as scope:
         await member("a").run("go", in_process=generate)
     assert (scope.cancelled_caught, len(steps)) == (True, 3)
+
+
+async def test_a_stored_runtime_that_is_left_at_once_runs_none_of_the_users_code(tmp_path):
+    ran = []
+    a = member("a", on_spawn=ran.append, hooks={"before_llm": ran.append}, on_metric=ran.append)
+    stored = {"store": SqliteStore(tmp_path / "runs.db"), "run_id": "r"}
+    async with runtime(a, None, **stored) as rt:
+        rt.wake(rt.spawn(rt.root, "a"), "go")
+    assert ran == []
+    async with runtime(a, ["ok"], **stored) as rt:
+        assert [result.text for result in await rt.wait_all(rt.recover())] == ["ok"]
+        assert ran[0] is rt.get("root/a.1")

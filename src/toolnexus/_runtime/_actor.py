@@ -78,7 +78,8 @@ async def _greet(node: Node) -> None:
     assert node.greeting is not None and node.chore
     try:
         with node.chore:
-            await greet(node)
+            if not keeps_work(node):  # else that is for the process that carries on
+                await greet(node)
     except Exception as error:
         node.greeting_error = error  # for the first turn to end with
     finally:

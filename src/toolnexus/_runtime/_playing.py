@@ -62,6 +62,8 @@ async def play(job: Job) -> None:
         with job.scope:
             if job.granted is not None:
                 await job.granted.wait()
+            if job.scope.cancel_called:  # stopped before it began, so none of the user's code runs
+                await trio.lowlevel.checkpoint()
             turn = node.turn
             assert turn is not None
             seat = LiveSeat(node, turn, attend)

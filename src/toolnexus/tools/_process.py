@@ -30,16 +30,20 @@ async def open_session(command: Sequence[str], **options: Any) -> AsyncIterator[
 
 async def end_session(process: trio.Process) -> None:
     """Kill the process and whatever it has started."""
-    signal_session(process, signal.SIGKILL)
+    _signal_group(process, signal.SIGKILL)
     await process.wait()
     if _members(process.pid):
         # In a thread, on the real clock: the test's clock may stand still, and the host's threads may all be busy.
         await trio.to_thread.run_sync(_outwait, process, limiter=trio.CapacityLimiter(1))
 
 
-def signal_session(process: trio.Process, number: int) -> None:
+def _signal_group(process: trio.Process, number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, number)
+
+
+def signal_session(process: trio.Process, number: int) -> None:
+    _signal_group(process, number)
     for pid in _members(process.pid):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)

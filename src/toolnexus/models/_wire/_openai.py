@@ -15,6 +15,8 @@ _REASONING_MODEL = re.compile(r"o\d|gpt-([5-9]|[1-2]\d)")
 _MISTRAL = re.compile(r"(mis|mix|magis|codes|devs|minis|pix)tral", re.IGNORECASE)
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 
+FILLER = "[Tool results received.]"
+
 
 def request(ask: Ask) -> Json:
     messages: list[Json] = []
@@ -22,7 +24,7 @@ def request(ask: Ask) -> Json:
         if isinstance(step, Prompt):
             if messages and messages[-1]["role"] == "tool":
                 # Mistral refuses anything else after a result, and it can be behind any gateway.
-                messages.append({"role": "assistant", "content": "[Tool results received.]"})
+                messages.append({"role": "assistant", "content": FILLER})
             messages.append({"role": step.role, "content": step.content})
         else:
             messages.append(_assistant(step))
