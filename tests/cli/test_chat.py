@@ -217,3 +217,32 @@ async def test_a_run_that_is_no_conversation_is_left_as_it_is(folder):
         done = await cli(folder, "chat", "solo.toml", *flags, endpoint=endpoint)
     assert done.returncode == 2 and "no open conversation" in done.stderr
     assert "command = true" in (await cli(folder, "pending", *flags)).stdout
+
+
+async def test_on_a_dumb_terminal_steps_are_lines_that_wait_for_an_open_question(folder):
+    asking, answered = trio.Event(), trio.Event()
+
+    async def worker(request):
+        if said(request) == ["asks"]:
+            return tool_call("bash", command="true")
+        await asking.wait()
+        return tool_call("missing")
+
+    def after(request):
+        answered.set()
+        return "ok"
+
+    model = ScriptedModel({"lead": [delegate("asks", "works"), "Over."], "worker": [worker, after]})
+    async with (
+        open_endpoint(model) as endpoint,
+        terminal(folder, "chat", "team.toml", endpoint=endpoint, TERM="dumb") as screen,
+    ):
+        await screen.expect("> ")
+        await screen.type("work\r")
+        await screen.expect("Allow?")
+        asking.set()
+        await answered.wait()
+        await screen.type("y\r")
+        await screen.expect("] y")
+        await screen.expect("worker.2: missing failed")
+        await screen.expect("Over.")

@@ -16,6 +16,7 @@ from prompt_toolkit.input.typeahead import clear_typeahead
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output.defaults import create_output
 from prompt_toolkit.output.vt100 import Vt100_Output
+from prompt_toolkit.utils import is_dumb_terminal
 
 
 class Key(enum.Enum):
@@ -46,7 +47,7 @@ def open_keyboard(history: list[str]) -> Iterator[Keyboard]:
 
 class _Terminal:
     def __init__(self, history: list[str]) -> None:
-        output = create_output(always_prefer_tty=True)
+        output = None if is_dumb_terminal() else create_output(always_prefer_tty=True)  # None: a plain prompt
         if isinstance(output, Vt100_Output):
             output.enable_cpr = False  # or each prompt waits for the terminal to say where the cursor is
         keys = KeyBindings()

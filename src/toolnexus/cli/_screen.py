@@ -29,6 +29,7 @@ class Screen:
         self.board = Board()
         self._console, self._log, self._speaker = console, log, speaker
         self._deltas: list[str] = []
+        self._steps: list[str] = []  # held back during a pause
         self._tail = ""  # of the speaker's text, what is not printed for good yet
         self._live: Live | None = None
         self._paused = False
@@ -46,7 +47,9 @@ class Screen:
                 case agents.ToolCallEvent() | agents.UsageEvent():
                     self._settle()
         if self._log and not self._console.is_interactive and (step := _step(event)):
-            self._log.print(f"{short_id(event.handle_id)}: {step}", soft_wrap=True)
+            self._steps.append(f"{short_id(event.handle_id)}: {step}")
+            if not self._paused:
+                self._log_steps()
 
     @contextlib.asynccontextmanager
     async def showing(self) -> AsyncIterator["Screen"]:
@@ -68,10 +71,16 @@ class Screen:
             yield
         finally:
             self._paused = False
+            self._log_steps()
 
     def print_tree(self) -> None:
         width = self._console.width if self._console.is_terminal else 120
         self._console.print(self.board.draw(MAX_ROWS, width=width))
+
+    def _log_steps(self) -> None:
+        if self._log and self._steps:
+            self._log.print("\n".join(self._steps), soft_wrap=True)
+            self._steps.clear()
 
     async def _animate(self) -> None:
         while True:
