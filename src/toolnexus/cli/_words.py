@@ -37,7 +37,8 @@ class Query:
         score += sum(weights[stem] * (0.2 if stem in inside else 0.6) for stem in around)
         flat = " ".join(text.split())
         score *= 1 + 0.25 * sum(phrase in flat for phrase in self._phrases)
-        return score * (0.7 if len(flat) < 25 else 1) / (1 + len(flat) / 3000)
+        fragment = len(flat) < 25 or flat.startswith("|")  # a few words, or a table's row, say less when quoted alone
+        return score * (0.7 if fragment else 1) / (1 + len(flat) / 3000)
 
 
 def _stem(word: str) -> str:
