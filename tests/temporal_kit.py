@@ -25,6 +25,11 @@ class Servers:
 
         return await trio.to_thread.run_sync(lambda: asyncio.run(ask()))
 
+    def hang_up_the_store(self):
+        with psycopg.connect(self.store_url, application_name="test", autocommit=True) as db:
+            sql = "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE application_name = %s"
+            db.execute(sql, (self.task_queue,))
+
     async def describe(self, name):
         return await self._ask(lambda client: client.get_workflow_handle(f"{self.task_queue}/{name}").describe())
 
@@ -51,7 +56,9 @@ def servers_fixture():
     name = f"test_{uuid.uuid4().hex}"
     with psycopg.connect(url, autocommit=True) as db:
         db.execute(f"CREATE SCHEMA {name}")
-        yield Servers(address, f"{url}{'&' if '?' in url else '?'}options=-csearch_path%3D{name}", name)
+        yield Servers(
+            address, f"{url}{'&' if '?' in url else '?'}application_name={name}&options=-csearch_path%3D{name}", name
+        )
         db.execute(f"DROP SCHEMA {name} CASCADE")
 
 

@@ -291,6 +291,17 @@ async def test_a_worker_that_is_stopped_gives_its_trees_their_grace(cluster, wor
     assert (await cluster.result(clerk, "r")).text == "let through"
 
 
+async def test_a_worker_that_loses_the_store_tries_again_and_repeats_no_tool(servers, cluster, working, desk, caplog):
+    async with working([STAMP, HOLD, echo]):
+        await cluster.start(clerk, "Go.", run_id="r")
+        await until(lambda: desk.holds(1))
+        servers.hang_up_the_store()
+        desk.gate.set()
+        result = await cluster.result(clerk, "r")
+    assert (result.status, len(desk.done)) == ("done", 1) and "unknown" in result.text
+    assert "trying again" in caplog.text
+
+
 async def test_a_worker_of_another_team_fails_the_work_and_says_why(cluster, working):
     async with working([], agent("other", does="something else")):
         with pytest.raises(ToolnexusError, match="does not have the agent 'clerk'"):

@@ -15,7 +15,7 @@ from ...agents import Agent, AgentRuntime, Budget, RunOptions, TaskResult
 from ...stores import PostgresStore, SqliteStore
 from . import _map, _worker
 from ._bridge import on_loop, open_loop
-from ._link import POLL_SECONDS, Link, first_line, is_running
+from ._link import POLL_SECONDS, Link, first_line, is_running, sdk_runtime
 from ._map import JobResults
 from ._runs import ReadableStore, Registry, file_answer, needs_a_worker, record, result_of
 from ._workflows import Plan, Progress, RunWorkflow
@@ -42,7 +42,7 @@ async def open_cluster(
         raise ConfigError("Temporal's address must be HOST:PORT, such as 127.0.0.1:7233")
     async with open_loop() as loop:
         try:
-            client = await on_loop(loop, Client.connect(address, **connect))
+            client = await on_loop(loop, Client.connect(address, **{"runtime": sdk_runtime(), **connect}))
         except (RuntimeError, ValueError) as error:
             raise ToolnexusError(f"cannot reach Temporal at {address}: {first_line(error)}") from error
         yield Cluster(Link(loop, client, task_queue), store)

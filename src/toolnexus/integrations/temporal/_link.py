@@ -1,6 +1,7 @@
 """A connection to Temporal as trio sees it, with errors of ours in place of the SDK's."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import Coroutine
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ import attrs
 import trio
 from temporalio import exceptions
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus, WorkflowFailureError
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 from ... import ToolnexusError
@@ -19,6 +21,13 @@ T = TypeVar("T")
 POLL_SECONDS = 0.2
 CANCEL_PATIENCE = 15  # seconds; longer than it takes Temporal to miss a dead worker
 _logger = logging.getLogger("toolnexus.temporal")
+
+
+@functools.cache
+def sdk_runtime() -> Runtime:
+    """One that logs through `logging`. The SDK's own prints to stdout, where a map's results may be going."""
+    logs = LoggingConfig(LoggingConfig.default.filter, forwarding=LogForwardingConfig(_logger))
+    return Runtime(telemetry=TelemetryConfig(logging=logs))
 
 
 @attrs.frozen(repr=False)
