@@ -17,7 +17,19 @@ from toolnexus.agents import Budget, HandleStateError, InboxFull, InboxItem, Spa
 from toolnexus.stores import StoreError
 
 JOBS = {"plain": None, "capped": Budget(max_tokens=4000, max_tool_calls=6)}
-MEDDLING = ["post", "wake", "interrupt", "interrupt", "answer", "answer", "close", "cancel", "extend", "map"]
+MEDDLING = [
+    "post",
+    "wake",
+    "interrupt",
+    "interrupt",
+    "answer",
+    "answer",
+    "close",
+    "cancel",
+    "cut a job",
+    "extend",
+    "map",
+]
 
 
 def choose(things, pick):
@@ -238,8 +250,9 @@ class Host:
     def _not_a_finished_item(self, id, messages):
         self.require(messages[0]["content"] not in self.finished_items, "a job's finished item ran again", id)
 
-    def cancel(self, pick):
-        if scope := choose([scope for scope, what in self.tasks.items() if what not in ("wait", "listener")], pick):
+    def cancel(self, pick, *kinds):
+        kinds = kinds or ("run", "map", "close", "resume", "flush")
+        if scope := choose([scope for scope, what in self.tasks.items() if what in kinds], pick):
             self.note("cancel", self.tasks[scope])
             scope.cancel()
 
@@ -261,6 +274,11 @@ class Host:
                     await self.close(pick, flag, within=id)
                 case "cancel":
                     self.cancel(pick)
+                case "cut a job":  # and meet it again while its items unwind
+                    self.cancel(pick, "map")
+                    for _ in range(pick):
+                        await trio.lowlevel.checkpoint()
+                    self.interrupt(pick % 2)
                 case "extend":
                     self.extend(pick)
                 case "map" if self.is_open:

@@ -17,7 +17,7 @@ SCALE = float(os.environ.get("TOOLNEXUS_ABUSE", 1))
 
 def scaled(examples, **more):
     """Settings for the same examples each time or, with `TOOLNEXUS_ABUSE=20`, for twenty times as many new ones."""
-    fixed = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck), "print_blob": True}
+    fixed = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
     return settings(max_examples=int(examples * SCALE), derandomize=SCALE == 1, **fixed, **more)
 
 

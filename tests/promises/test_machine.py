@@ -39,6 +39,9 @@ class Abuse(RuleBasedStateMachine):
 
     @initialize(seed=seeds)
     def begin(self, seed):
+        # Hypothesis gives many examples in a row one seed. The count stops at a failure, which can then be shrunk.
+        self.seen["example"] += not self.seen["failed example"]
+        seed += self.seen["example"]
         self.stepper, self.errors = Stepper(seed), UnplannedErrors()
         logging.getLogger("toolnexus").addHandler(self.errors)
         self.step(self._new_world, seed)
@@ -66,8 +69,12 @@ class Abuse(RuleBasedStateMachine):
             return self.world.oracle.broken and self.world.oracle.story()
 
         self.seen["step"] += 1
-        story = self.stepper.run(run)
-        assert not story, f"{self.world.oracle.broken[0]}\n{story}"
+        try:
+            story = self.stepper.run(run)
+            assert not story, f"{self.world.oracle.broken[0]}\n{self.world.setting}\n{story}"
+        except Exception:
+            self.seen["failed example"] += 1
+            raise
 
     def _guarded(self, action, *args):
         if self.world is None:
@@ -110,13 +117,16 @@ class Abuse(RuleBasedStateMachine):
         else:
             self.step(self.world.answer, pick, ok, gap=gap)
 
-    @rule(late=st.integers(0, 12), verb=one_of("answer", "interrupt", "close", "leave"), pick=picks, gap=gaps)
+    @rule(late=one_of(*range(12)), verb=one_of("answer", "answer", "interrupt", "close", "leave"), pick=picks, gap=gaps)
     def pounce_on_a_request(self, late, verb, pick, gap):
         """The passes right after a request opens are those in which its chain parks."""
 
         async def pounce():
             known = len(self.world.rt.pending())
-            self.world.wake(pick)
+            if pick % 2:
+                self.world.start("run", self.world.run, "leaf", None)
+            else:
+                self.world.wake(pick)
             for _ in range(60):
                 if len(self.world.rt.pending()) > known:
                     break

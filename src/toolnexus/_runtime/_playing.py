@@ -2,7 +2,7 @@
 
 import trio
 
-from .._base._errors import StoreError, describe
+from .._base._errors import StoreError
 from .._base._records import Greeted, Parked
 from .._base._state import Outcome, Turn
 from .._base._tasks import plain_nursery
@@ -78,7 +78,7 @@ async def play(job: Job) -> None:
                 outcome = await (run_turn(seat, turn) if plain else _run_watched(node, seat, turn))
     except Exception as raised:
         error = _first(raised)
-        outcome = Outcome("error", encodable(describe(error)), error=type(error).__name__)
+        outcome = Outcome("error", encodable(str(error) or type(error).__name__), error=type(error).__name__)
     finally:
         try:
             if job.begun:
@@ -164,6 +164,7 @@ async def _conclude(
     closed: list[Node] = []
     if outcome is None:
         outcome = LEFT
+        node.held = Job(node, node.context)  # so that a verb from here on finds no task to unwind
     elif outcome.status == "pending":
         node.record(Parked())
     else:
@@ -194,9 +195,10 @@ async def _conclude(
             move(node, "idle")
         if outcome is LEFT:
             set_aside(node)
+        if (outcome is LEFT or outcome.status == "pending") and not node.turn and node.result:
+            job.resolve(node.result)  # it was stopped while that was written down
+        elif outcome is LEFT:
             job.resolve(result)
-        elif outcome.status == "pending" and not node.turn and node.result:  # stopped while that was written down
-            job.resolve(node.result)
         else:
             deliver(node, job, result)
         if node.kind == "spawned" and outcome is not LEFT:
