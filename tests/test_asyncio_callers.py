@@ -78,3 +78,13 @@ def test_the_runtime_itself_says_that_it_needs_trio():
 
     with pytest.raises(RuntimeError, match="needs trio"):
         asyncio.run(main())
+
+
+def test_a_run_that_parked_on_one_loop_resumes_on_another():
+    @define_tool(approval=True)
+    async def wire() -> str:
+        await asyncio.sleep(0)
+        return "sent"
+
+    parked = asyncio.run(member("a", wire).run("go", in_process=ScriptedModel([tool_call("wire"), echo])))
+    assert asyncio.run(parked.runtime.resume(yes(parked.pending))).text == "sent"

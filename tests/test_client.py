@@ -1,7 +1,8 @@
 import pytest
-from cast import roles, till, yes
+from cast import member, roles, till, yes
 
 from toolnexus import ConfigError, ProviderError, create_client, create_in_process_client, create_toolkit
+from toolnexus.agents import Budget
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
 
 
@@ -54,3 +55,15 @@ async def test_a_stream_gives_deltas_and_then_the_result():
 def test_an_unknown_option_is_named():
     with pytest.raises(ConfigError, match="did you mean 'base_url'"):
         create_client(baseurl="x")
+
+
+async def test_a_function_that_raises_is_a_provider_failure():
+    with pytest.raises(ProviderError, match="ZeroDivisionError"):
+        await create_in_process_client(generate=lambda request: 1 / 0).run("go")
+
+
+async def test_its_budget_is_runtime_wide():
+    model = ScriptedModel({"top": [tool_call("w", prompt=""), "ok"], "w": [tool_call("x")] * 9})
+    client = create_in_process_client(model="top", generate=model, budget=Budget(max_turns=3))
+    result = await client.run("go", await create_toolkit(extra_tools=[member("w").as_tool()]))
+    assert result.tool_calls[0]["metadata"]["turns"] == 3

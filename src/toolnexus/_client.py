@@ -7,9 +7,9 @@ from typing import Any, Self
 import attrs
 import msgspec
 
-from ._base._budget import NO_BUDGET, Budget, tighter
-from ._base._callbacks import one_shot
-from ._base._errors import ConfigError, ProviderError, refuse_unknown
+from ._base._budget import Budget
+from ._base._callbacks import invoke, on_trio, one_shot
+from ._base._errors import ConfigError, ProviderError, describe, refuse_unknown
 from ._base._messages import Message
 from ._base._results import Request
 from ._base._state import Status
@@ -69,10 +69,9 @@ class ClientStream:
 class Client:
     """A model, a system prompt and options. `create_client` and `create_in_process_client` make one."""
 
-    def __init__(self, model: str | None, system_prompt: str | None, options: Mapping[str, Any]) -> None:
-        self._model = model
-        self._system_prompt = system_prompt
-        self._options = options
+    def __init__(self, _definition: AgentDef, _options: Mapping[str, Any]) -> None:
+        self._definition = _definition
+        self._options = _options
 
     @one_shot
     async def run(
@@ -110,7 +109,7 @@ class Client:
         if not isinstance(toolkit, Toolkit | None):
             raise ConfigError(f"toolkit must come from create_toolkit, not be a {type(toolkit).__name__}")
         tools: dict[str, Tool] = {tool.name: tool for tool in toolkit.tools()} if toolkit else {}
-        registry = {_NAME: AgentDef(_NAME, "", self._system_prompt, self._model, NO_BUDGET, {}, tools)}
+        registry = {_NAME: attrs.evolve(self._definition, tools=tools)}
         return await run_once(registry, _NAME, prompt, self._options, history=_transcript(history), attach=attach)
 
     def _finish(self, node: Node, result: TaskResult[Any]) -> RunResult:
@@ -129,7 +128,7 @@ class Client:
             tool_call_count=len(calls),
             turns=result.turns,
             usage={name: getattr(node, name) for name in names},
-            model=self._model or resolve_model(node, node.run.registry[_NAME]).name,
+            model=resolve_model(node, self._definition).name,
             runtime=result.runtime,
         )
 
@@ -170,6 +169,21 @@ def create_in_process_client(
 
 def _client(model: str | None, system_prompt: str | None, max_turns: int | None, options: dict[str, Any]) -> Client:
     checked = check_options(options)
-    if max_turns is not None:
-        checked["budget"] = tighter(checked.get("budget", NO_BUDGET), Budget(max_turns=max_turns))
-    return Client(model, system_prompt, checked)
+    if "in_process" in checked:
+        checked["in_process"] = _as_provider(checked["in_process"])
+    return Client(AgentDef(_NAME, "", system_prompt, model, Budget(max_turns=max_turns), {}, {}), checked)
+
+
+def _as_provider(generate: Callable[..., Any]) -> Callable[..., Any]:
+    """To a client, a function that raises is a provider that failed."""
+
+    @on_trio
+    async def provider(request: dict[str, Any]) -> Any:
+        try:
+            return await invoke(generate, request, blocking=True)
+        except ProviderError:
+            raise
+        except Exception as error:
+            raise ProviderError(f"the in-process model failed: {describe(error)}") from error
+
+    return provider

@@ -2,7 +2,7 @@ import attrs
 import pytest
 from cast import echo, member, results, task
 
-from toolnexus import ConfigError, ProviderError, ToolContext, create_in_process_client, create_toolkit, define_tool
+from toolnexus import ConfigError, ToolContext, create_in_process_client, create_toolkit, define_tool
 from toolnexus.agents import AgentRuntime, Budget, Completion, Verdict, agent
 from toolnexus.testing import ScriptedModel, tool_call
 
@@ -57,9 +57,8 @@ async def test_a_failing_child_is_a_result_and_its_siblings_go_on():
 
 
 async def test_a_failing_agent_gives_a_result_with_the_exception():
-    result = await member("a").run("go", in_process=ScriptedModel([ValueError("boom")]))
-    assert (result.status, result.is_error, result.text) == ("error", True, str(result.error))
-    assert isinstance(result.error, ProviderError)
+    result = await member("a").run("go", in_process=ScriptedModel([boom := ValueError("boom")]))
+    assert (result.status, result.is_error, result.text, result.error) == ("error", True, "boom", boom)
 
 
 def test_the_registry_holds_everyone_reachable_even_in_a_cycle():

@@ -164,7 +164,7 @@ async def test_a_malformed_in_process_reply_is_named(reply, said):
     assert isinstance(result.error, ProviderError) and said in result.text
 
 
-async def test_an_in_process_error_is_kept_as_the_cause_and_not_retried():
+async def test_an_in_process_error_is_the_results_and_not_retried():
     requests = []
 
     def generate(request):
@@ -172,7 +172,7 @@ async def test_an_in_process_error_is_kept_as_the_cause_and_not_retried():
         raise ConnectionError("out of memory")
 
     result = await SUBJECT.run("go", in_process=generate)
-    assert isinstance(result.error.__cause__, ConnectionError) and "out of memory" in result.text
+    assert isinstance(result.error, ConnectionError) and "out of memory" in result.text
     assert len(requests) == 1
 
 

@@ -6,6 +6,7 @@ from cast import echo, hang, member, nap, results, roles, runtime, slow, task, t
 
 from toolnexus import ConfigError
 from toolnexus.agents import Budget, SpawnError
+from toolnexus.stores import SqliteStore
 from toolnexus.testing import ScriptedModel, tool_call
 
 LOOP = [tool_call("nap", seconds=0)] * 99
@@ -177,3 +178,14 @@ async def test_on_budget_adds_while_the_subtree_waits_or_stops_it(field, size, l
     assert asked == [
         {"limit": limit, "handle_id": "root/a.1", "agent": "a", "spent": n, "cap": n} for n in (size, 2 * size)
     ]
+
+
+async def test_a_budget_given_when_a_stored_run_goes_on_binds_that_agent(tmp_path):
+    boss = member("boss", till(approval=True)[0], team=[A])
+    script = {"boss": [tool_call("pay", amount=1), task("a"), "never"], "a": [*LOOP[:3], "ok"]}
+    options = {"in_process": ScriptedModel(script), "store": SqliteStore(tmp_path / "runs.db"), "run_id": "r"}
+    parked = await boss.run("go", **options)
+    await boss.run("go", budget=Budget(max_tokens=9999), **options)
+    result = await boss.resume(yes(parked.pending), budget=Budget(max_turns=2), **options)
+    assert (result.limit, result.total_tokens) == ("maxTurns", 6 * 15)
+    assert result.runtime.list()[0].budget == Budget(max_turns=2, max_tokens=9999)

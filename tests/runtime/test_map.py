@@ -109,3 +109,17 @@ async def test_a_job_that_its_budget_stopped_goes_on_under_a_larger_one(tmp_path
             items, stopped_by = await collect(rt, map(str, range(6)), job="j", budget=Budget(max_tokens=cap))
             assert stopped_by == limit
     assert len(paid) == len(set(paid)) and [item.result.status for item in items] == ["done"] * 6
+
+
+@pytest.mark.parametrize("budget", [Budget(max_children=3), Budget(max_tokens=45)])
+async def test_a_budget_that_just_suffices_is_no_limit(budget):
+    async with runtime(A, [echo]) as rt:
+        items, limit = await collect(rt, list("abc"), budget=budget)
+    assert ([item.result.status for item in items], limit) == (["done"] * 3, None)
+
+
+async def test_interrupting_a_map_ends_its_items_and_its_reading(autojump_clock):
+    async with runtime(A, NAP) as rt, rt.map("a", itertools.repeat("9"), concurrency=2) as results:
+        await trio.sleep(1)
+        rt.interrupt(rt.get("root/map.1"))
+        assert [item.result.status async for item in results] == ["interrupted"] * 2

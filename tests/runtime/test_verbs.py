@@ -247,3 +247,25 @@ async def test_closed_handles_beyond_keep_closed_are_forgotten_but_stay_readable
             await rt.run("a", "go")
         assert [view.id for view in rt.list()] == ["root/a.3", "root/a.4"]
         assert (first.last_result.text, rt.inspect(first).state, rt.inspect(rt.root).tokens) == ("ok", "closed", 60)
+
+
+async def test_mail_from_on_spawn_reaches_the_first_model_call():
+    async with runtime(member("a", on_spawn=lambda handle: rt.post(handle, "welcome")), [echo]) as rt:
+        spawned, called = await rt.wait(rt.wake(rt.spawn(rt.root, "a"), "go")), await rt.run("a", "go")
+    assert "welcome" in spawned.text and "welcome" in called.text
+
+
+async def test_an_agent_with_no_next_wake_reads_late_mail_before_it_answers():
+    def interrupted_by_mail(request):
+        rt.post(rt.get("root/a.1"), "one more thing")
+        return "too soon"
+
+    async with runtime(A, [interrupted_by_mail, echo]) as rt:
+        assert "one more thing" in (await rt.run("a", "go")).text
+
+
+async def test_a_queued_wakes_timeout_has_no_text_of_another(autojump_clock):
+    async with runtime(A, [{"content": "mine", "tool_calls": [tool_call("nap", seconds=9)]}]) as rt:
+        h = rt.spawn(rt.root, "a")
+        tickets = rt.wake(h, "1"), rt.wake(h, "2")
+        assert [(await rt.wait(ticket, 1000)).text for ticket in tickets] == ["mine", ""]

@@ -4,7 +4,7 @@ import functools
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
@@ -32,6 +32,14 @@ def on_trio(fn: F) -> F:
     return fn
 
 
+def rehomed(context: Context) -> Context:
+    """A copy of a context that was kept, whose callbacks go to the present caller's loop and not to a dead one."""
+    context = context.copy()
+    if context.get(callers_loop) is not (loop := callers_loop.get()):
+        context.run(callers_loop.set, loop)
+    return context
+
+
 def invoke(
     fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] = _NO_KEYWORDS, blocking: bool = False
 ) -> Awaitable[Any]:
@@ -57,8 +65,12 @@ async def _invoke_sync(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Ma
         limiter = _threads.get(None)
         if limiter is None:
             _threads.set(limiter := trio.CapacityLimiter(MAX_THREADS))
-        # Boxed, because trio refuses a thread that returns a coroutine, as a lambda may.
-        [result] = await trio.to_thread.run_sync(lambda: [fn(*args, **kwargs)], abandon_on_cancel=True, limiter=limiter)
+
+        def in_thread() -> list[Any]:
+            callers_loop.set(None)  # it may start a loop of its own
+            return [fn(*args, **kwargs)]  # boxed, as trio refuses a thread that returns a coroutine
+
+        [result] = await trio.to_thread.run_sync(in_thread, abandon_on_cancel=True, limiter=limiter)
     else:
         result = fn(*args, **kwargs)
     return await _awaitable(fn, result) if inspect.isawaitable(result) else result

@@ -21,6 +21,8 @@ import msgspec
 Message = dict[str, Any]
 ToolSpec = dict[str, Any]  # {"type": "function", "function": {"name", "description", "parameters"}}
 
+MAX_REPLY_BYTES = 64 * 1024 * 1024
+
 # "pause" asks for the reply to be sent back. The last two are limits, under the names that results give them.
 Stop = Literal["end", "pause", "maxOutputTokens", "contentFilter"]
 
@@ -81,7 +83,7 @@ class Model(Protocol):
     def name(self) -> str: ...
 
     async def complete(self, call: ModelCall) -> Reply:
-        """Raise `ProviderError` once nothing is left to try. There is no checkpoint after the last `release`."""
+        """Raise once nothing is left to try. There is no checkpoint after the last `release`."""
 
 
 def size(messages: Iterable[Message]) -> int:

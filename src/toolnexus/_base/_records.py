@@ -105,6 +105,8 @@ class Began(Record):
         if letters:
             block = render(item for item, _ in letters)
             prompt = f"{prompt}\n\n{block}" if prompt else block
+        if prompt is not None:
+            agent.task = prompt
         if prompt is None and not (agent.messages and agent.messages[-1]["role"] in ("user", "tool")):
             prompt = "Continue."  # providers refuse a transcript that leaves nothing to answer
         if prompt is not None:
@@ -118,6 +120,7 @@ class Steered(Record):
         turn, taken = _turn(agent), [letter for letter in agent.inbox if letter[1]]
         agent.inbox = [letter for letter in agent.inbox if not letter[1]]
         turn.letters = [*turn.letters, *taken]
+        turn.final = turn.delivered = False
         agent.say({"role": "user", "content": render(item for item, _ in taken)})
 
 
@@ -314,7 +317,7 @@ class Ended(Record):
 
 
 class Extended(Record):
-    """More budget. With `replace`, a job that runs again has this budget in place of its last."""
+    """More budget. With `replace`, work that is carried on has this budget in place of its last."""
 
     budget: Budget
     replace: bool = False

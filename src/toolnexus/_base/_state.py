@@ -114,6 +114,7 @@ class AgentState:
     call: Call | None = None  # the parent's, for a delegated child
     key: str | int | None = None  # a map's job, or an item's index
     prompt: str | None = None  # the first
+    task: str | None = None  # the user message of the latest wake that had something to say
     has_deps = False
     greeted = False  # `on_spawn` has run
     closed: str | None = None  # the reason

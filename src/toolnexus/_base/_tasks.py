@@ -51,5 +51,5 @@ def in_context(context: Context, coroutine: Coroutine[Any, Any, T]) -> Generator
         except BaseException as error:
             step, value = coroutine.throw, error
     if not blocked:
-        yield from trio.lowlevel.cancel_shielded_checkpoint().__await__()
+        yield from trio.lowlevel.cancel_shielded_checkpoint().__await__()  # noqa: ASYNC105
     return result

@@ -6,6 +6,7 @@ import math
 
 import trio
 
+from .._base._callbacks import rehomed
 from .._base._tasks import plain_nursery
 from ._mailbox import Close, Command, Dismiss, Flush, Interrupt, Resume, Spawn, Wake
 from ._playing import attend, greet, play
@@ -60,7 +61,7 @@ def _obey(node: Node, command: Command, nursery: trio.Nursery) -> None:
         case Spawn(child, context):
             context.run(lambda: nursery.start_soon(serve, child, name=child.id))
         case Wake(job) | Resume(job):
-            context, name = (job.context or contextvars.Context()).copy(), f"{job.node.id} turn"
+            context, name = rehomed(job.context or contextvars.Context()), f"{job.node.id} turn"
             if job.node is node:
                 context.run(lambda: nursery.start_soon(play, job, name=name))
             else:

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import warnings
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Iterator, Sized
 from typing import Any, Generic, Self
 
 import attrs
@@ -11,7 +11,6 @@ import trio
 
 from .._base._budget import Budget, tighter
 from .._base._errors import ConfigError, HandleStateError, SpawnError
-from .._base._records import Extended
 from .._base._state import AgentState, RunState
 from .._base._tasks import plain_nursery
 from .._turn._definition import AgentDef
@@ -21,7 +20,7 @@ from ._options import check_count
 from ._playing import attend
 from ._result import OutputT, TaskResult, make_result
 from ._scheduling import add_wake, schedule
-from ._spawning import attach_caps, resolve_model, spawn, spawn_map
+from ._spawning import replace_budget, resolve_model, spawn, spawn_map
 from ._stopping import INTERRUPTED, farewell, retire, stop
 from ._supervisor import limit_reached
 from ._tree import Job, Node, Tree
@@ -102,10 +101,7 @@ def _find_or_spawn(tree: Tree, budget: Budget, job: str | None) -> Node:
         if budget != node.budget:
             raise HandleStateError(f"an item of the job {job!r} is running: wait for it before changing the budget")
     else:
-        node.record(Extended(budget, replace=True))
-        node.declined, node.stopped_by = frozenset(), None
-        for item in node.subtree():
-            attach_caps(item)
+        replace_budget(node, budget)
     return node
 
 
@@ -142,25 +138,26 @@ class _Feeder:
             self.earlier[item.key] = live.get(item.id, item)
 
     async def feed(self, prompts: Prompts) -> None:
-        assert self.node.chore is not None
+        reading = self.node.chore
+        assert reading is not None
         source = aiter(prompts) if isinstance(prompts, AsyncIterable) else iter(prompts)
         with self.send:
             async with plain_nursery() as nursery:
                 try:
-                    with self.node.chore:
-                        await self._read(source, nursery)
+                    with reading:
+                        await self._read(source, len(prompts) if isinstance(prompts, Sized) else None, nursery)
                 except Exception as error:
                     self.results._error = error
                 finally:
                     if isinstance(source, AsyncGenerator):
                         with trio.move_on_after(self.node.options.shutdown_ms / 1000, shield=True):
                             await source.aclose()
-                self.results.limit = self.results.limit or self.node.stopped_by
-            self.results.limit = self.results.limit or self.node.stopped_by
+                if reading.cancelled_caught:
+                    self.results.limit = self.node.stopped_by
 
-    async def _read(self, source: Iterator[str] | AsyncIterator[str], nursery: trio.Nursery) -> None:
+    async def _read(self, source: Iterator[str] | AsyncIterator[str], count: int | None, nursery: trio.Nursery) -> None:
         index = 0
-        while True:
+        while index != count:  # where the end is known, a budget that just sufficed is no limit
             await self.room.acquire()
             await trio.lowlevel.checkpoint_if_cancelled()
             earlier = self.earlier.pop(index, None)
@@ -219,6 +216,8 @@ class _Feeder:
             await item.wait_released()
         if result is None:
             result = make_result(self.node.run, item, self.definition, item.outcome or INTERRUPTED)
+        if result.limit and result.limit == self.node.stopped_by:
+            self.results.limit = result.limit
         await self.send.send(MapItem(index, prompt, result))
         self.room.release()
 

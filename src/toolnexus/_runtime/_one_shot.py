@@ -1,12 +1,14 @@
 """A runtime that lives for one call. Nobody can reach its verbs meanwhile, so its root needs no actor."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import trio
 
+from .._base._budget import Budget, tighter
 from .._base._errors import ConfigError
 from .._base._messages import Message
+from .._base._results import Answer
 from .._turn._definition import AgentDef
 from ._calling import call, check_prompt
 from ._lifetime import open_tree, shut_tree
@@ -14,7 +16,7 @@ from ._options import Options
 from ._result import TaskResult
 from ._runtime import AgentRuntime
 from ._scheduling import add_wake
-from ._spawning import NO_OPTIONS, resolve_model, spawn
+from ._spawning import NO_OPTIONS, replace_budget, resolve_model, spawn
 from ._stopping import CLOSED, farewell, retire, stop
 from ._tree import Node, Tree
 
@@ -25,16 +27,14 @@ async def run_once(
     prompt: str,
     options: Mapping[str, Any],
     *,
+    budget: Budget | None = None,
     history: list[Message] | None = None,
     keep_parked: bool = True,
     attach: Callable[[Node], None] | None = None,
 ) -> TaskResult[Any]:
-    """`options` have been checked. Their budget binds the agent, not the root."""
+    """`options` have been checked. A budget among them binds the root; `budget` binds the agent."""
     prompt, definition = check_prompt(prompt), registry[name]
-    own = NO_OPTIONS
-    if "budget" in options:
-        options = dict(options)
-        own = {"budget": options.pop("budget")}
+    own = {"budget": budget} if budget else NO_OPTIONS
     if options.get("keep_closed") == 0:  # a stored run's result is that of its closed agent
         options = {**options, "keep_closed": 1}
     tree = AgentRuntime._for_one_call(registry, Options(**options))
@@ -48,6 +48,8 @@ async def run_once(
         if node is None:
             node = spawn(tree.root, definition, "called", own, history=history)
             add_wake(node, prompt)
+        elif budget:
+            _tighten(node, budget)
         node.resumable = True
         if attach:
             attach(node)
@@ -67,6 +69,23 @@ async def run_once(
             await shut_tree(tree)
         if not (tree.options.store or tree.root.open_children):
             retire(tree.root, [], "closed")
+
+
+async def resume_once(
+    registry: dict[str, AgentDef], answers: Sequence[Answer], options: Mapping[str, Any], budget: Budget | None
+) -> TaskResult[Any]:
+    """Answer requests of a stored run. `budget` binds the agents at the top of their chains."""
+    runtime = AgentRuntime._for_one_call(registry, Options(**options)).runtime
+    async with runtime:
+        for answer in answers:
+            if budget and (asked := runtime._tree.requests.get(getattr(answer, "id", ""))):
+                _tighten(asked[0].top(), budget)
+        return await runtime._resume(answers)
+
+
+def _tighten(node: Node, budget: Budget) -> None:
+    if not node.closed and (met := tighter(node.budget, budget)) != node.budget:
+        replace_budget(node, met)
 
 
 def _recorded(tree: Tree, name: str, prompt: str) -> Node:

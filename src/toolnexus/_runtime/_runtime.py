@@ -130,8 +130,8 @@ class AgentRuntime:
         """Leave mail for the next wake or, with `steer`, for a running turn's next model call. Raises `InboxFull`."""
         node = self._agent(handle)
         item = item if isinstance(item, InboxItem) else InboxItem(text=item)
-        if node.kind != "spawned" and not steer:
-            raise HandleStateError(f"{node.id} belongs to a call and has no next wake: post with steer=True")
+        # An agent that belongs to a call has no next wake, and `on_spawn` comes before the first model call.
+        steer = bool(steer) or node.kind != "spawned" or _in_on_spawn(node)
         merges = item.channel == "timer" and any(old == item for old, _ in node.inbox)
         if len(node.inbox) >= node.options.inbox_cap and not merges:
             raise InboxFull(f"{node.id} has {len(node.inbox)} unread items: wake it, or raise inbox_cap")
@@ -161,7 +161,8 @@ class AgentRuntime:
         with trio.move_on_after(seconds):
             await job.wait()
         await trio.lowlevel.checkpoint()
-        return job.result or job.node.make_result(Outcome("timeout", job.node.turn.text if job.node.turn else ""))
+        turn = job.node.turn if job.begun or job is job.node.held else None
+        return job.result or job.node.make_result(Outcome("timeout", turn.text if turn else ""))
 
     async def wait_all(self, handles: Iterable[Ticket | Handle]) -> builtins.list[TaskResult[Any]]:
         """The results, in the order given."""
@@ -185,6 +186,11 @@ class AgentRuntime:
     def interrupt(self, handle: Handle) -> None:
         """End the turn, with its queued wakes, open requests and delegated children. The handle can be woken again."""
         node = self._node(handle)
+        if node.kind == "map":
+            if node.chore:
+                node.chore.cancel()
+            for item in handle.children:
+                self.interrupt(item)
         if node.closed or not (node.turn or node.wakes):
             return
         if keeps_work(node) and not node.job:
@@ -286,14 +292,11 @@ class AgentRuntime:
 
         A runtime that has been left is opened again for the length of this call.
         """
-        if not answers:
-            raise ConfigError("resume needs at least one answer")
         if self._block and not (self._resuming and self._resuming.locked()):
             return await self._file(answers)[0].next_job().wait()
         self._resuming = self._resuming or trio.Lock()
         async with self._resuming, self:
-            jobs = [top.next_job() for top in self._file(answers)]
-            return (await self.wait_all(map(Ticket, jobs)))[0]
+            return await self._resume(answers)
 
     def recover(self) -> builtins.list[Handle]:
         """Carry on the turns and wakes that the last process left, and return their handles.
@@ -383,6 +386,10 @@ class AgentRuntime:
             attach(node)
         return await call(node)
 
+    async def _resume(self, answers: Iterable[Answer]) -> TaskResult[Any]:
+        """For a runtime that is left afterwards: all that the answers set going gets to finish."""
+        return (await self.wait_all([Ticket(top.next_job()) for top in self._file(answers)]))[0]
+
     def _awaitable(self, what: Ticket | Handle) -> Job:
         """The job to wait for. Raises if that wait could never end."""
         if isinstance(what, Ticket):
@@ -413,6 +420,8 @@ class AgentRuntime:
                 raise HandleStateError("the runtime is being left: answer with resume() once it has been")
             _check_deps(node)
             found[answer.id] = node, asker, answer
+        if not found:
+            raise ConfigError("resume needs at least one answer")
         tops = []
         for node, asker, answer in found.values():
             assert asker.request is not None
@@ -426,6 +435,10 @@ def _node_of(handle: Handle) -> Node:
     if not isinstance(handle, Handle):
         raise ConfigError(f"expected a Handle, not {type(handle).__name__}; AgentRuntime.get gives the one for an id")
     return handle._node
+
+
+def _in_on_spawn(node: Node) -> bool:
+    return not node.greeted and node.greeting is not None and any(job.node is node for job in jobs_around_here())
 
 
 def _check_deps(node: Node) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from .._base._budget import NO_BUDGET, Budget, tighter
 from .._base._errors import SpawnError
 from .._base._messages import Message, Model
-from .._base._records import Spawned
+from .._base._records import Extended, Spawned
 from .._base._state import Call, Kind
 from .._turn._definition import NO_HOOKS, AgentDef
 from .._turn._seat import Setup
@@ -80,6 +80,14 @@ def attach_caps(node: Node) -> None:
         node.call_caps += (node,)
     if budget.max_wall_ms is not None:
         node.clocks += (WallClock(node),)
+
+
+def replace_budget(node: Node, budget: Budget) -> None:
+    """For work that is carried on under another budget. No turn in the subtree may be under way."""
+    node.record(Extended(budget, replace=True))
+    node.declined, node.stopped_by = frozenset(), None
+    for below in node.subtree():
+        attach_caps(below)
 
 
 def bind(node: Node, definition: AgentDef | None, given: Mapping[str, Any] = NO_OPTIONS, can_park: bool = True) -> None:

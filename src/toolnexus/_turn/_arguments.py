@@ -19,14 +19,14 @@ def decode(arguments: str) -> dict[str, Any]:
         raise InvalidArguments(_TOO_DEEP) from None
     except ValueError as error:
         raise InvalidArguments(f"they are not valid JSON ({error}); send one JSON object") from None
+    if len(arguments) > 2 * MAX_DEPTH and isinstance(args, dict | list) and _too_deep(args):
+        raise InvalidArguments(_TOO_DEEP)
     if not isinstance(args, dict):
         raise InvalidArguments(f"they must be a JSON object, not {arguments:.40}")
-    if len(arguments) > 2 * MAX_DEPTH and _too_deep(args):
-        raise InvalidArguments(_TOO_DEEP)
     return args
 
 
-def _too_deep(args: dict[str, Any]) -> bool:
+def _too_deep(args: object) -> bool:
     level: list[Any] = [args]
     for _ in range(MAX_DEPTH):
         values = (value for box in level for value in (box.values() if isinstance(box, dict) else box))

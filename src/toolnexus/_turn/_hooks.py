@@ -29,6 +29,7 @@ async def before_llm(
     old = seat.agent.messages
     given = copy(old)
     event = _event(seat, turn.steps + 1, messages=list(given), tools=copy(tools), model=seat.model.name)
+    event["prompt"] = seat.agent.task or seat.agent.prompt
     changes = _changes("before_llm", await invoke(hook, event), "messages", "tools", "model")
     try:
         checked = msgspec.convert(changes, _NewRequest)

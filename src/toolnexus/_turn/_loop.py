@@ -25,7 +25,8 @@ async def run_turn(seat: Seat, turn: Turn) -> Outcome:
             return Outcome("incomplete", turn.text, turn.cut)
         if turn.calls and not await run_calls(seat, turn):
             return Outcome("pending", turn.text)
-        if turn.final:
+        # An agent that belongs to a call has no next wake, so it reads its mail before it answers.
+        if turn.final and (seat.agent.kind == "spawned" or not seat.agent.inbox):
             if seat.setup.definition.is_answered(turn):
                 return Outcome("done", turn.text)
             if outcome := await _judge(seat, turn):

@@ -13,10 +13,9 @@ from .._base._results import Answer, Request
 from .._base._text import check_name
 from .._runtime._calling import Stream, open_stream
 from .._runtime._handle import Handle
-from .._runtime._one_shot import run_once
+from .._runtime._one_shot import resume_once, run_once
 from .._runtime._options import RunOptions, check_options
 from .._runtime._result import OutputT, TaskResult
-from .._runtime._runtime import AgentRuntime
 from .._turn._definition import AgentDef, Completion, check_callback, check_guardrails, check_hooks
 from ..models import LLM
 from ..models._llm import as_llm
@@ -93,12 +92,14 @@ class Agent(Generic[OutputT]):
         A failing agent gives a result; only a mistake in the options raises. With a store, the same `run_id` again
         gives the recorded result, or the open requests, or carries on from the last step.
         """
-        return await run_once(build_registry(self), self.name, prompt, check_options(options))
+        checked = check_options(options)
+        return await run_once(build_registry(self), self.name, prompt, checked, budget=checked.pop("budget", None))
 
     def stream(self, prompt: str, **options: Unpack[RunOptions]) -> AbstractAsyncContextManager[Stream[OutputT]]:
         """`run`, with the events of its whole tree. Leaving the block early cancels it."""
         registry, checked = build_registry(self), check_options(options)
-        return open_stream(lambda attach: run_once(registry, self.name, prompt, checked, attach=attach))
+        budget = checked.pop("budget", None)
+        return open_stream(lambda attach: run_once(registry, self.name, prompt, checked, budget=budget, attach=attach))
 
     @one_shot
     async def resume(self, *answers: Answer, **options: Unpack[RunOptions]) -> TaskResult[OutputT]:
@@ -108,7 +109,8 @@ class Agent(Generic[OutputT]):
         """
         if options.get("store") is None or options.get("run_id") is None:
             raise ConfigError("resume needs the run's store and run_id; with no store, use result.runtime.resume")
-        return await AgentRuntime(registry=build_registry(self), **options).resume(*answers)
+        checked = check_options(options)
+        return await resume_once(build_registry(self), answers, checked, checked.pop("budget", None))
 
     def as_tool(self, **options: Unpack[RunOptions]) -> Tool:
         """The agent as a tool. Called by a turn, it joins that turn's tree, and inherits the options not given."""

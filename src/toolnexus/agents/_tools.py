@@ -86,10 +86,10 @@ class AgentTool(_DelegatingTool):
             options = check_options(given or {})
         if ctx._delegator:
             return await ctx._delegator.delegate(self._definition, args["prompt"], options)
-        if ctx.deps is not None:
-            options = {"deps": ctx.deps, **options}
-        result = await run_once(self._registry, self._definition.name, args["prompt"], options, keep_parked=False)
+        name, options = self._definition.name, {"deps": ctx.deps, **options}
+        budget = options.pop("budget", None)
+        result = await run_once(self._registry, name, args["prompt"], options, budget=budget, keep_parked=False)
         if request := result.pending:
             problem = f"{request.tool} asks {request.prompt!r}, and nobody can answer: give as_tool a wait_for"
-            return for_caller(self._definition.name, Outcome("pending", problem), result)
-        return for_caller(self._definition.name, result, result)
+            return for_caller(name, Outcome("pending", problem), result)
+        return for_caller(name, result, result)

@@ -6,10 +6,11 @@ from typing import Any
 import msgspec
 
 from .._base._callbacks import invoke
-from .._base._errors import ProviderError, describe, refuse_unknown
-from .._base._messages import Message, ModelCall, Reply, Usage
+from .._base._errors import ProviderError, refuse_unknown
+from .._base._messages import MAX_REPLY_BYTES, Message, ModelCall, Reply, Usage
 from .._base._text import encodable
 
+_copy = msgspec.to_builtins
 _KEYS = frozenset({"content", "tool_calls", "usage"})
 
 
@@ -23,17 +24,16 @@ class InProcessModel:
 
     async def complete(self, call: ModelCall) -> Reply:
         name = call.model or self.name
-        request = {"messages": list(map(_public, call.messages)), "tools": list(call.tools), "model": name}
+        request = {"messages": list(map(_public, call.messages)), "tools": _copy(call.tools), "model": name}
         usage = None
         received: int | None = 0  # what a cancel leaves: the function may have spent tokens on the prompt
         await call.acquire(self._max_output_tokens)
         try:
             try:
                 answer = await invoke(self._generate, request, blocking=True)
-            except Exception as error:
+            except Exception:
                 received = None
-                status = error.status if isinstance(error, ProviderError) else None
-                raise ProviderError(f"the in-process model failed: {describe(error)}", status=status) from error
+                raise
             try:
                 if type(answer) is not dict and not isinstance(answer, Mapping):
                     raise TypeError(f"expected a dict with 'content' or 'tool_calls', got {type(answer).__name__}")
@@ -42,6 +42,8 @@ class InProcessModel:
             except (TypeError, ValueError, RecursionError) as error:
                 raise ProviderError(f"the in-process model returned a malformed reply: {error}") from error
             received = size
+            if size > MAX_REPLY_BYTES:
+                raise ProviderError(f"the reply is larger than the limit of {MAX_REPLY_BYTES >> 20} MiB")
         finally:
             call.release(usage, received if usage is None else None)
         return Reply(message, name, usage)
@@ -87,6 +89,8 @@ def _arguments(value: object) -> str:
         return encodable(value)
     try:
         return msgspec.json.encode(value).decode()
+    except RecursionError:
+        return "[" * 1000 + "]" * 1000  # as unreadable as they were, so that the model is told why
     except UnicodeEncodeError:
         import json
 
