@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import trio
 
@@ -29,6 +29,16 @@ _ITEM = re.compile(r"\s*([-*+|] |\d+[.)] )")
 _HEADING = re.compile(r"#+ ")
 
 Paths = Annotated[list[str] | None, "Files and folders to look in, as list_files names them. Default: all."]
+
+
+class _Passage(NamedTuple):
+    """`heading` is the one above it, and `worth` what its place in the file adds to its score or takes."""
+
+    first: int
+    last: int
+    text: str
+    heading: str
+    worth: float
 
 
 class Folder:
@@ -71,9 +81,9 @@ class Folder:
                     (self._rank(name), name, *passage[:3]) for passage in itertools.islice(self._openings(name), 1)
                 ]
             elif any(word in self._lowered[name] for word in wanted.words):
-                for first, last, text, heading in _passages(name, self.files[name]):
+                for first, last, text, heading, worth in _passages(name, self.files[name]):
                     if score := wanted.score(text, f"{name} {heading}", weights):
-                        hits.append((score * _worth(name), name, first, last, text))
+                        hits.append((score * worth * _worth(name), name, first, last, text))
         hits.sort(key=lambda hit: -hit[0])
         lines = [
             f"{score:.2f} {name}:{first}-{last} {' '.join(text.split())[:120]}"
@@ -109,10 +119,10 @@ class Folder:
         telling = PurePosixPath(name).stem.lower() in ("readme", "index", "about", "overview")
         return _worth(name) * (1.5 if telling else 1) * (1 + 1 / (1 + name.count("/")))
 
-    def _openings(self, name: str) -> Iterator[tuple[int, int, str, str]]:
+    def _openings(self, name: str) -> Iterator[_Passage]:
         """Its first passages that are sentences, else any."""
         first = list(itertools.islice(_passages(name, self.files[name]), 10))
-        return itertools.chain((each for each in first if re.match(r"[^<\[!]*?(\w+\W+){5}", each[2][:200])), first)
+        return itertools.chain((each for each in first if re.match(r"[^<\[!]*?(\w+\W+){5}", each.text[:200])), first)
 
 
 def _walk(root: Path) -> Iterator[Path]:
@@ -137,23 +147,24 @@ def _is_prose(name: str) -> bool:
 
 def _worth(name: str) -> float:
     """A manual answers a question better than code does, and code better than its tests."""
-    return (1 if _is_prose(name) else 0.6) * (0.6 if re.search(r"(^|/)tests?[/_]", name) else 1)
+    return (1 if _is_prose(name) else 0.35) * (0.6 if re.search(r"(^|/)tests?[/_]", name) else 1)
 
 
-def _passages(name: str, text: str) -> Iterator[tuple[int, int, str, str]]:
-    """Paragraphs, list items and table rows: the first and last line number, the text, and the heading above."""
+def _passages(name: str, text: str) -> Iterator[_Passage]:
+    """Paragraphs, list items and table rows. The one that opens a section is worth more, and a sample of code less."""
     prose, rows = _is_prose(name), name.lower().endswith((".csv", ".tsv", ".jsonl", ".log"))
     block: list[str] = []
-    heading, fenced = "", False
+    heading, fenced, opens = "", False, False
     for number, line in enumerate([*text.split("\n"), ""], 1):
         fence = prose and line.lstrip().startswith("```")
-        fenced ^= fence
         is_heading = prose and not fenced and bool(_HEADING.match(line))
         apart = is_heading or fence or not line.strip()
         if block and (apart or rows or len(block) == PASSAGE_LINES or _ITEM.match(line)):
-            yield number - len(block), number - 1, "\n".join(block), heading
-            block = []
+            worth = 0.5 if fenced else 1.15 if opens else 1
+            yield _Passage(number - len(block), number - 1, "\n".join(block), heading, worth)
+            block, opens = [], False
+        fenced ^= fence
         if is_heading:
-            heading = line
+            heading, opens = line, True
         elif not apart:
             block.append(line[: MAX_LINE_CHARS * 10])

@@ -13,6 +13,7 @@ _COMMON = """
 """
 _SKIPPED = frozenset(_COMMON.split())
 _ENDING = re.compile(r"(?<=[a-z]{3})(ations?|ings?|ments?|als?|ie[sd]|e[sd]?|(?<!s)s|y)$")
+_LINK_TARGET = re.compile(r"\]\([^\s()]*\)")
 _UNSPACED = "\u3040-\u30ff\u4e00-\u9fff"  # scripts with no spaces, which are matched by pairs of characters
 
 
@@ -28,13 +29,13 @@ class Query:
 
     def score(self, text: str, context: str, weights: Mapping[str, float]) -> float:
         """0 unless it has a third of the words. One that is only in the file's name or the heading counts less."""
-        text, context = text.casefold(), context.casefold()
+        text, context = _LINK_TARGET.sub("]", text.casefold()), context.casefold()
         inside = {stem for stem, pattern in self._patterns.items() if stem in text and pattern.search(text)}
         around = {stem for stem, pattern in self._patterns.items() if stem in context and pattern.search(context)}
         if 3 * len(inside | around) < len(self.words):
             return 0
-        score = sum(weights[stem] for stem in inside)
-        score += sum(weights[stem] * (0.2 if stem in inside else 0.6) for stem in around)
+        score = sum(weights[stem] * min(len(self._patterns[stem].findall(text)), 3) ** 0.2 for stem in inside)
+        score += sum(weights[stem] * (0.4 if stem in inside else 0.7) for stem in around)
         flat = " ".join(text.split())
         score *= 1 + 0.25 * sum(phrase in flat for phrase in self._phrases)
         fragment = len(flat) < 25 or flat.startswith("|")  # a few words, or a table's row, say less when quoted alone
