@@ -30,6 +30,7 @@ class Accounts:
         self.own = Counter()
         self.saved = Counter()  # as much of `billed` as the runtime has said is durable
         self.in_flight = []  # (handle, cost)
+        self.peak = 0
         self.calls = {}  # by handle, the numbers of the tool calls that ran in its subtree
         self.replies = Counter()  # by handle and wake
         self.busy = Counter()  # by handle, the model calls and tools under way in its subtree
@@ -66,6 +67,7 @@ class Accounts:
             running = [child for child in children if name_of(child) != "map" and not self._hosts(child)]
             self.require(len(running) <= self.cap(owner, "max_concurrent"), "maxConcurrent was passed", id)
         self.in_flight.append((id, cost))
+        self.peak = max(self.peak, len(self.in_flight))
         self.require(len(self.in_flight) <= self.setting.slots, "more model calls than max_concurrent_turns", id)
 
     def _hosts(self, owner):

@@ -33,6 +33,7 @@ class Cast:
     def __init__(self, setting, oracle, dice, meddle):
         self.setting, self.oracle, self.dice, self.meddle = setting, oracle, dice, meddle
         self.calm = False  # nothing fails or meddles
+        self.lingering = False  # every model call takes time, so that calls overlap
         self.eagerness = 0.65  # the chance that a reply calls tools
         self.restored = set()  # handles whose turns may have lost their wakers' contextvars
         self.spawned = set()  # by the host
@@ -127,6 +128,8 @@ class Cast:
         try:
             with self.working(id, "a model call"):
                 await self.act(id, "model")
+                if self.lingering:
+                    await trio.sleep(0.1)
         finally:
             accounts.in_flight.remove((id, cost))
 

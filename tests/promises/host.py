@@ -117,9 +117,24 @@ class Host:
             self.oracle.steering.setdefault(handle.id, []).append(text)
         self.oracle.mail.setdefault(handle.id, Counter())[text] += 1
 
+    def barrage(self, pick, verbs):
+        """Several verbs on one handle. A close is for its parent, unless that is the root."""
+        handle = choose(self.handles(), pick)
+        for verb in verbs if handle else ():
+            if verb == "wake" and handle.id in self.cast.spawned:
+                self._wake(handle, True)
+            elif verb == "interrupt":
+                self._interrupt(handle)
+            elif verb == "answer":
+                self.answer(pick, True)
+            elif verb == "close":
+                self.start("close", self._close, handle.parent if handle.parent.parent else handle, pick % 2, None)
+
     def wake(self, pick, prompted=True):
-        if not (handle := choose(self.handles(spawned=True), pick) or self.spawn(0, "boss", None)):
-            return
+        if handle := choose(self.handles(spawned=True), pick) or self.spawn(0, "boss", None):
+            self._wake(handle, prompted)
+
+    def _wake(self, handle, prompted):
         wake, context = Wake(f"wake{next(self.oracle.numbers)}" if prompted else None, handle.id), contextvars.Context()
         context.run(current_wake.set, wake)
         try:
@@ -127,7 +142,9 @@ class Host:
         except InboxFull:
             return
         except HandleStateError:
-            return self.require(handle.state == "suspended" or self.is_closing(handle), "a wake was refused", handle)
+            return self.require(
+                handle.state in ("suspended", "closed") or self.is_closing(handle), "a wake was refused", handle
+            )
         self.note("wake", handle.id, wake.prompt)
         self.require(handle.state in ("running", "queued"), "a wake had no effect at once", handle)
         self.wakes.append(wake)
@@ -146,7 +163,11 @@ class Host:
         self.require(await self.rt.wait(ticket) is result, "a wake had two results", handle)
 
     def interrupt(self, pick):
-        if not (handle := choose(self.handles(), pick)) or name_of(handle.id) == "map":
+        if handle := choose(self.handles(), pick):
+            self._interrupt(handle)
+
+    def _interrupt(self, handle):
+        if name_of(handle.id) == "map":
             return
         self.note("interrupt", handle.id, handle.state)
         self.rt.interrupt(handle)
@@ -159,8 +180,10 @@ class Host:
 
     async def close(self, pick, force, within=None):
         """`within` is the handle whose code calls this, if any."""
-        if not (handle := self.rt.root if pick == 13 and not within else choose(self.handles(), pick)):
-            return
+        if handle := self.rt.root if pick == 13 and not within else choose(self.handles(), pick):
+            await self._close(handle, force, within)
+
+    async def _close(self, handle, force, within):
         self.note("close", handle.id, force)
         self.closing.add(handle.id)
         self.edition += name_of(handle.id) in ("root", "map")

@@ -28,10 +28,12 @@ flags = st.booleans()
 names = one_of("boss", "worker", "leaf")
 # What follows a verb: the next line at once, some passes of the scheduler, or all that can happen in no time.
 gaps = one_of(0, 0, 0, 1, 2, 3, 5, 8, 13, 21, 34, "settle", "settle")
+MUST_HAPPEN = ["done", "pending", "interrupted", "closed", "error", "maxTurns", "maxTokens", "maxToolCalls"]
+MUST_HAPPEN += ["maxWallMs", "tool", "answer", "inline request", "more budget", "item", "meddling", "on_close"]
 
 
 class Abuse(RuleBasedStateMachine):
-    stepper = world = None
+    stepper = world = failure = None
 
     def __init__(self, seen):
         super().__init__()
@@ -68,13 +70,16 @@ class Abuse(RuleBasedStateMachine):
                 self.world.wake(self.world.dice.randrange(4))  # abuse of an idle tree shows little
             return self.world.oracle.broken and self.world.oracle.story()
 
+        if self.failure:
+            return
         self.seen["step"] += 1
         try:
             story = self.stepper.run(run)
             assert not story, f"{self.world.oracle.broken[0]}\n{self.world.setting}\n{story}"
-        except Exception:
+        except Exception as failure:
+            # Raised at the end, since Hypothesis expects like beginnings to draw alike.
+            self.failure = failure
             self.seen["failed example"] += 1
-            raise
 
     def _guarded(self, action, *args):
         if self.world is None:
@@ -105,6 +110,10 @@ class Abuse(RuleBasedStateMachine):
     @rule(pick=picks, gap=gaps)
     def interrupt(self, pick, gap):
         self.step(self.world.interrupt, pick, gap=gap)
+
+    @rule(pick=picks, verbs=st.lists(one_of("wake", "interrupt", "answer", "close"), min_size=2, max_size=4), gap=gaps)
+    def verbs_on_consecutive_lines(self, pick, verbs, gap):
+        self.step(self.world.barrage, pick, verbs, gap=gap)
 
     @rule(pick=picks, force=flags, gap=gaps)
     def close(self, pick, force, gap):
@@ -188,23 +197,24 @@ class Abuse(RuleBasedStateMachine):
             self.step(self._new_world, world.dice.getrandbits(32))
         else:
             self.step(world.open, fresh and world.store)
-            self.step(world.rt.recover if recover else list, gap=gap)
+            self.step(world.recover if recover else list, gap=gap)
 
     def teardown(self):
         if not self.stepper:
             return
-        try:
-            if not self.world.oracle.broken:
-                if self.world.setting.seed % 2:
-                    self.step(self.world.drain)
-                self.step(self.world.leave, "return")
-                self.seen.update(self.world.oracle.seen)
-        finally:
-            self.stepper.close()
-            logging.getLogger("toolnexus").removeHandler(self.errors)
+        if self.world.setting.seed % 4:
+            self.step(self.world.drain)
+        self.step(self.world.leave, "return")
+        self.seen.update(self.world.oracle.seen)
+        self.stepper.close()
+        logging.getLogger("toolnexus").removeHandler(self.errors)
+        if self.failure:
+            raise self.failure
 
 
 def test_the_promises_hold_under_random_abuse():
     seen = Counter()
     run_state_machine_as_test(lambda: Abuse(seen), settings=scaled(120, stateful_step_count=40))
     print(dict(seen.most_common()))
+    missing = [kind for kind in MUST_HAPPEN if not seen[kind]]
+    assert not missing, "the abuse no longer reaches these"

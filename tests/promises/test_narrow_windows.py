@@ -77,6 +77,23 @@ async def test_leaving_waits_for_the_on_close_of_a_handle_beyond_keep_closed(aut
         assert rt.list() == []
 
 
+async def test_a_close_waits_for_an_on_close_that_another_task_runs(autojump_clock):
+    said = []
+
+    async def on_close(handle, reason):
+        await trio.sleep(1)
+        said.append(reason)
+
+    async with runtime(tool_call("pay")) as rt:
+        async with rt.map(clerk(on_close=on_close), ["a", "b"]) as results:
+            assert [item.result.status async for item in results] == ["pending"] * 2
+        [handle] = rt.root.children
+        rt.interrupt(handle.children[0])
+        rt.interrupt(handle.children[1])
+        await rt.close(handle)
+        assert said == ["interrupted"] * 2
+
+
 async def test_an_idempotent_tool_is_not_entered_again_after_an_interrupt(autojump_clock):
     entries = []
 

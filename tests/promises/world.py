@@ -29,7 +29,7 @@ class World(Host):
     async def open(self, fresh=True):
         self.rt = self.new_runtime() if fresh else self.rt
         self.leaving, self.left, self.scope = trio.Event(), trio.Event(), trio.CancelScope()
-        self.raising = False
+        self.raising, self.unrecovered = False, bool(self.store)
         await self.outside.start(self._live)
 
     async def _live(self, task_status):
@@ -82,6 +82,11 @@ class World(Host):
         oracle.states = {view.id: view.state for view in views}
         self.closing = {view.id for view in views if view.state == "closed"}
         oracle.gone &= self.closing
+
+    def recover(self):
+        """Once for each restart, or it would hide work that the runtime has dropped."""
+        self.unrecovered = False
+        self.rt.recover()
 
     async def leave(self, how):
         """`how` is "return", "raise", "cancel" or "crash"."""
@@ -136,10 +141,10 @@ class World(Host):
         """With no more abuse and every request answered, all work ends, and the runtime takes more."""
         self.note("drain")
         self.cast.calm = True
+        if self.unrecovered and "root" not in self.closing:
+            self.recover()
         for eagerness in [0.5, 0.3, *[0] * 20]:
             self.cast.eagerness = eagerness
-            if "root" not in self.closing:
-                self.rt.recover()
             await trio.sleep(AGES)
             if not self.rt.pending():
                 break
@@ -168,11 +173,17 @@ class World(Host):
         if "root" in self.closing:
             return
         self.cast.eagerness = 0
-        self.start("probe", self._expect_done)
+        free = not (self.setting.budgets["root"] or self.setting.budgets["leaf"])
+        self.cast.lingering, self.oracle.accounts.peak = free, 0
+        for _ in range(self.setting.slots if free else 1):
+            self.start("probe", self._expect_done)
         for job in sorted(self.begun_jobs):
             self.start("probe", self.map, None, None, None, 0, job)
         await trio.sleep(AGES)
         self.require("probe" not in self.tasks.values(), "new work hung in a runtime at rest", self._stacks())
+        self.cast.lingering = False
+        if free and not (self.store and self.store.failed):
+            self.require(self.oracle.accounts.peak == self.setting.slots, "a model slot has leaked")
 
     async def _expect_done(self):
         result = await self.run("leaf", None)

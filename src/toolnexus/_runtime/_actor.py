@@ -11,7 +11,7 @@ from .._base._tasks import plain_nursery
 from ._mailbox import Close, Command, Dismiss, Flush, Interrupt, Resume, Spawn, Wake
 from ._playing import attend, greet, play
 from ._scheduling import stir
-from ._stopping import CLOSED, begin_close, farewell, keeps_work, retire, set_aside, stop
+from ._stopping import CLOSED, begin_close, farewell, keeps_work, retire, see_off, set_aside, stop
 from ._tree import Node
 
 
@@ -52,6 +52,8 @@ async def serve(node: Node) -> None:
                 if reason == "interrupted" and node.kind == "root":
                     begin_close(node, "leave", 0)
                 await wind_up(node, "closed" if node.closing == "close" else reason)
+                if node.kind == "root":
+                    await see_off(node)
         finally:
             node.release()
 
@@ -97,6 +99,7 @@ async def _flush(root: Node) -> None:
 async def finish_close(node: Node) -> None:
     await node.wait_released()
     await wind_up(node, "closed")
+    await see_off(node)
 
 
 async def wind_up(node: Node, reason: str) -> None:

@@ -211,8 +211,9 @@ class AgentRuntime:
 
         Cancelling this call does not undo the close. From inside the subtree it does not wait.
         """
-        if not (isinstance(handle, Handle) and handle.state == "closed" and not handle._node.attended):
-            node = self._node(handle)
+        node = _node_of(handle)
+        if node.state != "closed" or (node.run.thread and node.run is self._tree):
+            self._node(handle)
             begin_close(node, "close", 0 if force else node.options.shutdown_ms)
             try:
                 if any(node in job.node.lineage() for job in jobs_around_here()):

@@ -1,4 +1,4 @@
-"""How wakes and turns end, and how handles close. Nothing here waits, but for `farewell`."""
+"""How wakes and turns end, and how handles close. Nothing here waits, but for the farewells."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -128,6 +128,7 @@ def retire(node: Node, closed: list[Node], reason: str | None = None) -> None:
     for listener in node.listeners:
         listener._end()
     if node.setup and node.setup.definition.on_close:
+        node.parted = trio.Event()
         closed.append(node)
     if parent := node.parent:
         remember(node)
@@ -147,24 +148,38 @@ async def farewell(closed: Sequence[Node], by: Node | None = None) -> None:
         with trio.CancelScope(shield=True):
             if node.attended and node is not by:
                 await node.wait_released()  # its own task says the farewell
-            elif node.setup and node.setup.definition.on_close and node.state == "closed" and not node.bade_farewell:
-                node.bade_farewell = True
-                await _on_close(node, node.setup.definition.on_close)
+            elif node.parted is not None and not node.parting:
+                await _on_close(node)
 
 
-async def _on_close(node: Node, on_close: Any) -> None:
+async def _on_close(node: Node) -> None:
     tree = node.run
+    assert node.setup and node.parted is not None
+    node.parting = True
     try:
         if tree.journal:
             await tree.journal.flush(report=False)  # so that no restart runs it again
             if tree.journal.failed:
                 return
         with trio.move_on_after(tree.options.shutdown_ms / 1000) as scope:
-            await call_as(node, on_close, node.closed)
+            await call_as(node, node.setup.definition.on_close, node.closed)
         if scope.cancelled_caught:
             logger.warning("on_close of %s took longer than shutdown_ms, and was cancelled", node.id)
     except Exception:
         logger.exception("on_close of %s raised", node.id)
+    finally:
+        node.parted.set()
+        node.parted = None
+        tree.forget_closed()
+
+
+async def see_off(top: Node) -> None:
+    """Return once the closed handles of the subtree have had their `on_close`, whichever task was to run it."""
+    for node in reversed([node for node in top.subtree() if node.parted is not None]):
+        await node.wait_released()
+        await farewell([node])
+        if node.parted is not None:
+            await node.parted.wait()
 
 
 async def call_as(node: Node, callback: Any, *args: Any) -> None:

@@ -120,7 +120,8 @@ class Node(AgentState):
     greeting_error: Exception | None = None
     chore: trio.CancelScope | None = None  # around that `on_spawn`, or around a map's reading
     closing: Literal["close", "leave"] | None = None  # by the verb, or because the runtime is being left
-    bade_farewell = False
+    parted: trio.Event | None = None  # from its close until its `on_close` has ended
+    parting = False  # that has begun
     owed: Sequence["Node"] = ()  # closed agents whose `on_close` its actor has yet to run
     listeners: Sequence[Events] = ()
 
@@ -217,8 +218,10 @@ class Tree(RunState):
         self.root.budget = options.budget
 
     def forget_closed(self) -> None:
-        """Forget the oldest beyond `keep_closed`. One whose task still runs stays, so that a close can wait for it."""
-        while len(self.retired) > self.options.keep_closed and not self.retired[0].attended:
+        """Forget the oldest beyond `keep_closed`. One whose code still runs stays, so that a close can wait for it."""
+        while len(self.retired) > self.options.keep_closed:
+            if self.retired[0].attended or self.retired[0].parted is not None:
+                return
             oldest = self.retired.popleft()
             del self.agents[oldest.id]
             if oldest.parent:
