@@ -89,7 +89,7 @@ async def on_workers(prompts, store, name, count, address, url):
             wall, cpu = await drain(cluster.map(worker, prompts, job=name, concurrency=CONCURRENCY))
         for process in processes:
             process.terminate()
-            cpu += float(await process.stdout.receive_some())
+            cpu += float(b"".join([chunk async for chunk in process.stdout]).split()[-1])
     return wall, cpu
 
 
