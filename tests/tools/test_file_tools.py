@@ -182,3 +182,23 @@ async def test_a_question_parks_the_agent_and_gives_it_the_answer(root):
     request = result.pending
     assert (request.kind, request.prompt, request.data) == ("question", "Which?", {"options": ["a", "b"]})
     assert (await result.runtime.resume(Answer(request.id, True, "b"))).text == "b"
+
+
+@pytest.mark.parametrize("path", ["loop/../folder/note", "innocent"])
+async def test_a_loop_of_links_is_no_way_out_of_the_root(root, call, path):
+    (note := root.parent / "note").write_text("private")
+    (root / "loop").symlink_to("loop")
+    (root / "folder").symlink_to(root.parent)
+    (root / "innocent").symlink_to("loop/../folder/note")
+    for name, args in {
+        "read": {},
+        "write": {"content": "changed"},
+        "edit": {"old_string": "private", "new_string": "changed"},
+        "grep": {"pattern": "private"},
+        "glob": {"pattern": "*"},
+    }.items():
+        result = await call(name, path=path, **args)
+        assert result.is_error and re.search("loop of symbolic links|outside", result.output)
+    assert (await call("glob", pattern="loop/../folder/*")).is_error
+    assert (await call("grep", pattern="private")).output == "no matches"
+    assert note.read_text() == "private"

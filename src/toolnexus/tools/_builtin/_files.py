@@ -30,6 +30,9 @@ def inside(root: Path, path: str) -> Path:
     real = Path(os.path.realpath(root / path))
     if not real.is_relative_to(root):
         raise ToolnexusError(f"{path!r} is outside the working folder")
+    # At a loop `realpath` gives up, and leaves the links in the rest of the path unfollowed.
+    if any(map(os.path.islink, (real, *real.parents))):
+        raise ToolnexusError(f"{path!r} leads through a loop of symbolic links")
     return real
 
 

@@ -40,7 +40,10 @@ def files(root: str, start: str, glob: str) -> Iterator[str]:
 
 
 def is_inside(root: str, path: str) -> bool:
-    return not os.path.islink(path) or os.path.commonpath([root, os.path.realpath(path)]) == root
+    try:
+        return not os.path.islink(path) or os.path.commonpath([root, os.path.realpath(path, strict=True)]) == root
+    except OSError:  # a link that cannot be followed to its end may lead anywhere
+        return False
 
 
 def unreadable(error: OSError) -> None:
