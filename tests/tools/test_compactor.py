@@ -81,3 +81,10 @@ async def test_an_agent_with_the_hook_never_sends_more_than_the_limit():
     reader = agent("reader", does="reads", soul=SYSTEM["content"], uses={"tools": [page]}, hooks=hooks)
     assert (await reader.run(TASK["content"], in_process=model)).text == "read"
     assert all(messages[:2] == [SYSTEM, TASK] and len(json.dumps(messages)) <= 4000 for messages in sent)
+
+
+async def test_the_current_task_stays_when_remarks_follow_it():
+    task, remark = {"role": "user", "content": "y" * 1500}, {"role": "user", "content": "Hurry."}
+    messages = [SYSTEM, TASK, task, remark, *(message for n in range(20) for message in step(n, "x" * 200))]
+    kept = (await compactor(max_tokens=1000)({"messages": messages, "prompt": task["content"]}))["messages"]
+    assert kept[:4] == messages[:4] and len(json.dumps(kept)) <= 4000

@@ -22,8 +22,8 @@ def compactor(
 ) -> Callable[[dict[str, Any]], Awaitable[dict[str, Any] | None]]:
     """A `before_llm` hook that drops the oldest steps once the messages pass `max_tokens`, at 4 characters each.
 
-    The system prompt and the user's first and last message stay whole, even if they alone are over the limit. So
-    does the newest step, except that its results may be cut. A call and its result stay or go together.
+    The system prompt, the current task and the user's first and last message stay whole, even if they alone are over
+    the limit. So does the newest step, except that its results may be cut. A call and its result stay or go together.
     `summarize(messages)` may give a text to stand for those that go.
     """
     if isinstance(max_tokens, bool) or not isinstance(max_tokens, int) or max_tokens < 1:
@@ -39,7 +39,7 @@ def compactor(
         note: Message = {"role": "user", "content": _NOTE}
         for_note = _size([note]) + (int(limit * _FOR_SUMMARY) if summarize else 0)
         steps = _steps(event["messages"])
-        keep = _choose(steps, int(limit * _TARGET) - for_note)
+        keep = _choose(steps, event.get("prompt"), int(limit * _TARGET) - for_note)
         dropped = [message for index, step in enumerate(steps) if index not in keep for message in step]
         kept = [steps[index] for index in sorted(keep)]
         # Only the newest step can be over: all else was chosen to fit.
@@ -70,11 +70,13 @@ def _steps(messages: list[Message]) -> list[list[Message]]:
     return steps
 
 
-def _choose(steps: list[list[Message]], room: int) -> set[int]:
+def _choose(steps: list[list[Message]], prompt: str | None, room: int) -> set[int]:
     heads = [step[0] for step in steps]
     older = [index for index, head in enumerate(heads) if not str(head.get("content")).startswith(_NOTE)]
     users = [index for index in older if heads[index]["role"] == "user"]
-    keep = {*users[:1], *users[-1:], len(steps) - 1, *(index for index in older if heads[index]["role"] == "system")}
+    system = [index for index in older if heads[index]["role"] == "system"]
+    task = [index for index in users if heads[index].get("content") == prompt]
+    keep = {*system, *users[:1], *task[-1:], *users[-1:], len(steps) - 1}
     room -= sum(_size(steps[index]) for index in keep)
     # What the user said comes before what was done: the task in hand may be followed by remarks on it.
     for candidates, reserved in ((users, room * (1 - _FOR_USER)), (older, 0)):
