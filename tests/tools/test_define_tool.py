@@ -5,6 +5,7 @@ import enum
 import functools
 import json
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, NotRequired, TypedDict
 
@@ -62,6 +63,38 @@ class Forum:
     folder: Path | None = None
 
 
+class Level(enum.Enum):
+    HALF = 0.5
+    FULL = 1
+    AUTO = "auto"
+
+
+@dataclasses.dataclass
+class Order:
+    to: Point | Filter | None
+    parts: "list[Order]" = dataclasses.field(default_factory=list)
+
+
+class Quoted(TypedDict):
+    to: "NotRequired[Point | Filter]"
+
+
+@dataclasses.dataclass
+class Priced:
+    """With a price."""
+
+    count: Annotated[int, "How many."] = 1
+    price: int = dataclasses.field(init=False)
+
+    def __post_init__(self):
+        self.price = 7 * self.count
+
+
+@attrs.define
+class Code:
+    text: str = attrs.field(converter=str.upper)
+
+
 def taking(hint):
     seen = []
 
@@ -96,6 +129,13 @@ FITS = [
     (Forum, {"top": {"replies": [{}]}, "folder": "a"}, Forum(Thread(replies=[Thread()]), Path("a"))),
     (Annotated[int, pydantic.Field(ge=1)], 1, 1),
     (object, {"a": [1]}, {"a": [1]}),
+    (Iterable[Point], [{"x": 1}], [Point(1)]),
+    (Level, 0.5, Level.HALF),
+    (Literal[0.5, 1.0] | None, 1, 1.0),
+    (Literal[Colour.RED], "red", Colour.RED),
+    (Order, {"to": None, "parts": [{"to": {"field": "a"}}]}, Order(None, [Order({"field": "a"})])),
+    (list[Quoted], [{}, {"to": {"x": 1}}], [{}, {"to": Point(1)}]),
+    (dict[str, Code], {"a": {"text": "b"}}, {"a": Code("B")}),
 ]
 
 
@@ -160,6 +200,10 @@ def test_a_bad_output_says_what_to_fix():
         (NamedTuple("Pay", [("amount", float)]), ["inf"], "value[0]: Expected a finite"),
         (attrs.make_class("Pay", ["_to"]), {"_to": "me"}, "private attribute '_to'"),
         (Path, 1, "value: "),
+        (Level, True, 'one of [0.5,1,"auto"]'),
+        (Point, [1], "value: Expected `object`, got `array`"),
+        (list[Shape], [{"corners": [{"x": 1}, {"x": "a"}]}], "value[0].corners[1].x: Expected `int`"),
+        (Priced, {"price": 0}, "unknown field 'price'"),
     ],
 )
 async def test_a_misfit_is_explained_and_the_function_does_not_run(hint, given, message):
@@ -204,6 +248,43 @@ async def test_a_quoted_hint_may_name_a_local_class():
         return value[0].n
 
     assert (await use.execute({"value": [{"n": "4"}]})).output == "4"
+
+
+async def test_a_quoted_hint_means_what_it_would_without_quotes():
+    @dataclasses.dataclass
+    class Point:
+        name: str
+
+    @dataclasses.dataclass
+    class Route:
+        stop: "Point"
+
+    def inner():
+        def go(start: "Point", route: "Route"):
+            return start.name + route.stop.name
+
+        return define_tool(go)
+
+    assert (await inner().execute({"start": {"name": "a"}, "route": {"stop": {"name": "b"}}})).output == "ab"
+    assert list(define_tool(at_module_level).input_schema["properties"]["point"]["properties"]) == ["x", "y"]
+
+
+def at_module_level(point: "Point"): ...
+
+
+async def test_a_field_that_the_class_sets_itself_is_not_offered():
+    tool, seen = taking(Priced)
+    schema = tool.input_schema["properties"]["value"]
+    assert schema["properties"] == {"count": {"type": "integer", "description": "How many.", "default": 1}}
+    assert schema["description"] == "With a price."
+    await tool.execute({"value": {"count": 2}})
+    assert seen[0].price == 14
+
+
+@pytest.mark.parametrize("inner", [Priced, Code])
+def test_a_class_is_refused_where_its_constructor_would_be_skipped(inner):
+    with pytest.raises(ConfigError, match="converter or an init=False field"):
+        taking(NamedTuple("Pair", [("items", list[inner])]))
 
 
 async def test_methods_partials_objects_and_positional_parameters():

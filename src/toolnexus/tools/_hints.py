@@ -1,22 +1,27 @@
-"""A type hint as a JSON Schema and as a converter. msgspec does the work, and pydantic does it for its own types."""
+"""A type hint as a JSON Schema and as a converter. msgspec does most of it, and pydantic does it for its own types."""
 
+import contextlib
+import enum
 import functools
+import inspect
 import json
 import operator
 import pathlib
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import attrs
 import msgspec
 
+from ._classes import fields_of, has_fields, refuse_constructors
 from ._json import to_json, to_plain
 
 Schema = dict[str, Any]
 
 _SCALARS = {str: "string", int: "integer", bool: "boolean"}
 _DEFS = "#/$defs/"
+_AT = " - at `$"  # how msgspec says where an error is
 
 
 class Mismatch(ValueError):
@@ -32,11 +37,13 @@ class Hint:
 
     __slots__ = ("_shape", "_type", "exact")
 
-    def __init__(self, hint: Any) -> None:
-        self._type = _adapt(hint)
+    def __init__(self, hint: Any, classes: "dict[type, _Custom] | None" = None) -> None:
+        """`classes` are those that the hint around this one has met, which lets a class refer to itself."""
+        self._type = _adapt(hint, {} if classes is None else classes)
         # A value of exactly this type needs neither a check nor a copy.
         self.exact = hint if isinstance(hint, type) and hint in _SCALARS else None
         self._shape = msgspec.inspect.type_info(self._type)
+        refuse_constructors(self._shape, set())
 
     def schema(self, defs: dict[str, Schema]) -> Schema:
         """References are written out, since many models cannot follow them. Recursive ones are added to `defs`."""
@@ -50,8 +57,8 @@ class Hint:
         try:
             converted = msgspec.convert(value, self._type, strict=False, str_keys=True, dec_hook=_custom_value)
         except msgspec.ValidationError as error:
-            message, _, where = str(error).partition(" - at `$")
-            raise Mismatch(message, where.removesuffix("`")) from None
+            message, *path = str(error).split(_AT)  # a class inside has added its part first
+            raise Mismatch(message, "".join(part.removesuffix("`") for part in reversed(path))) from None
         _check_faithful(value, self._shape, "")
         return converted
 
@@ -66,25 +73,91 @@ class _Custom(type):
         return True  # msgspec asks this of what a hook returns
 
 
-def _adapt(hint: Any) -> Any:
+def _adapt(hint: Any, classes: dict[type, _Custom]) -> Any:
     origin, args = get_origin(hint), get_args(hint)
     if origin is Annotated:
         if any(type(note).__module__.startswith(("pydantic", "annotated_types")) for note in args[1:]):
             return _by_pydantic(hint)
         notes = [msgspec.Meta(description=note) if isinstance(note, str) else note for note in args[1:]]
-        return Annotated[_adapt(args[0]), *notes]
+        return Annotated[_adapt(args[0], classes), *notes]
     if origin in (Union, types.UnionType):
-        union = functools.reduce(operator.or_, map(_adapt, args))
+        union = functools.reduce(operator.or_, (_adapt(member, classes) for member in args))
         try:
             msgspec.json.Decoder(union)
         except TypeError:  # it takes only unions whose members differ in their JSON type
-            return _first_that_fits([Hint(member) for member in args])
+            return _first_that_fits([Hint(member, classes) for member in args])
         return union
     if hasattr(hint, "__pydantic_validator__"):
         return _by_pydantic(hint)
-    if args and origin is not Literal and origin.__module__ in ("builtins", "collections.abc"):
-        return origin[tuple(map(_adapt, args))]
+    if origin is Literal or isinstance(hint, enum.EnumType):
+        try:
+            msgspec.json.Decoder(hint)
+        except TypeError:  # it takes only strings and integers
+            return _one_of(args or list(hint))
+        return hint
+    if has_fields(hint):
+        return classes.get(hint) or _by_constructor(hint, classes)
+    if (origin or hint) is Iterable:
+        hint = origin = list
+    if args and origin.__module__ in ("builtins", "collections.abc"):
+        return origin[tuple(_adapt(member, classes) for member in args)]
     return hint
+
+
+def _one_of(choices: Iterable[Any]) -> _Custom:
+    pairs = [(to_plain(choice), choice) for choice in choices]
+    allowed = [plain for plain, _ in pairs]
+
+    def convert(value: Any) -> Any:
+        for plain, choice in pairs:
+            if plain == value and isinstance(plain, bool) == isinstance(value, bool):
+                return choice
+        raise ValueError(f"Expected one of {to_json(allowed)}")
+
+    return _Custom("Choice", (), {"schema": lambda defs: {"enum": allowed.copy()}, "convert": convert})
+
+
+def _by_constructor(cls: type, classes: dict[type, _Custom]) -> _Custom:
+    """A dataclass, attrs class or TypedDict. msgspec would skip its constructor, and take fewer hints in its fields."""
+    name, fields = cls.__name__, {field.name: field for field in fields_of(cls)}
+    required = [key for key, field in fields.items() if field.required]
+    describing = recursive = False
+
+    def convert(value: Any) -> Any:
+        given = {}
+        for key, item in msgspec.convert(value, dict).items():
+            _check_key(cls, key, fields, "")
+            try:
+                given[fields[key].keyword] = hints[key].convert(item)
+            except Mismatch as error:
+                raise ValueError(f"{error}{_AT}.{key}{error.where}`") from None
+        for key in required:
+            if key not in value:
+                raise ValueError(f"Object missing required field `{key}`")
+        return cls(**given)
+
+    def schema(defs: dict[str, Schema]) -> Schema:
+        nonlocal describing, recursive
+        if describing:
+            recursive = True
+            return {"$ref": _DEFS + name}
+        describing = True
+        properties = {key: hint.schema(defs) for key, hint in hints.items()}
+        describing = False
+        for key, field in fields.items():
+            if not field.required and field.default is not None:
+                with contextlib.suppress(TypeError, ValueError):  # a factory has no JSON
+                    properties[key]["default"] = to_plain(field.default)
+        own: Schema = {"title": name, "type": "object", "properties": properties, "required": required.copy()}
+        if cls.__doc__ and not cls.__doc__.startswith(f"{name}("):  # which is what `dataclass` makes up
+            own["description"] = inspect.cleandoc(cls.__doc__)
+        if recursive:
+            defs[name] = own.copy()
+        return own
+
+    classes[cls] = _Custom(name, (), {"schema": schema, "convert": convert})
+    hints = {key: Hint(field.hint, classes) for key, field in fields.items()}
+    return classes[cls]
 
 
 def _first_that_fits(members: list[Hint]) -> _Custom:
@@ -167,6 +240,13 @@ def _inline(schema: Schema, defs: dict[str, Schema]) -> Schema:
     return inlined
 
 
+def _check_key(cls: type, key: str, fields: Collection[str], where: str) -> None:
+    if key not in fields:
+        raise Mismatch(f"unknown field {key!r}; the fields are {', '.join(fields)}", where)
+    if key.startswith("_") and attrs.has(cls):  # msgspec would hide it from guardrails
+        raise Mismatch(f"the private attribute {key!r} cannot be given", where)
+
+
 def _check_faithful(value: Any, shape: Any, where: str) -> None:
     """Refuse what msgspec lets by: a field that it would drop, and "nan", which no guardrail could compare."""
     info = msgspec.inspect
@@ -183,10 +263,7 @@ def _check_faithful(value: Any, shape: Any, where: str) -> None:
         case info.DataclassType() | info.TypedDictType(), dict():
             fields = {field.encode_name: field.type for field in shape.fields}
             for key, item in value.items():
-                if key not in fields:
-                    raise Mismatch(f"unknown field {key!r}; the fields are {', '.join(fields)}", where)
-                if key.startswith("_") and attrs.has(shape.cls):  # msgspec would hide it from guardrails
-                    raise Mismatch(f"the private attribute {key!r} cannot be given", where)
+                _check_key(shape.cls, key, fields, where)
                 _check_faithful(item, fields[key], f"{where}.{key}")
         case info.StructType(), dict():
             for field in shape.fields:

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from .._base._context import ToolContext
 from .._base._errors import ConfigError, describe
 from ._arguments import SchemaArguments, copy_object, refusal
+from ._classes import local_names
 from ._hints import Hint, Mismatch, Schema
 from ._json import to_plain
 
@@ -29,7 +30,7 @@ def innermost(fn: Any) -> tuple[Any, set[str]]:
 class Signature:
     """Checks arguments by a function's hints, after `input_schema` if there is one. Raises `ConfigError`.
 
-    `scope` holds the local names of the place of definition, which annotations in quotes may use.
+    `scope` holds the local names of the caller of `define_tool`, the last resort for an annotation in quotes.
     """
 
     def __init__(
@@ -50,10 +51,11 @@ class Signature:
         self._declared = None if input_schema is None else SchemaArguments(input_schema)
         self._defs: dict[str, Schema] = {}
         self.schema: Schema = {"type": "object", "properties": {}, "required": [], "additionalProperties": False}
+        resolve = _resolver(target, scope)
         for parameter in parameters:
             if parameter.name not in bound:  # what the host has bound is neither shown nor open to the model
                 try:
-                    self._add(parameter, _resolver(target, scope), notes.get(parameter.name))
+                    self._add(parameter, resolve, notes.get(parameter.name))
                 except Exception as error:
                     raise ConfigError(f"parameter {parameter.name!r}: {describe(error)}") from error
         self._reserved = bound.union(self.contexts)
@@ -126,7 +128,7 @@ def _resolver(target: Any, scope: Mapping[str, Any]) -> Callable[[Any], Any]:
     """Evaluates one annotation at a time, so that a return type that exists only for a type checker does no harm."""
     module = inspect.getmodule(target if inspect.isclass(target) else type(target))
     names = getattr(target, "__globals__", vars(module) if module else {})
-    local = collections.ChainMap(names, vars(builtins), dict(scope), {"ToolContext": ToolContext})
+    local = collections.ChainMap(local_names(target), names, vars(builtins), dict(scope), {"ToolContext": ToolContext})
 
     def resolve(annotation: Any) -> Any:
         holder = types.SimpleNamespace(__annotations__={"hint": annotation})
