@@ -2,6 +2,7 @@
 
 import email.utils
 import itertools
+import json
 import time
 import traceback
 
@@ -224,3 +225,40 @@ async def test_a_429_pauses_the_other_agents_and_an_interrupt_in_the_line_holds_
         rt.interrupt(first)
         assert (await rt.wait(second)).text == "ok"
     assert (trio.current_time(), len(script.requests)) == (30, 2)
+
+
+class Posts:
+    def __init__(self, reply):
+        self.reply, self.sent = reply, []
+
+    def post(self, url, headers, payload, timeout):
+        self.sent.append((httpx.URL(url).host, headers.get("Authorization") or headers.get("x-api-key")))
+        return self.reply
+
+
+@pytest.mark.parametrize("form", [dict, json.dumps, lambda body: json.dumps(body).encode()])
+async def test_a_transports_reply_is_held_to_the_size_limit(form):
+    transport = Posts(form({"choices": [{"message": {"content": "x" * 2**26}}]}))
+    result = await SUBJECT.run("go", llm=llm(), transport=transport)
+    assert (result.status, len(transport.sent)) == ("error", 1)
+    assert "larger than the limit of 64 MiB" in result.text
+
+
+@pytest.mark.parametrize(
+    ("first", "fallback", "sent"),
+    [
+        ({}, {}, ("model.test", "Bearer two")),
+        ({}, {"model": "other"}, ("model.test", "Bearer two")),
+        ({"headers": {"Authorization": "Bearer one"}}, {}, ("model.test", "Bearer two")),
+        ({"style": "anthropic"}, {"model": "claude-b"}, ("model.test", "two")),
+        ({"model": "gpt-a"}, {"model": "gpt-b"}, ("model.test", "Bearer two")),
+        ({}, {"model": "gpt-b"}, ("api.openai.com", "Bearer two")),
+        ({"model": "gpt-a"}, {"model": "claude-b"}, ("api.anthropic.com", "two")),
+    ],
+)
+async def test_a_fallback_with_its_own_key_stays_unless_it_is_another_vendors(first, fallback, sent):
+    transport = Posts({"error": "no"})
+    await SUBJECT.run(
+        "go", llm=llm(api_key="one", fallback=[{"api_key": "two", **fallback}]) | first, transport=transport
+    )
+    assert transport.sent[1:] == [sent]

@@ -12,11 +12,10 @@ import httpx
 import trio
 from httpx_sse import EventSource
 
-from ._failure import Failure
+from ._failure import MAX_REPLY_BYTES, Failure, too_large
 from ._wire._json import NotJson
 from ._wire._reader import Reader
 
-MAX_REPLY_BYTES = 64 * 1024 * 1024
 _GRACE_SECONDS = 0.25  # for the end of the HTTP message to follow the end marker, which saves the connection
 _MAX_LEFTOVER_BYTES = 1024 * 1024
 
@@ -55,13 +54,14 @@ class Body(AsyncIterator[bytes]):
         self._room = MAX_REPLY_BYTES
         self._kept: list[bytes] | None = []  # all that came, until it proves to be a stream
         self._over = False
+        self._drained = False  # the chain below has come to its own end
 
     async def __anext__(self) -> bytes:
         if self._over:
             raise StopAsyncIteration
         data = await anext(self._raw, None)
         if data is None:
-            self._over = True
+            self._over = self._drained = True
             return b"\n\n"  # ends a last event that the server did not
         self._progress()
         size = len(data)
@@ -72,7 +72,7 @@ class Body(AsyncIterator[bytes]):
                 raise Failure(f"the reply's content-encoding is not the gzip that was asked for: {error}") from None
         self._room -= max(size, len(data))
         if self._room < 0:
-            raise _too_large()
+            raise too_large()
         if self._kept is not None:
             self._kept.append(data)
         return data
@@ -80,7 +80,7 @@ class Body(AsyncIterator[bytes]):
     async def read(self) -> bytes:
         length = self._response.headers.get("content-length", "")
         if length.isdecimal() and float(length) > MAX_REPLY_BYTES:
-            raise _too_large()
+            raise too_large()
         async for _ in self:
             pass
         return b"".join(self._kept or ())
@@ -111,7 +111,7 @@ class Body(AsyncIterator[bytes]):
     async def aclose(self, *, patiently: bool) -> None:
         """End the chain below: by its own end if that comes at once, or else by a cancel in its innermost read."""
         try:
-            if trio.lowlevel.in_trio_task():  # asyncio closes abandoned generators by itself
+            if not self._drained and trio.lowlevel.in_trio_task():  # asyncio closes abandoned generators by itself
                 with trio.CancelScope() as scope, suppress(Exception):
                     if patiently:
                         scope.relative_deadline = _GRACE_SECONDS
@@ -138,7 +138,3 @@ class _Lent(httpx.AsyncByteStream):
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self._body
-
-
-def _too_large() -> Failure:
-    return Failure(f"the reply is larger than the limit of {MAX_REPLY_BYTES >> 20} MiB")

@@ -35,6 +35,7 @@ class _Vendor(NamedTuple):
 
 _OPENAI = _Vendor("OPENAI_API_KEY", "OPENAI_BASE_URL", "https://api.openai.com/v1", re.compile(r"gpt-|o\d|chatgpt"))
 _ANTHROPIC = _Vendor("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "https://api.anthropic.com", re.compile("claude"))
+_ANTHROPIC_KEY = "sk-ant-"
 _PATHS = {"openai": "/chat/completions", "openai-responses": "/responses", "anthropic": "/v1/messages"}
 _PUBLIC_HEADER = re.compile(r"anthropic-|content-type|accept|user-agent|http-referer|x-title")
 _MAX_SHOWN = 2000
@@ -88,12 +89,33 @@ def endpoints(llm: LLM, model: str) -> list[Endpoint]:
     style = llm.style or _style(llm, llm.model or model)
     found = [_endpoint(llm, model, style)]
     for other in llm.fallback:
-        if other.base_url is None and other.style is None and other.api_key is None:  # another model, same place
-            headers = {**llm.headers, **other.headers}
-            kept = style if llm.style or llm.base_url or llm.api_key or llm.headers else None
-            other = attrs.evolve(other, base_url=llm.base_url, style=kept, api_key=llm.api_key, headers=headers)
-        found += endpoints(other, other.model or model)
+        found += endpoints(_placed(other, found[0]), other.model or model)
     return found
+
+
+def _placed(fallback: LLM, first: Endpoint) -> LLM:
+    """A fallback that names no place is at the first model's, unless it has its own key for another vendor."""
+    if fallback.base_url is not None or fallback.style is not None:
+        return fallback
+    llm = first.llm
+    key, headers = llm.api_key, llm.headers
+    if fallback.api_key is not None:
+        vendor = _ANTHROPIC if first.style == "anthropic" else None
+        if _named(fallback.api_key, fallback.model) not in (None, _named(key, first.model) or vendor):
+            return fallback
+        key = fallback.api_key
+        headers = {name: text for name, text in headers.items() if name.lower() not in ("authorization", "x-api-key")}
+    style = first.style if llm.style or llm.base_url or key or headers else None
+    return attrs.evolve(
+        fallback, base_url=llm.base_url, style=style, api_key=key, headers={**headers, **fallback.headers}
+    )
+
+
+def _named(key: str | None, model: str | None) -> _Vendor | None:
+    """The vendor that a key or a model's name plainly belongs to."""
+    if key and key.startswith(_ANTHROPIC_KEY):
+        return _ANTHROPIC
+    return next((vendor for vendor in (_OPENAI, _ANTHROPIC) if vendor.models.match(model or "")), None)
 
 
 def _env(name: str) -> str:
@@ -111,7 +133,7 @@ def _style(llm: LLM, model: str) -> Style:
             return "openai-responses"
         owned = _ANTHROPIC.owns(llm.base_url) and not _OPENAI.owns(llm.base_url)
         anthropic = path.endswith(("/anthropic", "/messages")) or (owned and not path.endswith("/completions"))
-    elif llm.api_key and llm.api_key.startswith("sk-ant-"):
+    elif llm.api_key and llm.api_key.startswith(_ANTHROPIC_KEY):
         anthropic = True
     elif _ANTHROPIC.models.match(model):
         anthropic = bool(_ANTHROPIC.evidence() or not _env(_OPENAI.url_variable))

@@ -12,7 +12,7 @@ import trio
 from .._base._callbacks import invoke
 from .._base._errors import describe
 from ._endpoint import Endpoint
-from ._failure import Failure, refused
+from ._failure import MAX_REPLY_BYTES, Failure, refused, too_large
 from ._wire._json import decode
 from ._wire._reader import Reader
 
@@ -68,9 +68,12 @@ class PostExchange:
             raise request.timed_out("the transport gave no reply in")
         if not isinstance(body, str | bytes):
             try:
-                body = json.dumps(body)  # readers take a reply apart, and a script may give this one again
+                # A copy: readers take a reply apart, and a script may give this one again.
+                body = json.dumps(body, ensure_ascii=False, separators=(",", ":"))
             except (TypeError, ValueError, RecursionError) as error:
                 raise Failure(f"the transport must return the decoded JSON body: {error}") from None
+        if len(body if isinstance(body, bytes) else body.encode(errors="replace")) > MAX_REPLY_BYTES:
+            raise too_large()
         reader.whole(decode(body))
 
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from .._base._errors import ProviderError
 
+MAX_REPLY_BYTES = 64 * 1024 * 1024
 _MAX_SAID = 64 * 1024
 _MARKUP = re.compile(r"<(style|script)\b[^<]*|<[^<>]*>", re.IGNORECASE)
 
@@ -67,6 +68,10 @@ class Failure(ProviderError):
         if self.status is not None and (self.status in (404, 405) or 300 <= self.status < 400):
             return address
         return address if self.status == 200 and self.said.startswith("an HTML page") else ""
+
+
+def too_large() -> Failure:
+    return Failure(f"the reply is larger than the limit of {MAX_REPLY_BYTES >> 20} MiB")
 
 
 def excerpt(body: str) -> str:
