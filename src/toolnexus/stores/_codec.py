@@ -3,33 +3,55 @@
 import functools
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, Union
+from typing import Any, TypeVar, Union
 
+import attrs
 import msgspec
 
 from .._base._errors import StoreError, describe
-from .._base._records import Record
-from .._base._results import Request
+from .._base._records import Answered, Asked, Finished, Record
+from .._base._results import Answer, Request, ToolResult
 from .._base._state import AgentState
 from .._base._text import encodable
+from ._values import plain
 
-# Values that are not JSON, in a result's metadata or a request's data, are stored as their repr.
+_Holder = TypeVar("_Holder", Request, Answer)
+_WITH_HOST_VALUES = frozenset({Finished, Asked, Answered})
 _encoder = msgspec.json.Encoder(enc_hook=repr)
 
 
 def encode(agent_id: str, record: Record) -> bytes:
     """`[seconds since the epoch, handle id, record]`."""
+    if type(record) in _WITH_HOST_VALUES:
+        record = _storable(record)
     return _to_json((round(time.time(), 3), agent_id, record))
 
 
 def encode_request(request: Request) -> bytes:
-    return _to_json(request)
+    return _to_json(_with_plain_data(request))
+
+
+def _storable(record: Record) -> Record:
+    match record:
+        case Finished(result=result) if result.metadata:
+            return Finished(
+                record.call, ToolResult(result.output, result.is_error, plain(result.metadata)), record.final
+            )
+        case Asked():
+            return msgspec.structs.replace(record, request=_with_plain_data(record.request))
+        case Answered():
+            return Answered(_with_plain_data(record.answer))
+    return record
+
+
+def _with_plain_data(holder: _Holder) -> _Holder:
+    return attrs.evolve(holder, data=plain(holder.data))
 
 
 def _to_json(value: object) -> bytes:
     try:
         return _encoder.encode(value)
-    except UnicodeEncodeError:  # such as an undecodable file name in a result's metadata
+    except UnicodeEncodeError:  # such as an undecodable file name in a message
         return _encoder.encode(_spelled_out(msgspec.to_builtins(value, enc_hook=repr, str_keys=True)))
 
 
