@@ -27,6 +27,8 @@ Progress = Callable[[], None]
 @attrs.frozen
 class PoolExchange:
     _pool: Pool
+    # Parsing the address and the headers is slow, so it is done once. The model keeps its endpoints, and so their ids.
+    _blanks: dict[tuple[int, bool], httpx.Request] = attrs.field(factory=dict, init=False, repr=False)
 
     def streams(self) -> bool:
         return True
@@ -35,7 +37,7 @@ class PoolExchange:
         await _timed(self._send, request, reader)
 
     async def _send(self, request: Request, reader: Reader, progress: Progress) -> None:
-        outgoing = _outgoing(httpx.Request, request)
+        outgoing = self._filled_in(request)
         connection = await self._pool.take(outgoing.url)
         outgoing.extensions["trace"] = connection.trace
         try:
@@ -48,6 +50,16 @@ class PoolExchange:
                 await connection.aclose()
             raise
         self._pool.give_back(connection)
+
+    def _filled_in(self, request: Request) -> httpx.Request:
+        key = (id(request.endpoint), request.stream)
+        if (blank := self._blanks.get(key)) is None:
+            blank = self._blanks[key] = _outgoing(httpx.Request, attrs.evolve(request, body=b""))
+        outgoing = httpx.Request(
+            "POST", blank.url, headers=blank.headers, stream=Upload(request.body), extensions=blank.extensions
+        )
+        outgoing.headers["Content-Length"] = str(len(request.body))
+        return outgoing
 
 
 @attrs.frozen

@@ -31,6 +31,12 @@ class Connection:
         """Note the socket as it opens: httpcore forgets one whose TLS handshake is cancelled."""
         if event.endswith("connect_tcp.complete"):
             self._socket = info["return_value"]
+        elif event.endswith("send_request_headers.started"):  # connected, and each further event would cost time
+            info["request"].extensions.pop("trace", None)
+
+    def rest(self) -> None:
+        """After a whole exchange, when httpcore knows the socket."""
+        self.idle_since, self._socket = time.monotonic(), None
 
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True):
@@ -62,7 +68,7 @@ class Pool:
         return Connection(origin, httpx.AsyncHTTPTransport(verify=verify, limits=_ONE, proxy=self._proxies[origin]))
 
     def give_back(self, connection: Connection) -> None:
-        connection.idle_since = time.monotonic()
+        connection.rest()
         self._idle.setdefault(connection.origin, deque()).append(connection)
 
     async def aclose(self) -> None:
