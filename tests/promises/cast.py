@@ -38,6 +38,7 @@ class Cast:
         self.restored = set()  # handles whose turns may have lost their wakers' contextvars
         self.spawned = set()  # by the host
         self.on_request = lambda id, messages: None
+        self.on_ending = lambda id: None  # a turn has ended or parked, and its result is not yet out
         plain = [self._tool(name) for name in ("work", "guarded", "barred")]
         plain += [self._tool("again", idempotent=True), self._tool("pay", approval=True), define_tool(self.ask)]
         leaf = self._agent("leaf", plain)
@@ -219,6 +220,8 @@ class Cast:
         return Verdict(not self.chance(0.4), "try again")
 
     async def on_metric(self, metric):
+        if metric["event"] == "run" and self.chance(0.5 if metric["status"] == "pending" else self.setting.meddling):
+            self.on_ending(metric["handle_id"])
         await self.act(metric["handle_id"], "on_metric", 0.25)
 
     async def wait_for(self, request):

@@ -17,6 +17,7 @@ from toolnexus.agents import Budget, HandleStateError, InboxFull, InboxItem, Spa
 from toolnexus.stores import StoreError
 
 JOBS = {"plain": None, "capped": Budget(max_tokens=4000, max_tool_calls=6)}
+VERBS = ["wake", "interrupt", "answer", "close"]
 MEDDLING = [
     "post",
     "wake",
@@ -44,7 +45,7 @@ class Host:
         self.dice = random.Random(setting.seed)
         self.oracle = Oracle(setting)
         self.cast = Cast(setting, self.oracle, self.dice, self.meddle)
-        self.cast.on_request = self._not_a_finished_item
+        self.cast.on_request, self.cast.on_ending = self._not_a_finished_item, self._catch_it_ending
         self.store = FlakyStore(lambda: self.dice.choice([0, 1, 1, 3, 8])) if setting.stored else None
         self.note, self.require = self.oracle.note, self.oracle.require
         self.rt = None
@@ -119,16 +120,28 @@ class Host:
 
     def barrage(self, pick, verbs):
         """Several verbs on one handle. A close is for its parent, unless that is the root."""
-        handle = choose(self.handles(), pick)
-        for verb in verbs if handle else ():
+        if handle := choose(self.handles(), pick):
+            self._barrage(handle, verbs)
+
+    def _catch_it_ending(self, id):
+        self.note("ending", id)
+        with self.guard("a verb at a turn's end"):
+            self._barrage(self.rt.get(id), self.dice.choices(VERBS, [1, 1, 4, 1], k=self.dice.choice([1, 1, 2, 3])))
+
+    def _barrage(self, handle, verbs):
+        for verb in verbs:
             if verb == "wake" and handle.id in self.cast.spawned:
                 self._wake(handle, True)
             elif verb == "interrupt":
                 self._interrupt(handle)
             elif verb == "answer":
-                self.answer(pick, True)
+                for request in [request for request in self.rt.pending() if under("/".join(request.path), handle.id)][
+                    :1
+                ]:
+                    self.rt.answer(self._decide(request, True))
             elif verb == "close":
-                self.start("close", self._close, handle.parent if handle.parent.parent else handle, pick % 2, None)
+                target = handle.parent if handle.parent.parent else handle
+                self.start("close", self._close, target, self.dice.random() < 0.5, None)
 
     def wake(self, pick, prompted=True):
         if handle := choose(self.handles(spawned=True), pick) or self.spawn(0, "boss", None):

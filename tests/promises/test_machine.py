@@ -8,7 +8,7 @@ from random import Random
 import trio
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
-from promises.host import JOBS
+from promises.host import JOBS, VERBS
 from promises.setting import some_budget, some_setting
 from promises.stepper import Stepper, scaled
 from promises.world import UnplannedErrors, World
@@ -111,7 +111,7 @@ class Abuse(RuleBasedStateMachine):
     def interrupt(self, pick, gap):
         self.step(self.world.interrupt, pick, gap=gap)
 
-    @rule(pick=picks, verbs=st.lists(one_of("wake", "interrupt", "answer", "close"), min_size=2, max_size=4), gap=gaps)
+    @rule(pick=picks, verbs=st.lists(one_of(*VERBS), min_size=2, max_size=4), gap=gaps)
     def verbs_on_consecutive_lines(self, pick, verbs, gap):
         self.step(self.world.barrage, pick, verbs, gap=gap)
 
