@@ -273,7 +273,7 @@ async def test_a_failing_item_is_retried_from_its_transcript_and_stalls_no_other
         return ProviderError("down") if failures[prompt] >= 0 else prompt
 
     async with working([STAMP, flaky]):
-        for texts in ["once", "the in-process model failed: down", "never"], ["once", "thrice", "never"]:
+        for texts in ["once", "down", "never"], ["once", "thrice", "never"]:
             results, _ = await collect(cluster.map(clerk, ["once", "thrice", "never"], job="j", retries=1))
             assert [results[index].text for index in range(3)] == texts
     assert len(desk.done) == 3
