@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = [
+INTEGRATIONS = "mcp", "otel", "prometheus", "temporal"
+MODULES = ["", ".agents", ".stores", ".testing", *(f".integrations.{name}" for name in INTEGRATIONS)]
     "",
     ".agents",
     ".stores",
