@@ -12,15 +12,8 @@ from pathlib import Path
 PINNED = Path(__file__).with_name("public_api.txt")
 INTEGRATIONS = "mcp", "otel", "prometheus", "temporal"
 MODULES = ["", ".agents", ".stores", ".testing", *(f".integrations.{name}" for name in INTEGRATIONS)]
-    "",
-    ".agents",
-    ".stores",
-    ".testing",
-    ".integrations.mcp",
-    ".integrations.otel",
-    ".integrations.prometheus",
-    ".integrations.temporal",
-]
+# Only the library makes these, so how it does is not public.
+MADE_BY_US = {"AgentDef", "Client", "Cluster", "Endpoint", "Handle", "JobResults", "MapResults", "Stream", "Ticket"}
 
 
 def parameters(function):
@@ -44,8 +37,9 @@ def surface():
                 continue
             ours = [base for base in value.__mro__ if base.__module__.startswith("toolnexus")]
             built = any("__init__" in vars(base) for base in ours) and not getattr(value, "_is_protocol", False)
-            yield path + (parameters(value) if built else "")
-            for member in sorted({member for base in ours for member in vars(base) if not member.startswith("_")}):
+            yield path + (parameters(value) if built and name not in MADE_BY_US else "")
+            members = {member for base in ours for member in vars(base) if not member.startswith("_")}
+            for member in sorted(members & {"name", "does"} if name == "AgentDef" else members):
                 found = inspect.getattr_static(value, member)
                 yield f"    .{member}" + (parameters(found) if inspect.isfunction(found) else "")
 
