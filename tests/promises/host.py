@@ -210,8 +210,10 @@ class Host:
 
     def answer(self, pick, ok):
         if request := choose(self.rt.pending(), pick):
-            self.rt.answer(self._decide(request, ok))
+            top = self.rt.answer(self._decide(request, ok))
             self.require(request.id not in [other.id for other in self.rt.pending()], "an answer was not filed")
+            if self.dice.random() < 0.2:
+                self._interrupt(top)  # before its turn is under way again
 
     async def resume(self, pick, ok):
         if request := choose(self.rt.pending(), pick):
