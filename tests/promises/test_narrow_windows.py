@@ -204,6 +204,16 @@ async def test_a_job_refuses_a_new_budget_that_a_running_item_would_ignore(autoj
                 pass
 
 
+async def test_a_map_names_its_limit_though_more_budget_comes_after_the_stop(autojump_clock):
+    def extend_the_map(handle, reason):
+        rt.extend(handle.parent, Budget(max_tokens=1000))
+
+    async with runtime() as rt:
+        async with rt.map(clerk(on_close=extend_the_map), ["go"] * 5, concurrency=2, budget=Budget(max_tokens=1)) as m:
+            assert len([item async for item in m]) < 5
+        assert m.limit == "maxTokens"
+
+
 async def test_a_restart_closes_a_nameless_map_with_nothing_to_carry_on(autojump_clock):
     async def read_forever():
         async with rt.map("clerk", prompts()) as results:

@@ -71,7 +71,7 @@ async def open_map(
         warnings.warn(f"concurrency is {concurrency}, but max_concurrent_turns allows {most} model calls", stacklevel=3)
 
     node = _find_or_spawn(tree, tighter(budget, Budget(max_concurrent=concurrency)), job)
-    node.chore = trio.CancelScope()
+    node.chore, node.cut_by = trio.CancelScope(), None
     send, receive = trio.open_memory_channel[MapItem[Any]](0)
     feeder = _Feeder(node, definition, retries, send, MapResults(receive))
     try:
@@ -153,7 +153,7 @@ class _Feeder:
                         with trio.move_on_after(self.node.options.shutdown_ms / 1000, shield=True):
                             await source.aclose()
                 if reading.cancelled_caught:
-                    self.results.limit = self.node.stopped_by
+                    self.results.limit = self.node.cut_by
 
     async def _read(self, source: Iterator[str] | AsyncIterator[str], count: int | None, nursery: trio.Nursery) -> None:
         index = 0
@@ -216,7 +216,7 @@ class _Feeder:
             await item.wait_released()
         if result is None:
             result = make_result(self.node.run, item, self.definition, item.outcome or INTERRUPTED)
-        if result.limit and result.limit == self.node.stopped_by:
+        if result.limit and result.limit == self.node.cut_by:
             self.results.limit = result.limit
         await self.send.send(MapItem(index, prompt, result))
         self.room.release()

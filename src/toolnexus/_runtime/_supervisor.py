@@ -112,7 +112,7 @@ def stop_subtree(owner: Node, limit: str, spare: Node | None = None) -> None:
     owner.stopped_by = limit
     for node in owner.subtree():
         if node.kind == "map" and node.chore:
-            node.stopped_by = limit
+            node.cut_by = limit
             node.chore.cancel()
         turn = node.turn
         if turn is None or node is spare or (turn.final and limit != "maxWallMs"):

@@ -110,6 +110,7 @@ class Node(AgentState):
     negotiation: trio.Event | None = None  # while its `on_budget` is being asked
     declined: frozenset[str] = frozenset()  # the limits to which that said no
     stopped_by: str | None = None
+    cut_by: str | None = None  # the limit that ended a map's reading, which more budget does not undo
 
     # Its task.
     mailbox: trio.MemorySendChannel[Command] | None = None
