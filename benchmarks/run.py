@@ -1,6 +1,6 @@
 """toolnexus beside its peers and the bare actor floor, on the same scripted work (Linux).
 
-    python benchmarks/run.py                             everything, about 15 minutes
+    python benchmarks/run.py                             everything, about 25 minutes
     python benchmarks/run.py floor product --cells w1    some of it
     python benchmarks/run.py --chart docs/speed.svg      also draw the chart
 
@@ -106,12 +106,12 @@ def sample(name, cell):
 
 
 def measure(names, cell, repeat, patience):
-    """Samples by subject. One that has used up its patience is not repeated."""
+    """Samples by subject. A peer that has used up its patience is not repeated."""
     samples, spent = defaultdict(list), defaultdict(float)
     for name in names if cell == "w5" else ():
         sample(name, cell)  # fills the bytecode cache
     for _ in range(repeat):
-        for name in [name for name in names if spent[name] < patience]:
+        for name in [name for name in names if spent[name] < patience or not SUBJECTS[name][2]]:
             start = time.monotonic()
             samples[name].append(sample(name, cell))
             spent[name] += time.monotonic() - start
@@ -136,7 +136,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("subjects", nargs="*", metavar="SUBJECT", help=", ".join(map(repr, SUBJECTS)))
     parser.add_argument("--cells", nargs="+", choices=CELLS, default=CELLS)
-    parser.add_argument("--repeat", type=int, default=5)
+    parser.add_argument("--repeat", type=int, default=7)
     parser.add_argument("--patience", type=float, default=15, help="seconds after which a cell is not repeated")
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
     args = parser.parse_args()

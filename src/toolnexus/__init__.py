@@ -1,11 +1,25 @@
 """LLM agents as actors on trio. The agents themselves are in `toolnexus.agents`."""
 
+from typing import TYPE_CHECKING
+
 from ._base._context import ToolContext
 from ._base._errors import ConfigError, ProviderError, ToolnexusError, UnknownRequest
+from ._base._lazy import lazy_names
 from ._base._results import Answer, Request, ToolResult, pending
-from ._client import Client, RunResult, create_client, create_in_process_client
 from .models import LLM
-from .tools import Tool, Toolkit, builtin_tools, compactor, create_toolkit, define_tool, http_tool, open_toolkit
+from .tools import Tool
+
+if TYPE_CHECKING:
+    from ._client import Client, RunResult, create_client, create_in_process_client
+    from .tools import Toolkit, builtin_tools, compactor, create_toolkit, define_tool, http_tool, open_toolkit
+else:
+    __getattr__ = lazy_names(
+        __name__,
+        {
+            "._client": "Client RunResult create_client create_in_process_client",
+            ".tools": "Toolkit builtin_tools compactor create_toolkit define_tool http_tool open_toolkit",
+        },
+    )
 
 __all__ = [
     "LLM",

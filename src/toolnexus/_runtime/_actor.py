@@ -8,10 +8,11 @@ import trio
 
 from .._base._callbacks import rehomed
 from .._base._tasks import plain_nursery
+from ._farewell import farewell, see_off
 from ._mailbox import Close, Command, Dismiss, Flush, Interrupt, Resume, Spawn, Wake
 from ._playing import attend, greet, play
 from ._scheduling import stir
-from ._stopping import CLOSED, begin_close, farewell, keeps_work, retire, see_off, set_aside, stop
+from ._stopping import CLOSED, begin_close, keeps_work, retire, set_aside, stop
 from ._tree import Node
 
 

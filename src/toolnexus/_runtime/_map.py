@@ -15,13 +15,14 @@ from .._base._state import AgentState, RunState
 from .._base._tasks import plain_nursery
 from .._turn._definition import AgentDef
 from ._calling import check_prompt
+from ._farewell import farewell
 from ._ledger import cap
 from ._options import check_count
 from ._playing import attend
 from ._result import OutputT, TaskResult, make_result
 from ._scheduling import add_wake, schedule
 from ._spawning import replace_budget, resolve_model, spawn, spawn_map
-from ._stopping import INTERRUPTED, farewell, retire, stop
+from ._stopping import INTERRUPTED, retire, stop
 from ._supervisor import limit_reached
 from ._tree import Job, Node, Tree
 

@@ -11,13 +11,14 @@ from .._base._messages import Message
 from .._base._results import Answer
 from .._turn._definition import AgentDef
 from ._calling import call, check_prompt
+from ._farewell import farewell
 from ._lifetime import open_tree, shut_tree
 from ._options import Options
 from ._result import TaskResult
 from ._runtime import AgentRuntime
 from ._scheduling import add_wake
 from ._spawning import NO_OPTIONS, replace_budget, resolve_model, spawn
-from ._stopping import CLOSED, farewell, retire, stop
+from ._stopping import CLOSED, retire, stop
 from ._tree import Node, Tree
 
 

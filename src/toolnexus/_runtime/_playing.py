@@ -10,24 +10,12 @@ from .._base._text import encodable
 from .._turn._calls import ready_calls
 from .._turn._loop import run_turn
 from .._turn._seat import ms_since, report
+from ._farewell import call_as, farewell
 from ._scheduling import add_wake, dispatch, fill_slots, schedule
 from ._seat import LiveSeat
 from ._spawning import resolve_model
 from ._states import move
-from ._stopping import (
-    CLOSED,
-    INTERRUPTED,
-    LEFT,
-    call_as,
-    deliver,
-    end_turn,
-    farewell,
-    record_close,
-    retire,
-    set_aside,
-    stop,
-    why_stopped,
-)
+from ._stopping import CLOSED, INTERRUPTED, LEFT, deliver, end_turn, record_close, retire, set_aside, stop, why_stopped
 from ._supervisor import watch
 from ._tree import Job, Node, current_job
 
@@ -70,7 +58,7 @@ async def play(job: Job) -> None:
             definition = seat.setup.definition
             if seat.setup.on_metric:
                 started = trio.current_time()
-            seat.model = resolve_model(node, definition)
+            seat.model = seat.setup.model = seat.setup.model or resolve_model(node, definition)
             # Not a plain `if`: an answer can come between a watched turn's park and this line.
             while outcome is None or (outcome.status == "pending" and ready_calls(turn)):
                 outcome = None

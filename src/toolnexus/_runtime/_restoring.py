@@ -5,10 +5,11 @@ import trio
 from .._base._errors import StoreError
 from .._turn._definition import AgentDef
 from ..stores._codec import replay
+from ._farewell import farewell
 from ._journal import Writer
 from ._spawning import attach_caps, bind
 from ._states import restore_state
-from ._stopping import farewell, remember, retire, stop
+from ._stopping import remember, retire, stop
 from ._tree import Job, Node, Tree
 
 

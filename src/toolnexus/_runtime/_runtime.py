@@ -4,32 +4,42 @@ import builtins
 import contextlib
 import contextvars
 import functools
-import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Any, Protocol, Self, Unpack
+from typing import Any, Self, Unpack
 
 import msgspec
 import trio
 
 from .._base._budget import Budget, check_budget
 from .._base._callbacks import logger, one_shot
-from .._base._errors import ConfigError, HandleStateError, InboxFull, SpawnError, UnknownRequest, refuse_unknown
+from .._base._errors import ConfigError, HandleStateError, InboxFull, SpawnError
 from .._base._inbox import InboxItem
 from .._base._records import Posted
 from .._base._results import Answer, Request
 from .._base._state import Outcome
-from .._turn._approval import answered, for_host
+from .._turn._approval import for_host
 from .._turn._definition import AgentDef
 from . import _supervisor
 from ._actor import finish_close, open_mailbox
+from ._admission import (
+    AgentLike,
+    check_deps,
+    definition_of,
+    file_answers,
+    in_on_spawn,
+    job_to_await,
+    node_of,
+    open_agent,
+    open_node,
+)
 from ._calling import Stream, call, check_prompt, listen, open_stream, stop_listening
 from ._handle import Handle, HandleView, Ticket, handle_of, view_of
 from ._ledger import DEFAULT_CONCURRENT
 from ._lifetime import actors_running
 from ._listener import Events
-from ._mailbox import Dismiss, Flush, Interrupt
+from ._mailbox import Dismiss, Interrupt
 from ._map import MapResults, Prompts, open_map
 from ._options import Options, RunOptions, check_count, check_options
 from ._result import OutputT, TaskResult
@@ -37,19 +47,7 @@ from ._scheduling import add_wake, dispatch, stir
 from ._spawning import attach_caps, bind, resolve_model, spawn
 from ._states import move
 from ._stopping import INTERRUPTED, begin_close, keeps_work, stop
-from ._tree import Job, Node, Tree, jobs_around_here
-
-
-class AgentLike(Protocol[OutputT]):
-    """An `Agent`."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def output(self) -> type[OutputT] | None: ...
-
-    def registry(self) -> dict[str, AgentDef]: ...
+from ._tree import Node, Tree, jobs_around_here
 
 
 class AgentRuntime:
@@ -119,19 +117,21 @@ class AgentRuntime:
         self, parent: Handle, agent: str | AgentLike[Any], *, budget: Budget | None = None, deps: Any = None
     ) -> Handle:
         """Start an idle actor under `parent`. Raises `SpawnError`."""
-        above = self._node(parent)
+        above = open_node(self._tree, parent)
         if above.kind not in ("root", "spawned"):
             raise SpawnError(f"{above.id} belongs to a call, so nothing can be spawned under it")
-        node = self._spawn(above, agent, "spawned", budget, deps)
+        check_deps(above)
+        given = check_options({"budget": budget, "deps": deps})
+        node = spawn(above, definition_of(self._tree, agent), "spawned", given)
         open_mailbox(node)
         return handle_of(node)
 
     def post(self, handle: Handle, item: InboxItem | str, *, steer: bool = False) -> None:
         """Leave mail for the next wake or, with `steer`, for a running turn's next model call. Raises `InboxFull`."""
-        node = self._agent(handle)
+        node = open_agent(self._tree, handle)
         item = item if isinstance(item, InboxItem) else InboxItem(text=item)
         # An agent that belongs to a call has no next wake, and `on_spawn` comes before the first model call.
-        steer = bool(steer) or node.kind != "spawned" or _in_on_spawn(node)
+        steer = bool(steer) or node.kind != "spawned" or in_on_spawn(node)
         merges = item.channel == "timer" and any(old == item for old, _ in node.inbox)
         if len(node.inbox) >= node.options.inbox_cap and not merges:
             raise InboxFull(f"{node.id} has {len(node.inbox)} unread items: wake it, or raise inbox_cap")
@@ -139,13 +139,13 @@ class AgentRuntime:
 
     def wake(self, handle: Handle, prompt: str | None = None) -> Ticket:
         """Start a turn, or queue it. With no prompt the agent reads its inbox, or carries on where it stopped."""
-        node = self._agent(handle)
+        node = open_agent(self._tree, handle)
         prompt = None if prompt is None else check_prompt(prompt)
         if node.kind != "spawned":
             raise HandleStateError(f"{node.id} belongs to a call, and cannot be woken")
         if node.state == "suspended":
             raise HandleStateError(f"{node.id} is suspended: answer its requests, or interrupt it")
-        _check_deps(node)
+        check_deps(node)
         if (node.job or node.turn) and len(node.waiting) >= node.options.inbox_cap:
             raise InboxFull(f"{node.id} has {len(node.waiting)} wakes waiting: wait for one, or raise inbox_cap")
         job = add_wake(node, prompt, contextvars.copy_context())
@@ -157,7 +157,7 @@ class AgentRuntime:
     async def wait(self, what: Ticket | Handle, timeout_ms: float | None = None) -> TaskResult[Any]:
         """The result of a wake, or of a handle's latest. A timeout or a cancel leaves the agent running."""
         seconds = float("inf") if timeout_ms is None else check_count("timeout_ms", timeout_ms, 0) / 1000
-        job = self._awaitable(what)
+        job = job_to_await(self._tree, what)
         with trio.move_on_after(seconds):
             await job.wait()
         await trio.lowlevel.checkpoint()
@@ -166,7 +166,7 @@ class AgentRuntime:
 
     async def wait_all(self, handles: Iterable[Ticket | Handle]) -> builtins.list[TaskResult[Any]]:
         """The results, in the order given."""
-        jobs = [self._awaitable(what) for what in handles]
+        jobs = [job_to_await(self._tree, what) for what in handles]
         await trio.lowlevel.checkpoint()
         return [await job.wait() for job in jobs]
 
@@ -174,7 +174,7 @@ class AgentRuntime:
         """The first to have a result. The others go on."""
         from trio_util import wait_any
 
-        jobs = [self._awaitable(what) for what in handles]
+        jobs = [job_to_await(self._tree, what) for what in handles]
         if not jobs:
             raise ConfigError("wait_any needs at least one handle")
         await trio.lowlevel.checkpoint()
@@ -185,7 +185,7 @@ class AgentRuntime:
 
     def interrupt(self, handle: Handle) -> None:
         """End the turn, with its queued wakes, open requests and delegated children. The handle can be woken again."""
-        node = self._node(handle)
+        node = open_node(self._tree, handle)
         if node.kind == "map":
             if node.chore:
                 node.chore.cancel()
@@ -211,9 +211,9 @@ class AgentRuntime:
 
         Cancelling this call does not undo the close. From inside the subtree it does not wait.
         """
-        node = _node_of(handle)
+        node = node_of(handle)
         if node.state != "closed" or (node.run.thread and node.run is self._tree):
-            self._node(handle)
+            open_node(self._tree, handle)
             begin_close(node, "close", 0 if force else node.options.shutdown_ms)
             try:
                 if any(node in job.node.lineage() for job in jobs_around_here()):
@@ -248,13 +248,15 @@ class AgentRuntime:
         job: str | None = None,
     ) -> AbstractAsyncContextManager[MapResults[OutputT]]:
         """Run the agent on each prompt, under one budget. Leaving the block cancels the items that still run."""
-        self._node(self.root)
-        return open_map(self._tree, self._definition(agent), prompts, concurrency, check_budget(budget), retries, job)
+        open_node(self._tree, self.root)
+        return open_map(
+            self._tree, definition_of(self._tree, agent), prompts, concurrency, check_budget(budget), retries, job
+        )
 
     @contextlib.asynccontextmanager
     async def events(self, handle: Handle | None = None) -> AsyncIterator[Events]:
         """The events of a subtree, or of everything, from now on."""
-        node, events = self._node(handle or self.root), Events()
+        node, events = open_node(self._tree, handle or self.root), Events()
         listen(node, events)
         try:
             yield events
@@ -266,7 +268,7 @@ class AgentRuntime:
         return [view_of(node) for node in self._tree.root.subtree() if node.parent]
 
     def inspect(self, handle: Handle) -> HandleView:
-        return view_of(_node_of(handle))
+        return view_of(node_of(handle))
 
     def get(self, handle_id: str) -> Handle:
         """The handle with this id. Raises `KeyError` if there is none, or if it has been forgotten."""
@@ -276,7 +278,7 @@ class AgentRuntime:
 
     def extend(self, handle: Handle, budget: Budget) -> None:
         """Add the budget's set fields to the handle's caps."""
-        _supervisor.extend(self._node(handle), check_budget(budget))
+        _supervisor.extend(open_node(self._tree, handle), check_budget(budget))
 
     def pending(self) -> builtins.list[Request]:
         """The open requests that no `wait_for` has, oldest first."""
@@ -285,7 +287,7 @@ class AgentRuntime:
 
     def answer(self, answer: Answer) -> Handle:
         """File an answer, and return the topmost parked handle, which goes on. Raises `UnknownRequest`."""
-        return handle_of(self._file([answer])[0])
+        return handle_of(file_answers(self._tree, [answer])[0])
 
     @one_shot
     async def resume(self, *answers: Answer) -> TaskResult[Any]:
@@ -294,7 +296,7 @@ class AgentRuntime:
         A runtime that has been left is opened again for the length of this call.
         """
         if self._block and not (self._resuming and self._resuming.locked()):
-            return await self._file(answers)[0].next_job().wait()
+            return await file_answers(self._tree, answers)[0].next_job().wait()
         self._resuming = self._resuming or trio.Lock()
         async with self._resuming, self:
             return await self._resume(answers)
@@ -305,7 +307,7 @@ class AgentRuntime:
         The items of a named job are left to its `map`, and a handle that lacks its deps to a later call.
         """
         recovered = []
-        for node in self._node(self.root).subtree():
+        for node in open_node(self._tree, self.root).subtree():
             if node.kind == "delegated" or node.job or node.resumable or not (node.held if node.turn else node.waiting):
                 continue
             if node.lacks_deps:
@@ -317,7 +319,7 @@ class AgentRuntime:
 
     def set_deps(self, handle: Handle, deps: Any) -> None:
         """Give a handle its deps, which no store holds. Its children without deps of their own inherit them."""
-        top = self._node(handle)
+        top = open_node(self._tree, handle)
         top.deps, top.lacks_deps = deps, False
         for node in top.subtree():
             if node is not top and node.parent and not node.has_deps:
@@ -329,47 +331,6 @@ class AgentRuntime:
         if self._tree.journal:
             await self._tree.journal.flush()
 
-    def _node(self, handle: Handle) -> Node:
-        """Every verb starts here."""
-        node, tree = _node_of(handle), self._tree
-        if node.run is not tree:
-            raise HandleStateError(f"{node.id} belongs to another runtime")
-        if tree.thread is None:
-            raise HandleStateError("the runtime is not open: use it inside `async with`, or answer with resume()")
-        if tree.thread != threading.get_ident():
-            raise HandleStateError("a verb was called from another thread: use trio.from_thread.run_sync(verb, ...)")
-        if tree.journal and not tree.flush_asked:
-            tree.flush_asked = True
-            tree.root.send(Flush())
-        return node
-
-    def _agent(self, handle: Handle) -> Node:
-        node = self._node(handle)
-        if node.closed or node.closing:
-            raise HandleStateError(f"{node.id} is closed")
-        if node.kind in ("root", "map"):
-            raise HandleStateError(f"{node.id} is no agent: spawn one under the root")
-        return node
-
-    def _definition(self, agent: str | AgentLike[Any]) -> AgentDef:
-        registry = self._tree.registry
-        if isinstance(agent, str):
-            try:
-                refuse_unknown("agent", [agent], registry)
-            except ConfigError as error:
-                raise SpawnError(
-                    str(error) if registry else f"unknown agent {agent!r}: the registry is empty"
-                ) from None
-            return registry[agent]
-        if not hasattr(agent, "registry"):
-            raise ConfigError(f"expected an Agent or its name, not {type(agent).__name__}")
-        known = registry.get(agent.name)
-        return known if known and known.source is agent else agent.registry()[agent.name]
-
-    def _spawn(self, parent: Node, agent: str | AgentLike[Any], kind: Any, budget: Budget | None, deps: Any) -> Node:
-        _check_deps(parent)
-        return spawn(parent, self._definition(agent), kind, check_options({"budget": budget, "deps": deps}))
-
     async def _run(
         self,
         agent: str | AgentLike[Any],
@@ -379,7 +340,11 @@ class AgentRuntime:
         attach: Callable[[Node], None] | None,
     ) -> TaskResult[Any]:
         await trio.lowlevel.checkpoint()
-        root, prompt, definition = self._node(self.root), check_prompt(prompt), self._definition(agent)
+        root, prompt, definition = (
+            open_node(self._tree, self.root),
+            check_prompt(prompt),
+            definition_of(self._tree, agent),
+        )
         resolve_model(root, definition)
         node = spawn(root, definition, "called", check_options({"budget": budget, "deps": deps}))
         add_wake(node, prompt)
@@ -389,60 +354,4 @@ class AgentRuntime:
 
     async def _resume(self, answers: Iterable[Answer]) -> TaskResult[Any]:
         """For a runtime that is left afterwards: all that the answers set going gets to finish."""
-        return (await self.wait_all([Ticket(top.next_job()) for top in self._file(answers)]))[0]
-
-    def _awaitable(self, what: Ticket | Handle) -> Job:
-        """The job to wait for. Raises if that wait could never end."""
-        if isinstance(what, Ticket):
-            job = what._job
-        elif (node := _node_of(what)).waiting:
-            job = node.waiting[-1]
-        elif node.held or node.job or node.last_result():
-            job = node.next_job()
-        else:
-            raise HandleStateError(f"{node.id} has never been woken, so there is nothing to wait for")
-        if job.result is None:
-            self._node(handle_of(job.node))
-            if any(around.node is job.node for around in jobs_around_here()):
-                raise HandleStateError(f"waiting for {job.node.id} from inside its own turn would never end")
-        return job
-
-    def _file(self, answers: Iterable[Answer]) -> builtins.list[Node]:
-        """File all of the answers or none. Return their topmost handles."""
-        self._node(self.root)
-        requests, found = self._tree.requests, {}
-        for answer in answers:
-            if not isinstance(answer, Answer):
-                raise ConfigError(f"expected an Answer, not {type(answer).__name__}")
-            node, asker = requests.get(answer.id, (None, None))
-            if node is None or asker is None or asker.inline or node.closing == "close" or answer.id in found:
-                raise UnknownRequest(f"request {answer.id!r} is not open: it is unknown, withdrawn or answered")
-            if node.closing:
-                raise HandleStateError("the runtime is being left: answer with resume() once it has been")
-            _check_deps(node)
-            found[answer.id] = node, asker, answer
-        if not found:
-            raise ConfigError("resume needs at least one answer")
-        tops = []
-        for node, asker, answer in found.values():
-            assert asker.request is not None
-            node.record(answered(asker.request, answer))
-            asker.ready = True
-            tops.append(stir(node))
-        return tops
-
-
-def _node_of(handle: Handle) -> Node:
-    if not isinstance(handle, Handle):
-        raise ConfigError(f"expected a Handle, not {type(handle).__name__}; AgentRuntime.get gives the one for an id")
-    return handle._node
-
-
-def _in_on_spawn(node: Node) -> bool:
-    return not node.greeted and node.greeting is not None and any(job.node is node for job in jobs_around_here())
-
-
-def _check_deps(node: Node) -> None:
-    if node.lacks_deps:
-        owner = next(above for above in node.lineage() if above.has_deps)
-        raise HandleStateError(f"{owner.id} had deps, which no store holds: supply them with set_deps")
+        return (await self.wait_all([Ticket(top.next_job()) for top in file_answers(self._tree, answers)]))[0]

@@ -13,9 +13,10 @@ from ..tools import Tool
 from . import _supervisor
 from ._delegation import Delegation
 from ._events import RetryEvent, TextEvent
+from ._farewell import farewell
 from ._ledger import Claim, Price, turn_cap
 from ._states import move
-from ._stopping import INTERRUPTED, dismiss, farewell
+from ._stopping import INTERRUPTED, dismiss
 from ._tree import Node
 
 

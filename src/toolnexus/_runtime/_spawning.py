@@ -97,6 +97,8 @@ def bind(node: Node, definition: AgentDef | None, given: Mapping[str, Any] = NO_
         options = node.options = node.run.options
         node.guardrails, node.deps = options.guardrails, options.deps
         return
+    if node.last_setup:  # it is bound again
+        node.last_setup = None
     options = node.options = for_subtree(parent.options, given) if given else parent.options
     node.deps = given.get("deps", parent.deps)
     node.guardrails = parent.guardrails + given.get("guardrails", ())
@@ -104,6 +106,9 @@ def bind(node: Node, definition: AgentDef | None, given: Mapping[str, Any] = NO_
         return
     node.guardrails += definition.guardrails
     node.answerer = definition.wait_for or parent.answerer
+    if (last := parent.last_setup) and last.definition is definition and last.can_park == can_park and not given:
+        node.setup = last
+        return
     node.setup = Setup(
         definition,
         definition.hooks or options.hooks or NO_HOOKS,
@@ -114,6 +119,8 @@ def bind(node: Node, definition: AgentDef | None, given: Mapping[str, Any] = NO_
         options.max_tool_output_chars,
         options.shutdown_ms,
     )
+    if not given:
+        parent.last_setup = node.setup
 
 
 def resolve_model(node: Node, definition: AgentDef) -> Model:

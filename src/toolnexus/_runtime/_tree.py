@@ -85,6 +85,7 @@ class Node(AgentState):
     # Inherited. `setup` is None for the root, for maps, and for a restored agent that nothing has needed yet.
     options: Options
     setup: Setup | None = None
+    last_setup: Setup | None = None  # its latest child's, which the like children of a fan-out share
     guardrails: tuple[Callback, ...] = ()
     answerer: Callback | None = None  # the nearest agent's own `wait_for`
     deps: Any = None

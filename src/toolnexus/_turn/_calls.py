@@ -5,7 +5,7 @@ A call may be entered many times, after an answer or a restart; its recorded sta
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 
@@ -16,12 +16,14 @@ from .._base._state import Call, Turn
 from .._base._tasks import plain_nursery
 from .._base._text import encodable
 from ..tools import Tool
-from ..tools._output import OutputType
 from ..tools._tool import invalid
 from . import _approval, _hooks
 from ._arguments import decode
 from ._definition import FINAL_RESULT
 from ._seat import Seat, ms_since, report
+
+if TYPE_CHECKING:
+    from ..tools._output import OutputType
 
 NOT_RUN = ToolResult("not run: the budget of tool calls is spent (maxToolCalls)", True)
 
@@ -55,7 +57,7 @@ def ready_calls(turn: Turn) -> list[Call]:
     return [call for call in turn.calls if call.ready and call.result is None]
 
 
-def take_output(seat: Seat, turn: Turn, output: OutputType) -> None:
+def take_output(seat: Seat, turn: Turn, output: "OutputType") -> None:
     """Settle a reply's `final_result` as soon as it arrives, so that no limit can cut an answer that was paid for."""
     for call in turn.calls:
         if call.name != FINAL_RESULT or call.result is not None:

@@ -1,7 +1,7 @@
 """What an agent is, checked and ready to run."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import msgspec
@@ -12,7 +12,9 @@ from .._base._messages import ToolSpec
 from .._base._state import Turn
 from ..models import LLM
 from ..tools import Tool
-from ..tools._output import OutputType
+
+if TYPE_CHECKING:
+    from ..tools._output import OutputType
 
 Callback = Callable[..., Any]
 
@@ -102,7 +104,7 @@ class AgentDef:
     hooks: Hooks | None = None
     guardrails: tuple[Callback, ...] = ()
     completion: Completion | None = None
-    output: OutputType | None = None
+    output: "OutputType | None" = None
     wait_for: Callback | None = None
     on_spawn: Callback | None = None
     on_close: Callback | None = None
@@ -121,7 +123,8 @@ class AgentDef:
                 about = "Give your final answer. This ends your work."
                 function = {"name": FINAL_RESULT, "description": about, "parameters": self.output.schema}
                 specs.append({"type": "function", "function": function})
-            self._offer = specs, len(msgspec.json.encode(specs))
+            encoded = msgspec.json.encode(specs)
+            self._offer = msgspec.json.decode(encoded), len(encoded)  # a copy, so no model can edit a tool's schema
         return self._offer
 
     def is_answered(self, turn: Turn) -> bool:

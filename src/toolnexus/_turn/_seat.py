@@ -26,6 +26,7 @@ class Setup(msgspec.Struct):
     can_park: bool
     max_tool_output_chars: int
     shutdown_ms: float
+    model: Model | None = None  # from the first turn on
 
 
 class Seat(Protocol):

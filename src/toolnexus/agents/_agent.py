@@ -20,7 +20,6 @@ from .._turn._definition import AgentDef, Completion, check_callback, check_guar
 from ..models import LLM
 from ..models._llm import as_llm
 from ..tools import Tool
-from ..tools._output import OutputType
 from ._registry import build_registry, tools_by_name
 from ._tools import AgentTool
 
@@ -71,7 +70,11 @@ class Agent(Generic[OutputT]):
         self.guardrails = list(check_guardrails(guardrails))
         self.completion = _typed("completion", completion, Completion, None)
         self._output = output
-        self._output_type = None if output is None else OutputType(output)
+        self._output_type = None
+        if output is not None:
+            from ..tools._output import OutputType
+
+            self._output_type = OutputType(output)
         tools_by_name(self)
 
     def __repr__(self) -> str:

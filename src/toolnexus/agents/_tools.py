@@ -1,6 +1,6 @@
 """The two tools that run an agent: `task`, and an agent's own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from .._base._callbacks import invoke, on_trio
@@ -53,16 +53,18 @@ class TaskTool(_DelegatingTool):
         about = "Give a task to another agent, and get its answer. Several calls run at once. Agents:"
         about += "".join(f"\n- {name}: {team[name].does}" for name in names)
         properties = {"agent": {"type": "string", "enum": names}, "prompt": _PROMPT}
-        super().__init__("task", about, properties, self._delegate)
+        super().__init__("task", about, properties, self._start)
         self._team = team
 
-    @on_trio
-    async def _delegate(self, args: dict[str, Any], ctx: ToolContext) -> ToolResult:
-        if args["agent"] not in self._team:
-            return ToolResult(f"{args['agent']!r:.80} is not in your team: {', '.join(sorted(self._team))}", True)
+    def _start(self, prepared: dict[str, Any], ctx: ToolContext) -> Awaitable[ToolResult]:
+        if prepared["agent"] not in self._team or ctx._delegator is None:
+            return self._refuse(prepared, ctx)
+        return ctx._delegator.delegate(self._team[prepared["agent"]], prepared["prompt"], NO_OPTIONS)
+
+    async def _refuse(self, args: dict[str, Any], ctx: ToolContext) -> ToolResult:
         if ctx._delegator is None:
             return ToolResult("task runs only inside its agent's turn", True)
-        return await ctx._delegator.delegate(self._team[args["agent"]], args["prompt"], NO_OPTIONS)
+        return ToolResult(f"{args['agent']!r:.80} is not in your team: {', '.join(sorted(self._team))}", True)
 
 
 class AgentTool(_DelegatingTool):

@@ -10,7 +10,6 @@ from .._base._errors import ProviderError, refuse_unknown
 from .._base._messages import MAX_REPLY_BYTES, Message, ModelCall, Reply, Usage
 from .._base._text import encodable
 
-_copy = msgspec.to_builtins
 _KEYS = frozenset({"content", "tool_calls", "usage"})
 
 
@@ -24,7 +23,7 @@ class InProcessModel:
 
     async def complete(self, call: ModelCall) -> Reply:
         name = call.model or self.name
-        request = {"messages": list(map(_public, call.messages)), "tools": _copy(call.tools), "model": name}
+        request = {"messages": list(map(_public, call.messages)), "tools": list(call.tools), "model": name}
         usage = None
         received: int | None = 0  # what a cancel leaves: the function may have spent tokens on the prompt
         await call.acquire(self._max_output_tokens)

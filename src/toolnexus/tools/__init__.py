@@ -1,11 +1,27 @@
 """Tools and their sources."""
 
-from ._builtins import builtin_tools
-from ._compactor import compactor
-from ._define import define_tool
-from ._http import http_tool
+from typing import TYPE_CHECKING
+
+from .._base._lazy import lazy_names
 from ._tool import Tool
-from ._toolkit import Toolkit, create_toolkit, open_toolkit
+
+if TYPE_CHECKING:
+    from ._builtins import builtin_tools
+    from ._compactor import compactor
+    from ._define import define_tool
+    from ._http import http_tool
+    from ._toolkit import Toolkit, create_toolkit, open_toolkit
+else:
+    __getattr__ = lazy_names(
+        __name__,
+        {
+            "._builtins": "builtin_tools",
+            "._compactor": "compactor",
+            "._define": "define_tool",
+            "._http": "http_tool",
+            "._toolkit": "Toolkit create_toolkit open_toolkit",
+        },
+    )
 
 __all__ = [
     "Tool",
