@@ -138,7 +138,7 @@ class SqliteStore(SqlStore[_FileSession]):
 
     def _connect(self) -> sqlite3.Connection:
         uri = f"{self._path.as_uri()}?mode=rw"
-        return sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+        return sqlite3.connect(uri, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
 
     def _start(self, identity: _Identity, create: bool) -> _FileSession:
         db = self._connect()
