@@ -4,7 +4,7 @@ import pytest
 import trio
 from cast import echo, hang, member, nap, results, roles, runtime, slow, task, till, yes
 
-from toolnexus import ConfigError
+from toolnexus import ConfigError, define_tool
 from toolnexus.agents import Budget, SpawnError
 from toolnexus.stores import SqliteStore
 from toolnexus.testing import ScriptedModel, tool_call
@@ -189,3 +189,17 @@ async def test_a_budget_given_when_a_stored_run_goes_on_binds_that_agent(tmp_pat
     result = await boss.resume(yes(parked.pending), budget=Budget(max_turns=2), **options)
     assert (result.limit, result.total_tokens) == ("maxTurns", 6 * 15)
     assert result.runtime.list()[0].budget == Budget(max_turns=2, max_tokens=9999)
+
+
+async def test_the_clock_stops_at_an_interrupt_and_not_once_the_turn_has_unwound(autojump_clock):
+    @define_tool
+    async def stubborn() -> str:
+        with trio.CancelScope(shield=True):
+            await trio.sleep(10)
+        return ""
+
+    async with runtime(member("a", stubborn), [tool_call("stubborn"), hang]) as rt:
+        rt.wake(h := rt.spawn(rt.root, "a", budget=Budget(max_wall_ms=3000)), "go")
+        await trio.sleep(1)
+        rt.interrupt(h)
+        assert ((await rt.wait(rt.wake(h, "again"))).limit, trio.current_time()) == ("maxWallMs", 12)

@@ -82,8 +82,7 @@ class Delegation:
         """While a call waits for children, they are the work under way and it is not."""
         was, self._away = self._away, self._away + change
         if not (was and self._away):
-            for clock in self._node.clocks:
-                clock.busy(-change)
+            self._node.busy(-change)
         if change < 0 and self._away and self._away == self._parking:
             self._leave_the_tool()
 

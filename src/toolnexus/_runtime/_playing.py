@@ -146,8 +146,7 @@ async def _conclude(
             outcome = Outcome("done", turn.text)
         else:
             outcome = Outcome(reason.status, partial or turn.text, reason.limit)
-    for clock in node.clocks:
-        clock.busy(-1)
+    node.busy(-node.strands)
 
     closed: list[Node] = []
     if outcome is None:

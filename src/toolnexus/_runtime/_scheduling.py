@@ -97,8 +97,7 @@ def _begin(parent: Node, job: Job) -> None:
         node.waiting = node.waiting[1:]
         node.record(Began())
     node.context = job.context
-    for clock in node.clocks:
-        clock.busy(+1)
+    node.busy(+1)
     move(node, "running")
     if job.granted is not None:
         job.granted.set()

@@ -103,8 +103,7 @@ class LiveSeat:
                 clock.bank()
 
     def busy(self, change: int) -> None:
-        for clock in self.agent.clocks:
-            clock.busy(change)
+        self.agent.busy(change)
 
     def asking(self, change: int) -> None:
         self._asking += change

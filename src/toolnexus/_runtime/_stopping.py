@@ -34,6 +34,7 @@ def cancel_turn(node: Node, outcome: Outcome) -> None:
     """Cancel a running turn, and say why. The first reason holds. Its task does the rest."""
     if node.job and node.job.begun and node.turn and not (node.turn.parked or node.held):
         if node.turn.stop is None:
+            node.busy(-node.strands)
             node.record(Stopped(outcome))
         node.job.scope.cancel()
 

@@ -134,9 +134,8 @@ async def _negotiate(owner: Node, limit: str, spent: float, most: float, waiter:
     on_budget = owner.options.on_budget
     if on_budget is None or limit in owner.declined:
         return False
-    clocks = waiter.clocks if waiter else ()
-    for clock in clocks:
-        clock.busy(-1)
+    if waiter:
+        waiter.busy(-1)
     try:
         if owner.negotiation is not None:
             await owner.negotiation.wait()
@@ -144,8 +143,8 @@ async def _negotiate(owner: Node, limit: str, spent: float, most: float, waiter:
             event = {"limit": limit, "handle_id": owner.id, "agent": owner.name, "spent": spent, "cap": most}
             await _ask(owner, limit, event)
     finally:
-        for clock in clocks:
-            clock.busy(+1)
+        if waiter:
+            waiter.busy(+1)
     return True
 
 

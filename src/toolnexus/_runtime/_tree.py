@@ -108,6 +108,7 @@ class Node(AgentState):
     token_caps: tuple[TokenPool, ...] = ()
     call_caps: tuple["Node", ...] = ()
     clocks: tuple[WallClock, ...] = ()
+    strands = 0  # its share of what keeps those clocks running
     negotiation: trio.Event | None = None  # while its `on_budget` is being asked
     declined: frozenset[str] = frozenset()  # the limits to which that said no
     stopped_by: str | None = None
@@ -142,6 +143,13 @@ class Node(AgentState):
             for listener in node.listeners:
                 listener._put(event)
             node = node.parent
+
+    def busy(self, change: int) -> None:
+        """Count strands of its turn's work in or out. A turn that is only unwinding is no longer under way."""
+        if self.clocks and self.job and self.turn and not self.turn.stop:
+            self.strands += change
+            for clock in self.clocks:
+                clock.busy(change)
 
     def send(self, command: Command) -> None:
         if self.mailbox:
