@@ -187,3 +187,23 @@ async def test_a_spawned_chain_lies_dormant_after_the_block_and_resumes():
     assert (h.state, other.state) == ("suspended", "closed")
     assert ((await rt.resume(yes(result.pending))).text, paid) == ("paid 4", [4])
     assert (h.state, parent.state) == ("closed", "closed")
+
+
+@pytest.mark.parametrize("inline", [False, True])
+async def test_a_request_that_opens_after_its_turn_was_interrupted_reaches_nobody(inline):
+    seen = []
+
+    async def wait_for(request):
+        seen.append(request)
+
+    def interrupting(request):
+        rt.interrupt(h)
+        return [tool_call("pay", amount=1)] * 2
+
+    a = member("a", till(approval=True)[0], wait_for=wait_for if inline else None)
+    async with runtime(a, [interrupting]) as rt:
+        rt.wake(h := rt.spawn(rt.root, "a"), "go")
+        while h.last_result is None:
+            seen += rt.pending()
+            await trio.lowlevel.checkpoint()
+    assert (seen, h.last_result.status) == ([], "interrupted")

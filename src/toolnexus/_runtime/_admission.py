@@ -6,12 +6,14 @@ from typing import Any, Protocol
 
 from .._base._errors import ConfigError, HandleStateError, SpawnError, UnknownRequest, refuse_unknown
 from .._base._results import Answer
+from .._base._state import Call
 from .._turn._approval import answered
 from .._turn._definition import AgentDef
 from ._handle import Handle, Ticket, handle_of
 from ._mailbox import Flush
 from ._result import OutputT
 from ._scheduling import stir
+from ._stopping import why_stopped
 from ._tree import Job, Node, Tree, jobs_around_here
 
 
@@ -83,6 +85,11 @@ def job_to_await(tree: Tree, what: Ticket | Handle) -> Job:
     return job
 
 
+def can_be_answered(node: Node, call: Call) -> bool:
+    """Whether the call's request is the host's. A turn that was stopped can still open one before it unwinds."""
+    return not (call.inline or node.closing == "close" or why_stopped(node))
+
+
 def file_answers(tree: Tree, answers: Iterable[Answer]) -> list[Node]:
     """File all of the answers or none. Return their topmost handles."""
     open_node(tree, handle_of(tree.root))
@@ -91,7 +98,7 @@ def file_answers(tree: Tree, answers: Iterable[Answer]) -> list[Node]:
         if not isinstance(answer, Answer):
             raise ConfigError(f"expected an Answer, not {type(answer).__name__}")
         node, asker = requests.get(answer.id, (None, None))
-        if node is None or asker is None or asker.inline or node.closing == "close" or answer.id in found:
+        if node is None or asker is None or not can_be_answered(node, asker) or answer.id in found:
             raise UnknownRequest(f"request {answer.id!r} is not open: it is unknown, withdrawn or answered")
         if node.closing:
             raise HandleStateError("the runtime is being left: answer with resume() once it has been")

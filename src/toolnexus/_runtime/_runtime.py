@@ -25,6 +25,7 @@ from . import _supervisor
 from ._actor import finish_close, open_mailbox
 from ._admission import (
     AgentLike,
+    can_be_answered,
     check_deps,
     definition_of,
     file_answers,
@@ -282,7 +283,7 @@ class AgentRuntime:
 
     def pending(self) -> builtins.list[Request]:
         """The open requests that no `wait_for` has, oldest first."""
-        calls = [call for node, call in self._tree.requests.values() if not call.inline and node.closing != "close"]
+        calls = [call for node, call in self._tree.requests.values() if can_be_answered(node, call)]
         return [for_host(call.request) for call in calls if call.request]
 
     def answer(self, answer: Answer) -> Handle:

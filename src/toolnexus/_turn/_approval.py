@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 import attrs
+import trio
 
 from .._base._callbacks import invoke, logger
 from .._base._errors import describe
@@ -65,6 +66,7 @@ async def seek_answer(seat: Seat, call: Call) -> bool:
         seat.record(Answered(Answer(request.id, False, reason=f"nobody is here to answer {request.prompt!r}")))
         return True
 
+    await trio.lowlevel.checkpoint_if_cancelled()  # nobody is asked on behalf of a turn that was stopped
     call.inline = True
     seat.asking(+1)
     try:
