@@ -20,7 +20,7 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/run.py
-	$(BIN)/python benchmarks/growth.py
+	for each in growth store stream_chunks rate_limit ctrl_c; do $(BIN)/python benchmarks/$$each.py || exit 1; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
