@@ -6,6 +6,7 @@ from cast import hang, living_tasks, member, runtime, slow, task
 from trio.testing import wait_all_tasks_blocked
 
 from toolnexus import define_tool
+from toolnexus.agents import Budget
 from toolnexus.stores import SqliteStore
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
 
@@ -136,3 +137,32 @@ async def test_a_stored_runtime_that_is_left_at_once_runs_none_of_the_users_code
     async with runtime(a, ["ok"], **stored) as rt:
         assert [result.text for result in await rt.wait_all(rt.recover())] == ["ok"]
         assert ran[0] is rt.get("root/a.1")
+
+
+async def test_a_run_whose_queued_wake_was_dropped_just_before_a_crash_is_closed_on_restore():
+    class Memory:
+        def __init__(self):
+            self.records = []
+
+        async def open(self, run_id):
+            return self
+
+        async def read(self):
+            return self.records
+
+        async def append(self, records, **_):
+            self.records += records
+
+        async def aclose(self):
+            pass
+
+    store = Memory()
+    async with runtime(member("a"), [hang], store=store, budget=Budget(max_concurrent=1)) as rt:
+        rt.wake(rt.spawn(rt.root, "a"), "takes the slot")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(rt.run, "a", "queues")
+            await wait_all_tasks_blocked()
+            rt.interrupt(rt.get("root/a.2"))
+    del store.records[next(at for at, record in enumerate(store.records) if b'"dropped"' in record) + 1 :]
+    async with runtime(member("a"), [hang], store=store) as rt:
+        assert rt.get("root/a.2").state == "closed"

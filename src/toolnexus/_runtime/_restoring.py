@@ -41,6 +41,8 @@ async def open_journal(tree: Tree, earlier: Tree | None = None) -> None:
             waiting, wakes, node.waiting, node.wakes = node.waiting, node.wakes, (), ()
             stop(node, node.turn.stop, closed)
             node.waiting, node.wakes = waiting, wakes
+        elif node.kind in ("called", "delegated") and node.outcome and not (node.turn or node.wakes):
+            retire(node, closed)  # it died between dropping this agent's one wake and closing it
         if node.kind == "map" and not (node.resumable or node.open_children):  # left with nothing to carry on
             retire(node, closed, "closed")
     await farewell(closed)
