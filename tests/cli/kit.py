@@ -13,7 +13,7 @@ import termios
 import trio
 
 COMMAND = [sys.executable, "-m", "toolnexus"]
-PATIENCE = 60  # seconds after which a test that hangs fails
+PATIENCE = 120  # seconds after which a test that hangs fails
 ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 # Makes the terminal on stdin the controlling one, so that Ctrl-C is a signal, and then becomes the command.

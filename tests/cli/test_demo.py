@@ -1,9 +1,9 @@
 import pytest
 from cli.kit import cli
 
-from toolnexus.cli import _folder, _rules
-from toolnexus.cli._demo import _team
-from toolnexus.cli._folder import Folder
+from toolnexus.cli._demo import _folder, _rules
+from toolnexus.cli._demo._command import _team
+from toolnexus.cli._demo._folder import Folder
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
 
 FILES = {

@@ -3,6 +3,7 @@ import json
 
 import pytest
 import trio
+from cast import hang
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -47,10 +48,6 @@ def collector():
 async def look(word: str) -> str:
     """Look a word up."""
     return f"{word} means hush"
-
-
-async def hang(request):
-    await trio.sleep_forever()
 
 
 @define_tool(approval=True)

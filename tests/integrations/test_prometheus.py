@@ -1,22 +1,12 @@
 import pytest
 import trio
+from cast import hang, nap
 from prometheus_client import CollectorRegistry, generate_latest
 
 from toolnexus import ProviderError, define_tool
 from toolnexus.agents import AgentRuntime, Budget, agent
 from toolnexus.integrations.prometheus import Metrics
 from toolnexus.testing import ScriptedModel, tool_call
-
-
-@define_tool
-async def nap(seconds: int) -> str:
-    """Sleep."""
-    await trio.sleep(seconds)
-    return "rested"
-
-
-async def hang(request):
-    await trio.sleep_forever()
 
 
 @define_tool(approval=True)

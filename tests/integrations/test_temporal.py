@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import trio
+from cast import echo
 from temporal_kit import servers_fixture, until  # noqa: F401
 from temporalio.worker import Replayer
 
@@ -56,10 +57,6 @@ async def hold(ctx: ToolContext) -> str:
 
 clerk = agent("clerk", does="works", model="clerk", uses={"tools": [stamp, pay, hold]})
 STAMP, PAY, HOLD = tool_call("stamp"), tool_call("pay"), tool_call("hold")
-
-
-def echo(request):
-    return request["messages"][-1]["content"]
 
 
 @pytest.fixture

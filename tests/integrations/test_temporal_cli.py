@@ -1,13 +1,12 @@
 """Workers as processes of their own."""
 
-import contextlib
 import json
-import subprocess
 from collections import Counter
 
 import pytest
 import trio
-from cli.kit import COMMAND, cli, environment, json_lines
+from cast import echo
+from cli.kit import PIPES, cli, json_lines, started
 from example_processes import read_until
 from temporal_kit import servers_fixture  # noqa: F401
 
@@ -50,24 +49,6 @@ def flags(servers):
     return "--temporal", servers.address, "--task-queue", servers.task_queue, "--store", servers.store_url
 
 
-@contextlib.asynccontextmanager
-async def running(folder, *args, endpoint=None):
-    options = {"cwd": folder, "env": environment(endpoint), "stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-    process = await trio.lowlevel.open_process([*COMMAND, *args], **options)
-    try:
-        with trio.fail_after(120):
-            yield process
-    finally:
-        with trio.CancelScope(shield=True):
-            process.kill()
-            await process.wait()
-            await process.stderr.aclose()
-
-
-def last(request):
-    return request["messages"][-1]["content"]
-
-
 async def test_two_workers_finish_200_items_once_each_though_one_is_killed(servers, folder, flags):
     prompts = [f"secret-form-{n}" for n in range(200)]
     (folder / "forms.txt").write_text("\n".join(prompts))
@@ -75,22 +56,22 @@ async def test_two_workers_finish_200_items_once_each_though_one_is_killed(serve
 
     async def reply(request):
         """Hold one item between its tool call and its answer, so that the kill is sure to cut it."""
-        if last(request) == "stamped secret-form-100":
+        if echo(request) == "stamped secret-form-100":
             midway.set()
             await killed.wait()
-        return last(request)
+        return echo(request)
 
     def stamps():
         return [line.split() for line in (folder / "stamps").read_text().splitlines()]
 
-    model = ScriptedModel([lambda request: tool_call("stamp", form=last(request)), reply])
+    model = ScriptedModel([lambda request: tool_call("stamp", form=echo(request)), reply])
     worker = "worker", "office:clerk", "--concurrency=10", *flags
     job = "map", "office:clerk", "forms.txt", "--out=out.jsonl", "--job=forms", "--concurrency=20", *flags
     async with (
         open_endpoint(model) as endpoint,
-        running(folder, *worker, endpoint=endpoint) as one,
-        running(folder, *worker, endpoint=endpoint) as other,
-        running(folder, *job) as caller,
+        started(folder, *worker, endpoint=endpoint, **PIPES) as one,
+        started(folder, *worker, endpoint=endpoint, **PIPES) as other,
+        started(folder, *job, **PIPES) as caller,
     ):
         await midway.wait()
         victim, survivor = (one, other) if [str(one.pid), "secret-form-100"] in stamps() else (other, one)
@@ -112,7 +93,7 @@ async def test_two_workers_finish_200_items_once_each_though_one_is_killed(serve
     times = Counter(form for _, form in stamps())
     assert set(times.values()) == {1} and times.keys() | cut == set(prompts)
     assert {int(pid) for pid, _ in stamps()} == {one.pid, other.pid}
-    asked_again = Counter(map(last, model.requests)) - Counter({last(request) for request in model.requests})
+    asked_again = Counter(map(echo, model.requests)) - Counter({echo(request) for request in model.requests})
     assert "stamped secret-form-100" in asked_again and len(asked_again) <= 10
 
     histories = await servers.histories("map/forms")
@@ -125,8 +106,8 @@ async def test_answer_wakes_a_parked_item_on_the_worker(servers, folder, flags):
     (folder / "bills.txt").write_text("The rent.\n")
     job = "map", "office:clerk", "bills.txt", "--out=out.jsonl", "--job=bills", *flags
     async with (
-        open_endpoint(ScriptedModel([tool_call("pay"), last])) as endpoint,
-        running(folder, "worker", "office:clerk", *flags, endpoint=endpoint) as worker,
+        open_endpoint(ScriptedModel([tool_call("pay"), echo])) as endpoint,
+        started(folder, "worker", "office:clerk", *flags, endpoint=endpoint, **PIPES) as worker,
         PostgresStore(servers.store_url) as store,
     ):
         parked = await cli(folder, *job)

@@ -10,12 +10,12 @@ import click
 from .. import Answer, ConfigError, UnknownRequest
 from ..agents import AgentRuntime, Budget, DoneEvent, TaskResult
 from ..stores import OpenRequest, open_store
+from ._exit import run_to_exit
 from ._flags import Flags, json_option, shared_flags
-from ._run import report
-from ._running import run_to_exit
+from ._report import report
 from ._screen import progress
-from ._team import load_team
-from ._temporal import Temporal, answer_on_workers, temporal_flags
+from ._team import Team, load_team
+from ._temporal import Temporal, temporal_flags
 from ._terminal import describe_request, note, open_console
 
 
@@ -53,7 +53,7 @@ def answer(
         found = await _find(request_id, flags)
         open_console(stderr=True).print(describe_request(found.request))
         if temporal:
-            result = await answer_on_workers(loaded, temporal, flags, found.run_id, reply)
+            result = await _on_workers(loaded, temporal, flags, found.run_id, reply)
             return report(result, team, flags, as_json=as_json)
         async with attrs.evolve(flags, run_id=found.run_id).open(loaded) as (agent, options):
             if flags.budget != Budget():
@@ -75,6 +75,18 @@ async def _resume(runtime: AgentRuntime, reply: Answer) -> TaskResult[Any]:
             if isinstance(event, DoneEvent) and event.handle_id == top.id:
                 break
         return await runtime.wait(top)
+
+
+async def _on_workers(team: Team, temporal: Temporal, flags: Flags, run_id: str, reply: Answer) -> TaskResult[Any]:
+    if flags.model_flags() or flags.budget != Budget():
+        raise click.UsageError("With --temporal the run keeps its caps and its workers' model: leave those flags out.")
+    async with flags.open(team, needs_model=False) as (agent, options), temporal.open(options) as cluster:
+        await cluster.answer(agent, reply, run_id=run_id)
+        note(f"{'Approved' if reply.ok else 'Declined'}. A worker carries the run on, even if you stop waiting here.")
+        result = await cluster.result(agent, run_id)
+    if result.requests:
+        note(f"Give the next answer with {temporal.flags()} too.")
+    return result
 
 
 async def _find(request_id: str, flags: Flags) -> OpenRequest:

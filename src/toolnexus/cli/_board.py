@@ -106,8 +106,9 @@ class Board:
         if rest := Counter(row.state for handle_id, row in self.rows.items() if handle_id not in shown):
             states_left = ", ".join(f"{number:,} {state}" for state, number in rest.items())
             lines.append(Text(f"   and {rest.total():,} more: {states_left}", "dim"))
-        for line in lines if width else ():
-            line.truncate(width or 0, overflow="ellipsis")
+        if width:
+            for line in lines:
+                line.truncate(width, overflow="ellipsis")
         return Text("\n").join(lines)
 
     def _choose(self, most: int) -> set[str]:

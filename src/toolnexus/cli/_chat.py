@@ -14,10 +14,10 @@ from .. import Answer, ConfigError, Request, builtin_tools
 from ..agents import Agent, AgentRuntime, Budget, DoneEvent, Handle, PendingEvent, TaskResult
 from ..stores import open_store
 from . import _slash
+from ._exit import run_to_exit
 from ._flags import Flags, shared_flags
 from ._keyboard import Key, Keyboard, open_keyboard
-from ._run import why_not_done
-from ._running import run_to_exit
+from ._report import why_not_done
 from ._screen import Screen
 from ._team import Team, load_team
 from ._terminal import describe_request, note, open_console

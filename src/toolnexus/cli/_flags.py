@@ -50,16 +50,19 @@ class Flags:
         llm = attrs.evolve(llm, **changes)
         return attrs.evolve(llm, api_key=llm.api_key or os.environ.get("TOOLNEXUS_API_KEY") or None)
 
-    def options(self, team: Team) -> RunOptions:
-        """The options for the model and the gates. The budget is left out: each command has its place for that."""
-        concurrency = self.budget.max_concurrent or 0
-        _allow_open_files(256 + 4 * concurrency)
-        return {"llm": self.llm(team), "max_concurrent_turns": max(concurrency, _DEFAULT_MODEL_CALLS)}
-
     @contextlib.asynccontextmanager
     async def open(self, team: Team, *, needs_model: bool = True) -> AsyncIterator[tuple[Agent[Any], RunOptions]]:
-        """The team's first agent, and `options` with the store and a run id. MCP servers live as long as the block."""
-        options = self.options(team)
+        """The team's first agent, and the options to run it with. MCP servers live as long as the block.
+
+        The budget is not among the options: each command has its place for that.
+        """
+        concurrency = self.budget.max_concurrent or 0
+        _allow_open_files(256 + 4 * concurrency)
+        options: RunOptions = {
+            "llm": self.llm(team),
+            "max_concurrent_turns": max(concurrency, _DEFAULT_MODEL_CALLS),
+            "run_id": self.run_id or os.urandom(6).hex(),
+        }
         async with contextlib.AsyncExitStack() as stack:
             agent = await stack.enter_async_context(team.open())
             named = self.names_a_model() or team.llm.model or all(each.model for each in agent.registry().values())
@@ -68,7 +71,6 @@ class Flags:
                     "no model is configured: pass --model NAME, set TOOLNEXUS_MODEL, or name one under [llm] in a team "
                     "file. The key comes from OPENAI_API_KEY or ANTHROPIC_API_KEY; for a local server, add --base-url"
                 )
-            options["run_id"] = self.run_id or os.urandom(6).hex()
             if self.store:
                 options["store"] = await stack.enter_async_context(open_store(self.store))
             yield agent, options
@@ -76,6 +78,12 @@ class Flags:
     def store_flag(self) -> str:
         """`--store` as a hint may show it. An address can hold a password."""
         return f"--store {'URL' if not self.store or '://' in self.store else shlex.quote(self.store)}"
+
+    def model_flags(self) -> str:
+        """Those of `--model`, `--base-url` and `--style` that were given, as a hint may show them."""
+        url = "URL" if self.base_url and any(mark in self.base_url for mark in "@?") else self.base_url
+        given = {"--model": self.model, "--base-url": url, "--style": self.style}
+        return " ".join(f"{flag} {shlex.quote(value)}" for flag, value in given.items() if value)
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

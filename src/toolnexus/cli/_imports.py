@@ -29,7 +29,7 @@ def import_object(spec: str, folder: Path) -> Any:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             hint = f": {nearest(name, beside)}" if (beside := sorted(path.stem for path in folder.glob("*.py"))) else ""
             raise ConfigError(f"there is no module {name!r}{hint}") from None
-        raise ConfigError(f"importing {name} failed: {explain(error)}") from error
+        raise ConfigError(f"importing {name} failed: {_explain(error)}") from error
     for attribute in attributes.split("."):
         if not hasattr(found, attribute):
             public = [each for each in dir(found) if not each.startswith("_")]
@@ -39,7 +39,7 @@ def import_object(spec: str, folder: Path) -> Any:
     return found
 
 
-def explain(error: Exception) -> str:
+def _explain(error: Exception) -> str:
     """An error in the user's code, and the last line of that code that ran."""
     ours = (str(Path(__file__).parents[1]), os.path.dirname(os.__file__), "<")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]

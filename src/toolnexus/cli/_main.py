@@ -23,7 +23,7 @@ COMMANDS = {
     "show": ("_browse", "Show a stored run: its tree, spend and transcripts."),
     "pending": ("_browse", "List the requests that wait for an answer."),
     "answer": ("_answer", "Answer a request, and carry its run on."),
-    "worker": ("_temporal", "Run a team for the jobs that a Temporal server hands out."),
+    "worker": ("_worker", "Run a team for the jobs that a Temporal server hands out."),
     "serve-mcp": ("_serve", "Offer a team as an MCP server on stdin and stdout."),
 }
 

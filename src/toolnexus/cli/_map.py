@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import sys
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,14 @@ import attrs
 import click
 
 from .. import ConfigError
-from ..agents import AgentRuntime
+from ..agents import Agent, AgentRuntime, RunOptions
+from ._exit import run_to_exit
 from ._flags import Flags, shared_flags
 from ._prompts import Prompts, open_prompts
-from ._results import open_results, result_fields
-from ._running import exit_code, run_to_exit
-from ._tally import open_tally
-from ._team import Team, load_team
-from ._temporal import Temporal, check_map_flags, has_job, temporal_flags
+from ._results import open_results
+from ._tally import Tally, open_tally
+from ._team import load_team
+from ._temporal import Temporal, has_job, temporal_flags
 from ._terminal import note
 
 DEFAULT_CONCURRENCY = 32
@@ -55,62 +56,65 @@ def map_command(
     """
     if job is not None and not flags.store:
         raise click.UsageError("--job needs --store, where the job is kept.")
-    if temporal:
-        check_map_flags(flags)
+    if temporal and flags.model_flags():
+        raise click.UsageError("With --temporal the workers call the model: give --model, --base-url, --style to them.")
+    if temporal and flags.run_id:
+        raise click.UsageError("With --temporal each item is a run of its own: name the job with --job, not --run-id.")
     for other in filter(None, (file, team, flags.store)):
         if out != "-" and os.path.realpath(out) == os.path.realpath(other):
             raise ConfigError(f"--out {out} is a file that this command reads: choose another")
     loaded = load_team(team)
+    concurrency = flags.budget.max_concurrent or DEFAULT_CONCURRENCY
+    if flags.store:
+        job = job or _default_job(team, out)
+        flags = attrs.evolve(flags, run_id=flags.run_id or job)
+
+    async def work(prompts: Prompts) -> int:
+        async with (
+            flags.open(loaded, needs_model=not temporal) as (agent, options),
+            _open_runner(agent, options, job, temporal) as (runner, resuming),
+        ):
+            with open_results(out, prompts, agent=agent.name, job=job, resuming=resuming, overwrite=overwrite) as lines:
+                if job:
+                    note(f"{'Carrying on' if resuming else 'Starting'} the job {job}")
+                with contextlib.redirect_stdout(sys.stderr), open_tally(len(prompts), len(lines.kept)) as tally:
+                    async with runner.map(
+                        agent, prompts, concurrency=concurrency, budget=flags.budget, retries=retries, job=job
+                    ) as items:
+                        async for item in items:
+                            lines.write(item)
+                            tally.add(item)
+            _say_what_is_left(tally, items.limit, flags, temporal)
+        return tally.exit_code()
+
     with open_prompts(file, column=column, template=template, format=format) as prompts:
-        if flags.store:
-            job = job or default_job(team, out)
-            flags = attrs.evolve(flags, run_id=flags.run_id or job)
-        run_to_exit(lambda: _map(loaded, prompts, out, job, retries, overwrite, temporal, flags))
+        run_to_exit(lambda: work(prompts))
 
 
-def default_job(team: str, out: str) -> str:
+def _default_job(team: str, out: str) -> str:
     """The same for the same team and results file. Any other would be handed answers that are not its own."""
     places = os.fsencode(f"{os.path.abspath(team)}\0{os.path.abspath(out)}")
     return f"{'stdout' if out == '-' else Path(out).stem}-{hashlib.sha256(places).hexdigest()[:8]}"
 
 
-async def _map(
-    team: Team,
-    prompts: Prompts,
-    out: str,
-    job: str | None,
-    retries: int,
-    overwrite: bool,
-    temporal: Temporal | None,
-    flags: Flags,
-) -> int:
-    concurrency = flags.budget.max_concurrent or DEFAULT_CONCURRENCY
-    async with flags.open(team, needs_model=not temporal) as (agent, options), contextlib.AsyncExitStack() as stack:
-        runtime: Any  # the two have the same `map`
-        if temporal and job:
-            runtime, resuming = await stack.enter_async_context(temporal.open(options)), await has_job(options, job)
-        else:
-            runtime = await stack.enter_async_context(AgentRuntime(registry=agent.registry(), **options))
-            resuming = bool(runtime.root.children)
-        with open_results(out, prompts, agent=agent.name, job=job, resuming=resuming, overwrite=overwrite) as results:
-            if job:
-                note(f"{'Carrying on' if resuming else 'Starting'} the job {job}")
-            with contextlib.redirect_stdout(sys.stderr), open_tally(len(prompts), len(results.kept)) as tally:
-                async with runtime.map(
-                    agent, prompts, concurrency=concurrency, budget=flags.budget, retries=retries, job=job
-                ) as items:
-                    async for item in items:
-                        fields = result_fields(item.result)
-                        results.write(item.index, item.prompt, fields)
-                        tally.add(item.index, fields)
-        code = tally.exit_code()
-        if items.limit and code != exit_code("done"):
-            note(
-                f"Stopped at the limit {items.limit}." + " Raise it and run this again for the rest." * bool(job),
-                "yellow",
-            )
-        if tally.count("pending"):
-            where = f" with {temporal.flags()}" if temporal else ""
-            how = f"`toolnexus pending {flags.store_flag()}` lists them; answer{where}, then run this again"
-            note(f"Some items wait for an answer: {how if job else 'with --store they could get one'}.", "yellow")
-    return code
+@contextlib.asynccontextmanager
+async def _open_runner(
+    agent: Agent[Any], options: RunOptions, job: str | None, temporal: Temporal | None
+) -> AsyncIterator[tuple[Any, bool]]:
+    """A cluster or a runtime, which have the same `map`, and whether the job has run before."""
+    if temporal and job:
+        async with temporal.open(options) as cluster:
+            yield cluster, await has_job(options, job)
+    else:
+        async with AgentRuntime(registry=agent.registry(), **options) as runtime:
+            yield runtime, bool(runtime.root.children)
+
+
+def _say_what_is_left(tally: Tally, limit: str | None, flags: Flags, temporal: Temporal | None) -> None:
+    if limit and tally.exit_code():
+        way_on = " Raise it and run this again for the rest." if flags.store else ""
+        note(f"Stopped at the limit {limit}.{way_on}", "yellow")
+    if tally.any_pending():
+        where = f" with {temporal.flags()}" if temporal else ""
+        how = f"`toolnexus pending {flags.store_flag()}` lists them; answer{where}, then run this again"
+        note(f"Some items wait for an answer: {how if flags.store else 'with --store they could get one'}.", "yellow")

@@ -11,21 +11,13 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-import attrs
-
 from .. import ConfigError
-from ..agents import TaskResult
+from ..agents import MapItem
 from ._prompts import Prompts
+from ._report import result_fields
 from ._text import to_json
 
 _START = b'{"index": '
-
-
-def result_fields(result: TaskResult[Any]) -> dict[str, Any]:
-    """A result as JSON."""
-    fields = {name: getattr(result, name) for name in ("status", "text", "total_tokens", "estimated_tokens", "turns")}
-    fields |= {"limit": result.limit, "requests": [attrs.asdict(request) for request in result.requests]}
-    return fields | {"run_id": result.run_id}
 
 
 class Results:
@@ -35,10 +27,11 @@ class Results:
         self._file, self._owner = file, owner
         self.kept = kept
 
-    def write(self, index: int, prompt: str, fields: Mapping[str, Any]) -> None:
+    def write(self, item: MapItem[Any]) -> None:
         """Hand the line to the system at once, so that a kill loses none."""
-        if index not in self.kept:
-            self._file.write(f"{to_json({'index': index, 'prompt': prompt, **fields, **self._owner})}\n".encode())
+        if item.index not in self.kept:
+            fields = {"index": item.index, "prompt": item.prompt, **result_fields(item.result), **self._owner}
+            self._file.write(f"{to_json(fields)}\n".encode())
             self._file.flush()
 
 

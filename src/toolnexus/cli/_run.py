@@ -1,4 +1,4 @@
-"""`toolnexus run`, and how one result is reported."""
+"""`toolnexus run`."""
 
 import contextlib
 import shlex
@@ -10,13 +10,12 @@ import trio
 
 from .. import ConfigError
 from ..agents import Agent, RunOptions, TaskResult
+from ._exit import run_to_exit
 from ._flags import Flags, json_option, shared_flags
-from ._results import result_fields
-from ._running import exit_code, run_to_exit
+from ._report import report
 from ._screen import progress
 from ._team import load_team
-from ._terminal import describe_request, note, open_console, print_json
-from ._text import clean
+from ._terminal import note
 
 MAX_PROMPT_BYTES = 64 * 2**20
 
@@ -59,31 +58,6 @@ async def _watch(agent: Agent[Any], prompt: str, options: RunOptions) -> TaskRes
         async for event in events:
             screen.apply(event)
     return events.result
-
-
-def report(result: TaskResult[Any], team: str, flags: Flags, *, as_json: bool) -> int:
-    """Print the answer on stdout, and on stderr why there is none. Return the exit code."""
-    if as_json:
-        print_json(result_fields(result))
-    elif result.text and result.status in ("done", "incomplete"):
-        print(clean(result.text).removesuffix("\n"), flush=True)
-    for request in result.requests:
-        open_console(stderr=True).print(describe_request(request))
-        if flags.store:
-            note(f"toolnexus answer {shlex.quote(team)} {request.id} {flags.store_flag()} --yes   (or --no)", "")
-    if result.requests and not flags.store:
-        note(
-            "Pending, and no store keeps the run. Pass --store PATH to answer later, or use `toolnexus chat`.", "yellow"
-        )
-    elif result.is_error:
-        note(why_not_done(result), "red" if result.status == "error" else "yellow")
-    return exit_code(result.status)
-
-
-def why_not_done(result: TaskResult[Any]) -> str:
-    if result.status == "error":
-        return f"Error: {result.text}"
-    return f"{result.status.capitalize()}{f': stopped at the limit {result.limit}' if result.limit else ''}."
 
 
 def _read_stdin() -> str:

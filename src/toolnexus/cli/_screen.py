@@ -127,8 +127,9 @@ class Screen:
     def _settle(self) -> None:
         """The reply is over."""
         rows = self._take_rows()
-        rows += [Text(clean(self._tail))] * bool(self._tail)
-        self._tail = ""
+        if self._tail:
+            rows.append(Text(clean(self._tail)))
+            self._tail = ""
         if rows:
             self._print(rows)
 

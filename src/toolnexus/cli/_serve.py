@@ -3,8 +3,8 @@
 import click
 
 from .. import ConfigError
+from ._exit import run_to_exit
 from ._flags import Flags, shared_flags
-from ._running import run_to_exit
 from ._team import load_team
 
 

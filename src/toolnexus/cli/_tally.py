@@ -3,18 +3,19 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ._running import exit_code
+from ..agents import MapItem
+from ._exit import exit_code
 from ._terminal import note, open_console
 from ._text import count, one_line, tokens
 
 
 class Tally:
-    """Counts the items for the progress bar, the summary and the exit code."""
+    """Counts the items for the progress bar, the summary and the exit code. `earlier` of them were done before."""
 
     def __init__(self, total: int, earlier: int, progress: Progress) -> None:
         self._total, self._earlier, self._progress = total, earlier, progress
@@ -24,23 +25,23 @@ class Tally:
         self._started = time.monotonic()
         self._bar = progress.add_task("", total=total)
 
-    def add(self, index: int, fields: Mapping[str, Any]) -> None:
-        """`fields` are those of the item's line."""
-        self._statuses[fields["status"]] += 1
-        self._billed += fields["total_tokens"]
-        self._estimated += fields.get("estimated_tokens", 0)
-        if fields["status"] == "error" and not self._first_error:
-            self._first_error = f"The first error, at index {index}: {one_line(fields['text'], 1000)}"
+    def add(self, item: MapItem[Any]) -> None:
+        result = item.result
+        self._statuses[result.status] += 1
+        self._billed += result.total_tokens
+        self._estimated += result.estimated_tokens
+        if result.status == "error" and not self._first_error:
+            self._first_error = f"The first error, at index {item.index}: {one_line(result.text, 1000)}"
         finished = self._statuses.total()
         failed = finished - self._statuses["done"] - self._statuses["pending"]
         rate = max(0, finished - self._earlier) / max(time.monotonic() - self._started, 1e-3)
         about = f"{rate:,.1f}/s · {tokens(self._billed, self._estimated)} · {failed:,} failed"
         self._progress.update(self._bar, completed=finished, description=about)
 
-    def count(self, status: str) -> int:
-        return self._statuses[status]
+    def any_pending(self) -> bool:
+        return "pending" in self._statuses
 
-    def summary(self) -> None:
+    def print_summary(self) -> None:
         parts = [f"{number:,} {status}" for status, number in self._statuses.most_common()]
         if left := self._total - self._statuses.total():
             parts.append(f"{left:,} left")
@@ -59,7 +60,7 @@ class Tally:
 
 
 @contextlib.contextmanager
-def open_tally(total: int, earlier: int = 0) -> Iterator[Tally]:
+def open_tally(total: int, earlier: int) -> Iterator[Tally]:
     """Show the bar if stderr is a terminal and, however the block ends, the summary."""
     console = open_console(stderr=True)
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
@@ -69,4 +70,4 @@ def open_tally(total: int, earlier: int = 0) -> Iterator[Tally]:
         with progress if console.is_interactive else contextlib.nullcontext():
             yield tally
     finally:
-        tally.summary()
+        tally.print_summary()

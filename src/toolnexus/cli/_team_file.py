@@ -32,6 +32,7 @@ class _Member:
     """An agent, and what it gets once the servers run."""
 
     agent: Agent[Any]
+    team: list[str]
     servers: list[str]
     skills: list[Path]
     ask: list[str]
@@ -57,14 +58,12 @@ class TeamFile:
             if not tables:
                 raise ConfigError('there is none: add one, as in [agents.lead] with does = "..."')
         self._members: dict[str, _Member] = {}
-        teams = {}
         for name, table in tables.items():
             with self._at(f"agents.{name}"):
-                table = _table(table, _AGENT_KEYS)
-                self._members[name], teams[name] = self._member(name, table), table.get("team", [])
-        for name, team in teams.items():
+                self._members[name] = self._member(name, _table(table, _AGENT_KEYS))
+        for name, member in self._members.items():
             with self._at(f"agents.{name}.team"):
-                self._members[name].agent.team = [self._agent(each) for each in _names(team)]
+                member.agent.team = [self._agent(each) for each in member.team]
         with self._at("entry"):
             if "entry" not in top and len(tables) > 1:
                 raise ConfigError(f'say at the top which agent gets the prompt, as in entry = "{next(iter(tables))}"')
@@ -149,8 +148,8 @@ class TeamFile:
             does=read["does"],
             **{key: read.get(key) for key in ("model", "budget", "guardrails")},
         )
-        servers = [tool for tool in tools if isinstance(tool, str)]
-        return _Member(agent=agent, servers=servers, **{key: read.get(key, []) for key in ("skills", "ask", "allow")})
+        lists = {key: read.get(key, []) for key in ("team", "skills", "ask", "allow")}
+        return _Member(agent=agent, servers=[tool for tool in tools if isinstance(tool, str)], **lists)
 
     def _tools(self, name: str) -> Iterable[Tool | str]:
         """The tools that a name stands for. A server's stay a name until it runs."""

@@ -1,28 +1,21 @@
-"""`toolnexus worker`, and what `--temporal` means to `map` and `answer`."""
+"""The flags `--temporal` and `--task-queue`, and the cluster that they name."""
 
 import functools
-import logging
 import shlex
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 import click
-import trio
 
-from .. import Answer, ConfigError
-from ..agents import Budget, RunOptions, TaskResult
+from .. import ConfigError
+from ..agents import RunOptions
 from ..stores import StoreError
-from ._flags import Command, Flags, shared_flags
-from ._running import run_to_exit
-from ._team import Team, load_team
-from ._terminal import note
+from ._flags import Command, Flags
 
 if TYPE_CHECKING:
     from ..integrations.temporal import Cluster
     from ..stores import PostgresStore, SqliteStore
-
-DEFAULT_TREES = 100
 
 
 @attrs.frozen
@@ -81,64 +74,3 @@ def temporal_flags(command: Command) -> Command:
         return command(temporal=Temporal(temporal, task_queue) if temporal else None, flags=flags, **given)
 
     return collect
-
-
-def check_map_flags(flags: Flags) -> None:
-    if flags.model or flags.base_url or flags.style:
-        raise click.UsageError("With --temporal the workers call the model: give --model, --base-url, --style to them.")
-    if flags.run_id:
-        raise click.UsageError("With --temporal each item is a run of its own: name the job with --job, not --run-id.")
-
-
-async def answer_on_workers(
-    team: Team, temporal: Temporal, flags: Flags, run_id: str, reply: Answer
-) -> TaskResult[Any]:
-    if flags.model or flags.base_url or flags.style or flags.budget != Budget():
-        raise click.UsageError("With --temporal the run keeps its caps and its workers' model: leave those flags out.")
-    async with flags.open(team, needs_model=False) as (agent, options), temporal.open(options) as cluster:
-        await cluster.answer(agent, reply, run_id=run_id)
-        note(f"{'Approved' if reply.ok else 'Declined'}. A worker carries the run on, even if you stop waiting here.")
-        result = await cluster.result(agent, run_id)
-    if result.requests:
-        note(f"Give the next answer with {temporal.flags()} too.")
-    return result
-
-
-@click.command()
-@click.argument("team")
-@click.option(
-    "--grace-ms",
-    type=click.IntRange(0),
-    default=10_000,
-    metavar="N",
-    show_default=True,
-    help="How long running trees get after Ctrl-C or SIGTERM.",
-)
-@shared_flags
-@temporal_flags
-def worker(team: str, grace_ms: int, temporal: Temporal | None, flags: Flags) -> None:
-    """Run TEAM for the jobs and runs that Temporal hands out, until stopped. Start one for each core.
-
-    --concurrency is how many it runs at once, 100 by default.
-    """
-    if temporal is None:
-        raise click.UsageError("Missing option '--temporal': the address of the Temporal server.")
-    if flags.run_id or attrs.evolve(flags.budget, max_concurrent=None) != Budget():
-        raise click.UsageError("--run-id and the --max-... caps are not for a worker: they come with each job.")
-    loaded = load_team(team)
-    concurrency = flags.budget.max_concurrent or DEFAULT_TREES
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-
-    async def work() -> int:
-        async with (
-            flags.open(loaded) as (agent, options),
-            temporal.open(options) as cluster,
-            trio.open_nursery() as nursery,
-        ):
-            del options["store"], options["run_id"]
-            serve = functools.partial(cluster.serve, concurrency=concurrency, grace_ms=grace_ms, **options)
-            await nursery.start(serve, agent)
-            note(f"Working as {agent.name} on the task queue {temporal.task_queue}.")
-        return 0
-
-    run_to_exit(work)

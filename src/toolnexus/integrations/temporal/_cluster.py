@@ -8,11 +8,9 @@ from typing import Any, TypeVar, Unpack
 
 import trio
 from temporalio.client import Client
-from temporalio.common import WorkflowIDConflictPolicy
 
 from ... import Answer, ConfigError, ToolnexusError
 from ...agents import Agent, AgentRuntime, Budget, RunOptions, TaskResult
-from ...stores import PostgresStore, SqliteStore
 from . import _map, _worker
 from ._bridge import on_loop, open_loop
 from ._link import POLL_SECONDS, Link, first_line, is_running, sdk_runtime
@@ -35,7 +33,7 @@ async def open_cluster(
     Callers and workers meet by `task_queue`, and need the same `store`. `connect` goes to the SDK's `Client.connect`:
     `namespace`, `tls`, `api_key` and so on.
     """
-    if not isinstance(store, PostgresStore | SqliteStore):
+    if not isinstance(store, ReadableStore):
         raise ConfigError(f"store must be a PostgresStore or a SqliteStore, not {type(store).__name__}")
     _check_name("task_queue", task_queue)
     if not isinstance(address, str) or "@" in address or not address.rpartition(":")[2].isdecimal():
@@ -88,7 +86,8 @@ class Cluster:
     ) -> str:
         """Hand a run to the workers, and return its id. It goes on without this process.
 
-        The same `run_id` again starts nothing twice: it carries on a run that was cancelled or ended in an error.
+        The same `run_id` again starts nothing twice: it carries on a run that was cancelled or ended in an error,
+        under the budget that it began with.
         """
         run_id = os.urandom(8).hex() if run_id is None else _check_name("run_id", run_id)
         await record(self._store, agent.registry(), agent.name, prompt, run_id, budget)
@@ -97,19 +96,19 @@ class Cluster:
 
     async def result(self, agent: Agent[OutputT], run_id: str) -> TaskResult[OutputT]:
         """Wait until a run, or an item of a job, has ended or parked. A cancel leaves it running."""
-        (workflow_id, index), pause = await self._find(run_id), POLL_SECONDS
+        workflow_id, index = await self._find(run_id)
+        pause = POLL_SECONDS
         while True:
             running = is_running(await self._link.describe(workflow_id))
             view = await self._store.read(run_id)
             # A failed run stays open, and a job's workflow may go on for long after it.
             at_rest = not needs_a_worker(view) or (index is not None and view.status == "error" and not view.owned)
             if at_rest or not running:
-                if not at_rest:
-                    await self._link.result(
-                        workflow_id, str if index is None else Progress
-                    )  # raises if it failed or was cancelled
-                return result_of(self._store, agent.registry(), view)
+                break
             await trio.sleep(pause := min(pause * 1.1, SLOWEST_POLL))
+        if not at_rest:  # this raises if the workflow failed or was cancelled
+            await self._link.result(workflow_id, str if index is None else Progress)
+        return result_of(self._store, agent.registry(), view)
 
     async def run(
         self, agent: Agent[OutputT], prompt: str, *, run_id: str | None = None, budget: Budget | None = None
@@ -166,16 +165,7 @@ class Cluster:
         return any([await self._link.cancel(self._link.workflow_id(kind, name)) for kind in ("run", "map")])
 
     async def _start_run(self, run_id: str, signal: str | None = None) -> None:
-        starting = self._link.client.start_workflow(
-            RunWorkflow.run,
-            args=[run_id],
-            id=self._link.workflow_id("run", run_id),
-            task_queue=self._link.task_queue,
-            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
-            start_signal=signal,
-        )
-        with trio.CancelScope(shield=True):  # so that a cancel finds what to cancel
-            await self._link.call(starting)
+        await self._link.start(RunWorkflow.run, run_id, self._link.workflow_id("run", run_id), start_signal=signal)
 
     async def _find(self, run_id: str) -> tuple[str, int | None]:
         """The id of the workflow that has this run and, if that is a job's, the run's index in it."""

@@ -3,13 +3,14 @@
 import asyncio
 import functools
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 import attrs
 import trio
 from temporalio import exceptions
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus, WorkflowFailureError
+from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -44,6 +45,19 @@ class Link:
             return await on_loop(self.loop, work)
         except (RPCError, RuntimeError) as error:  # the SDK's core raises the second kind
             raise ToolnexusError(f"Temporal: {first_line(error)}") from error
+
+    async def start(self, workflow: Callable[..., Any], argument: object, workflow_id: str, **more: Any) -> None:
+        """Start the workflow unless it is running. A cancel waits for this, so that it finds what to cancel."""
+        starting = self.client.start_workflow(
+            workflow,
+            argument,
+            id=workflow_id,
+            task_queue=self.task_queue,
+            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+            **more,
+        )
+        with trio.CancelScope(shield=True):
+            await self.call(starting)
 
     async def describe(self, workflow_id: str) -> WorkflowExecutionDescription | None:
         """The latest execution, if Temporal knows of one."""

@@ -7,7 +7,6 @@ from typing import Any, Generic, Self, TypeVar
 
 import attrs
 import trio
-from temporalio.common import WorkflowIDConflictPolicy
 
 from ... import ConfigError, ToolnexusError
 from ...agents import Agent, Budget, MapItem
@@ -79,18 +78,14 @@ async def open_map(
         raise ConfigError(f"prompts must be an iterable of strings, not {type(prompts).__name__}")
     workflow_id, registry = link.workflow_id("map", plan.job), agent.registry()
     # Asked first: a spend that was added up while the job ran is no figure to start it from.
-    execution = await link.describe(workflow_id)
+    latest = await link.describe(workflow_id)
+    running = latest if is_running(latest) else None
     total, begun = await _record_all(store, registry, agent.name, prompts, plan)
-    if execution and is_running(execution):
-        if await link.call(execution.memo_value("plan", None, type_hint=Plan)) != plan:
-            raise ConfigError(
-                f"the job {plan.job!r} is running with other prompts or settings: let it end, or cancel it"
-            )
-    else:
-        execution = None
+    if running and await link.call(running.memo_value("plan", None, type_hint=Plan)) != plan:
+        raise ConfigError(f"the job {plan.job!r} is running with other prompts or settings: let it end, or cancel it")
     results = JobResults[Any](link, store, registry, plan.job, begun)
     try:
-        if execution is None:
+        if not running:
             await start(link, Progress(plan, total))
         yield results
     finally:
@@ -99,19 +94,9 @@ async def open_map(
 
 
 async def start(link: Link, progress: Progress, *, wake: int | None = None) -> None:
-    """Start the job's workflow unless it is running. A cancel waits for this, so that it finds what to cancel."""
-    starting = link.client.start_workflow(
-        MapWorkflow.run,
-        progress,
-        id=link.workflow_id("map", progress.plan.job),
-        task_queue=link.task_queue,
-        id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
-        memo={"plan": progress.plan},
-        start_signal=None if wake is None else "wake",
-        start_signal_args=[] if wake is None else [wake],
-    )
-    with trio.CancelScope(shield=True):
-        await link.call(starting)
+    signal = {} if wake is None else {"start_signal": "wake", "start_signal_args": [wake]}
+    workflow_id = link.workflow_id("map", progress.plan.job)
+    await link.start(MapWorkflow.run, progress, workflow_id, memo={"plan": progress.plan}, **signal)
 
 
 def shared_caps(budget: Budget | None) -> dict[str, int]:

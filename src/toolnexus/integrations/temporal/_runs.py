@@ -29,10 +29,8 @@ async def record(
                 rt.wake(rt.spawn(rt.root, name, budget=budget), prompt)
                 return None
         view = await store.read(run_id)
-    found = [(top.kind, top.agent, top.prompt) for top in view.root.children]
-    if found != [
-        ("spawned", name, prompt.encode(errors="backslashreplace").decode())
-    ]:  # a journal holds no lone surrogate
+    as_stored = prompt.encode(errors="backslashreplace").decode()  # a journal holds no lone surrogate
+    if [(top.kind, top.agent, top.prompt) for top in view.root.children] != [("spawned", name, as_stored)]:
         raise ConfigError(f"the store has a run {run_id!r} with another agent or prompt: use another job or run id")
     return view
 

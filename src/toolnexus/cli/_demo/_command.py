@@ -1,4 +1,4 @@
-"""`toolnexus demo`."""
+"""The command, and its team."""
 
 import os
 import re
@@ -11,17 +11,17 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from .. import ConfigError, define_tool
-from ..agents import Agent, Budget
+from ... import ConfigError, define_tool
+from ...agents import Agent, Budget
+from .._exit import exit_code, run_to_exit
+from .._flags import Flags, shared_flags
+from .._report import why_not_done
+from .._screen import Screen
+from .._team import Team
+from .._terminal import open_console
+from .._text import clean, count, tokens
 from . import _rules
-from ._flags import Flags, shared_flags
 from ._folder import Folder
-from ._run import why_not_done
-from ._running import exit_code, run_to_exit
-from ._screen import Screen
-from ._team import Team
-from ._terminal import open_console
-from ._text import clean, count, tokens
 
 BUDGET = Budget(max_tokens=200_000, max_tool_calls=100, max_wall_ms=300_000)
 

@@ -12,7 +12,7 @@ from typing import Annotated, NamedTuple
 
 import trio
 
-from .. import ToolResult
+from ... import ToolResult
 from ._words import Query
 
 MAX_FILE_BYTES = 2**20
@@ -77,9 +77,8 @@ class Folder:
         for name in self._under(paths):
             trio.from_thread.check_cancelled()
             if not wanted.words:
-                hits += [
-                    (self._rank(name), name, *passage[:3]) for passage in itertools.islice(self._openings(name), 1)
-                ]
+                if opening := _opening(name, self.files[name]):
+                    hits.append((_tells_of_folder(name), name, opening.first, opening.last, opening.text))
             elif any(word in self._lowered[name] for word in wanted.words):
                 for first, last, text, heading, worth in _passages(name, self.files[name]):
                     if score := wanted.score(text, f"{name} {heading}", weights):
@@ -114,16 +113,6 @@ class Folder:
         having = sum(word in text or word in name.casefold() for name, text in self._lowered.items())
         return math.log(2 + len(self.files) / having) if having else 0
 
-    def _rank(self, name: str) -> float:
-        """How likely a file is to say what the folder is."""
-        telling = PurePosixPath(name).stem.lower() in ("readme", "index", "about", "overview")
-        return _worth(name) * (1.5 if telling else 1) * (1 + 1 / (1 + name.count("/")))
-
-    def _openings(self, name: str) -> Iterator[_Passage]:
-        """Its first passages that are sentences, else any."""
-        first = list(itertools.islice(_passages(name, self.files[name]), 10))
-        return itertools.chain((each for each in first if re.match(r"[^<\[!]*?(\w+\W+){5}", each.text[:200])), first)
-
 
 def _walk(root: Path) -> Iterator[Path]:
     folders = collections.deque([root])
@@ -148,6 +137,19 @@ def _is_prose(name: str) -> bool:
 def _worth(name: str) -> float:
     """A manual answers a question better than code does, and code better than its tests."""
     return (1 if _is_prose(name) else 0.35) * (0.6 if re.search(r"(^|/)tests?[/_]", name) else 1)
+
+
+def _tells_of_folder(name: str) -> float:
+    """How likely a file is to say what the folder is."""
+    telling = PurePosixPath(name).stem.lower() in ("readme", "index", "about", "overview")
+    return _worth(name) * (1.5 if telling else 1) * (1 + 1 / (1 + name.count("/")))
+
+
+def _opening(name: str, text: str) -> _Passage | None:
+    """The first passage that is a sentence, else the first."""
+    early = list(itertools.islice(_passages(name, text), 10))
+    sentences = (each for each in early if re.match(r"[^<\[!]*?(\w+\W+){5}", each.text[:200]))
+    return next(itertools.chain(sentences, early), None)
 
 
 def _passages(name: str, text: str) -> Iterator[_Passage]:

@@ -7,11 +7,11 @@ from typing import NoReturn
 
 import trio
 
-EXIT_CODES = {"done": 0, "pending": 3, "incomplete": 4, "interrupted": 130}
+_CODES = {"done": 0, "pending": 3, "incomplete": 4, "interrupted": 130}
 
 
 def exit_code(status: str) -> int:
-    return EXIT_CODES.get(status, 1)
+    return _CODES.get(status, 1)
 
 
 def run_to_exit(work: Callable[[], Awaitable[int]], *, on_ctrl_c: Callable[[], bool] = lambda: False) -> NoReturn:
@@ -25,7 +25,8 @@ def run_to_exit(work: Callable[[], Awaitable[int]], *, on_ctrl_c: Callable[[], b
         nonlocal code
         # One receiver until all is cleaned up, so that a second Ctrl-C cannot cut the cleaning short.
         wanted = [signal.SIGINT, signal.SIGTERM]
-        wanted += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup ignores it
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+            wanted.append(signal.SIGHUP)
         with trio.open_signal_receiver(*wanted) as signals:
 
             async def listen() -> None:
