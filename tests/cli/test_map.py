@@ -116,6 +116,17 @@ async def test_another_jobs_results_are_replaced_only_when_asked(folder):
     assert [item["text"] for item in results(folder)] == ["Q0", "Q1"]
 
 
+@pytest.mark.parametrize("flag", ["--run-id", "--job"])
+async def test_a_run_that_is_no_job_is_left_as_it_is(folder, flag):
+    write_prompts(folder, 1)
+    run = "run", "solo.toml", "go", *STORE, "--run-id", "mine"
+    async with open_endpoint(ScriptedModel([shout])) as endpoint:
+        await cli(folder, *run, endpoint=endpoint)
+        refused = await cli(folder, *MAP, *STORE, flag, "mine", endpoint=endpoint)
+        assert refused.returncode == 2 and "is no job" in refused.stderr
+        assert (await cli(folder, *run, endpoint=endpoint)).stdout == "GO\n"
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [(["in.jsonl", "--out", "out.jsonl"], "line 2"), (["in.jsonl", "--out", "./in.jsonl", "--overwrite"], "reads")],

@@ -1,6 +1,7 @@
 """`run`, and what follows a pending one: `pending`, `answer`, `runs` and `show`."""
 
 import json
+import shlex
 import signal
 import sys
 from html.parser import HTMLParser
@@ -8,6 +9,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import trio
+from cast import echo
 from cli.kit import COMMAND, PIPES, cli, environment, json_lines, started, terminal
 from stores.conftest import new_postgres_url, postgres_server  # noqa: F401
 
@@ -28,7 +30,7 @@ async def test_an_agent_from_the_current_folder_answers_on_stdout_with_progress_
         "def add(a: int, b: int):\n    print('adding')\n    return a + b\n"
         "boss = agent('boss', does='adds', uses={'tools': [define_tool(add)]})\n"
     )
-    model = ScriptedModel([tool_call("add", a=2, b=3), lambda request: request["messages"][-1]["content"]])
+    model = ScriptedModel([tool_call("add", a=2, b=3), echo])
     async with open_endpoint(model) as endpoint:
         flags = "--model", "m", "--base-url", endpoint.base_url
         # The installed script does not have the current folder on its path.
@@ -125,6 +127,37 @@ async def test_another_process_answers_a_pending_request_once(folder, verdict):
     assert again.returncode == 1 and "not open" in again.stderr
     assert [path.read_text() for path in folder.glob("ran")] == ["x\n"] * (verdict == "--yes")
     assert len(model.requests) == 4
+
+
+async def test_the_command_that_a_pending_run_prints_works_as_it_is(folder):
+    async with open_endpoint(ScriptedModel([tool_call("bash", command="true"), "Ran."])) as endpoint:
+        args = "run", "solo.toml", "go", "--store", "runs.db", "--model", "m", "--style", "openai", "--base-url"
+        hint = (await cli(folder, *args, endpoint.base_url)).stderr.splitlines()[-1]
+        done = await cli(folder, *shlex.split(hint.removesuffix("(or --no)"))[1:])
+        secret = await cli(folder, *args, endpoint.base_url.replace("//", "//me:hunter2@"))
+    assert done.stdout == "Ran.\n"
+    assert "--base-url URL" in secret.stderr and "hunter2" not in secret.stderr
+
+
+async def test_the_caps_of_an_answer_bind_the_agent_as_those_of_a_run_do(folder):
+    delegate, store = tool_call("task", agent="worker", prompt="go"), "--store=runs.db"
+    model = ScriptedModel({"lead": [delegate, delegate, echo], "worker": [tool_call("bash", command="true"), "ok"]})
+    async with open_endpoint(model) as endpoint:
+        parked = await cli(folder, "run", "team.toml", "go", store, "--json", endpoint=endpoint)
+        [request] = json.loads(parked.stdout)["requests"]
+        args = "answer", "team.toml", request["id"], "--yes", store, "--max-children=1"
+        done = await cli(folder, *args, endpoint=endpoint)
+    assert done.returncode == 0 and "maxChildren allows 1" in done.stdout
+
+
+async def test_a_yes_that_comes_too_late_is_not_called_approved(folder):
+    (folder / "late.py").write_text("import toolnexus\ndef offer():\n    return toolnexus.pending(expires_at=1)\n")
+    (folder / "late.toml").write_text('[agents.a]\ndoes = "offers"\ntools = ["late:offer"]')
+    async with open_endpoint(ScriptedModel([tool_call("offer"), "Over."])) as endpoint:
+        parked = await cli(folder, "run", "late.toml", "go", "--store=runs.db", "--json", endpoint=endpoint)
+        [request] = json.loads(parked.stdout)["requests"]
+        done = await cli(folder, "answer", "late.toml", request["id"], "--yes", "--store=runs.db", endpoint=endpoint)
+    assert done.stdout == "Over.\n" and "expired" in done.stderr and "Approved" not in done.stderr
 
 
 async def test_a_postgres_store_works_and_its_password_is_never_printed(folder, new_postgres_url):  # noqa: F811

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from cast import echo
 from cli.kit import cli, started
 
 from toolnexus import ConfigError
@@ -86,6 +87,15 @@ def test_an_error_in_the_users_module_names_its_line(load):
         load_team("fails_on_import:boss")
 
 
+@pytest.mark.parametrize("tools", [["other/same_name.py:dumps", "same_name.py:dumps"], ["json:dumps"]])
+def test_a_module_is_never_mistaken_for_another_of_its_name(load, tools):
+    Path("conf/other").mkdir()
+    for name in "other/same_name.py", "same_name.py", "json.py":
+        Path("conf", name).write_text("def dumps():\n    pass\n")
+    with pytest.raises(ConfigError, match=r"conf/\w+\.py cannot be imported, since .* has the same name"):
+        load(f"{ONE}tools = {json.dumps(tools)}")
+
+
 def test_the_files_key_does_not_follow_a_flag_to_another_endpoint(load, monkeypatch):
     monkeypatch.setenv("TEAM_KEY", "from-the-file")
     monkeypatch.delenv("TOOLNEXUS_API_KEY", raising=False)
@@ -117,13 +127,10 @@ async def test_init_writes_a_team_that_runs_and_replaces_nothing(tmp_path):
 
 @needs_mcp
 async def test_one_team_uses_another_that_serve_mcp_offers(folder):
-    def relay(request):
-        return request["messages"][-1]["content"]
-
     def call_it(request):
         return tool_call(request["tools"][0]["function"]["name"], prompt="hi")
 
-    async with open_endpoint(ScriptedModel({"test": [call_it, relay], "inner": ["from inside"]})) as endpoint:
+    async with open_endpoint(ScriptedModel({"test": [call_it, echo], "inner": ["from inside"]})) as endpoint:
         args = ["-m", "toolnexus", "serve-mcp", "solo.toml", "--model", "inner", "--base-url", endpoint.base_url]
         server = f"[mcp.inner]\ncommand = {json.dumps(sys.executable)}\nargs = {json.dumps(args)}\n"
         (folder / "outer.toml").write_text(f'{server}{ONE}tools = ["inner"]')

@@ -106,7 +106,7 @@ async def test_answer_wakes_a_parked_item_on_the_worker(servers, folder, flags):
     (folder / "bills.txt").write_text("The rent.\n")
     job = "map", "office:clerk", "bills.txt", "--out=out.jsonl", "--job=bills", *flags
     async with (
-        open_endpoint(ScriptedModel([tool_call("pay"), echo])) as endpoint,
+        open_endpoint(ScriptedModel([tool_call("pay"), tool_call("pay"), echo])) as endpoint,
         started(folder, "worker", "office:clerk", *flags, endpoint=endpoint, **PIPES) as worker,
         PostgresStore(servers.store_url) as store,
     ):
@@ -114,7 +114,9 @@ async def test_answer_wakes_a_parked_item_on_the_worker(servers, folder, flags):
         assert parked.returncode == 3 and f"answer with --temporal {servers.address}" in parked.stderr
         assert not (await store.read("bills/0")).owned
         [request] = json.loads((folder / "out.jsonl").read_text())["requests"]
-        answered = await cli(folder, "answer", "office:clerk", request["id"], "--yes", *flags)
+        again = await cli(folder, "answer", "office:clerk", request["id"], "--yes", *flags)
+        hint = again.stderr.splitlines()[-1].removesuffix("(or --no)")
+        answered = await cli(folder, *(servers.store_url if word == "URL" else word for word in hint.split()[1:]))
         assert (answered.returncode, answered.stdout) == (0, f"paid by {worker.pid}\n")
         assert (await cli(folder, *job)).returncode == 0
     assert json.loads((folder / "out.jsonl").read_text())["text"] == f"paid by {worker.pid}"

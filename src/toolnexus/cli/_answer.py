@@ -2,19 +2,20 @@
 
 import contextlib
 import sys
+import time
 from typing import Any
 
 import attrs
 import click
 
-from .. import Answer, ConfigError, UnknownRequest
-from ..agents import AgentRuntime, Budget, DoneEvent, TaskResult
+from .. import Answer, ConfigError, Request, UnknownRequest
+from ..agents import Agent, AgentRuntime, Budget, DoneEvent, RunOptions, TaskResult
 from ..stores import OpenRequest, open_store
 from ._exit import run_to_exit
 from ._flags import Flags, json_option, shared_flags
 from ._report import report
 from ._screen import progress
-from ._team import Team, load_team
+from ._team import load_team
 from ._temporal import Temporal, temporal_flags
 from ._terminal import describe_request, note, open_console
 
@@ -46,47 +47,50 @@ def answer(
         raise click.UsageError("Give one of --yes and --no.")
     if not flags.store:
         raise click.UsageError("Missing option '--store': the store that keeps the run.")
+    capped = flags.budget != Budget()
+    if temporal and (capped or flags.model_flags()):
+        raise click.UsageError("With --temporal the run keeps its caps and its workers' model: leave those flags out.")
     loaded = load_team(team)
     reply = Answer(request_id, yes, data=text if yes else None, reason=text if no else None)
 
     async def work() -> int:
         found = await _find(request_id, flags)
         open_console(stderr=True).print(describe_request(found.request))
-        if temporal:
-            result = await _on_workers(loaded, temporal, flags, found.run_id, reply)
-            return report(result, team, flags, as_json=as_json)
-        async with attrs.evolve(flags, run_id=found.run_id).open(loaded) as (agent, options):
-            if flags.budget != Budget():
-                options["budget"] = flags.budget
-            async with AgentRuntime(registry=agent.registry(), **options) as runtime:
-                note("Approved." if yes else "Declined.")
-                with contextlib.redirect_stdout(sys.stderr):
-                    result = await _resume(runtime, reply)
-        return report(result, team, flags, as_json=as_json)
+        async with attrs.evolve(flags, run_id=found.run_id).open(loaded, needs_model=not temporal) as (agent, options):
+            verdict = _verdict(reply, found.request)
+            with contextlib.redirect_stdout(sys.stderr):
+                if temporal:
+                    async with temporal.open(options) as cluster:
+                        await cluster.answer(agent, reply, run_id=found.run_id)
+                        note(f"{verdict} A worker carries the run on, even if you stop waiting here.")
+                        result = await cluster.result(agent, found.run_id)
+                elif capped:  # only `resume` can tighten the caps of a stored agent, and it has no events to show
+                    options["budget"] = flags.budget
+                    result = await agent.resume(reply, **options)
+                    note(verdict)
+                else:
+                    result = await _watch(agent, reply, verdict, options)
+        return report(result, team, flags, as_json=as_json, temporal=temporal)
 
     run_to_exit(work)
 
 
-async def _resume(runtime: AgentRuntime, reply: Answer) -> TaskResult[Any]:
-    async with runtime.events() as events, progress() as screen:
+def _verdict(reply: Answer, request: Request) -> str:
+    if request.expires_at is not None and time.time() > request.expires_at:
+        return "The request has expired, which counts as declined."
+    return "Approved." if reply.ok else "Declined."
+
+
+async def _watch(agent: Agent[Any], reply: Answer, verdict: str, options: RunOptions) -> TaskResult[Any]:
+    async with AgentRuntime(registry=agent.registry(), **options) as runtime, runtime.events() as events:
         top = runtime.answer(reply)
-        async for event in events:
-            screen.apply(event)
-            if isinstance(event, DoneEvent) and event.handle_id == top.id:
-                break
+        note(verdict)
+        async with progress() as screen:
+            async for event in events:
+                screen.apply(event)
+                if isinstance(event, DoneEvent) and event.handle_id == top.id:
+                    break
         return await runtime.wait(top)
-
-
-async def _on_workers(team: Team, temporal: Temporal, flags: Flags, run_id: str, reply: Answer) -> TaskResult[Any]:
-    if flags.model_flags() or flags.budget != Budget():
-        raise click.UsageError("With --temporal the run keeps its caps and its workers' model: leave those flags out.")
-    async with flags.open(team, needs_model=False) as (agent, options), temporal.open(options) as cluster:
-        await cluster.answer(agent, reply, run_id=run_id)
-        note(f"{'Approved' if reply.ok else 'Declined'}. A worker carries the run on, even if you stop waiting here.")
-        result = await cluster.result(agent, run_id)
-    if result.requests:
-        note(f"Give the next answer with {temporal.flags()} too.")
-    return result
 
 
 async def _find(request_id: str, flags: Flags) -> OpenRequest:

@@ -30,6 +30,11 @@ def import_object(spec: str, folder: Path) -> Any:
             hint = f": {nearest(name, beside)}" if (beside := sorted(path.stem for path in folder.glob("*.py"))) else ""
             raise ConfigError(f"there is no module {name!r}{hint}") from None
         raise ConfigError(f"importing {name} failed: {_explain(error)}") from error
+    origin, meant = getattr(found, "__file__", None), folder / f"{name}.py"
+    if meant.is_file() and not (origin and os.path.realpath(origin) == os.path.realpath(meant)):
+        raise ConfigError(
+            f"{meant} cannot be imported, since {origin or 'another module'} has the same name: rename it"
+        )
     for attribute in attributes.split("."):
         if not hasattr(found, attribute):
             public = [each for each in dir(found) if not each.startswith("_")]

@@ -107,7 +107,10 @@ async def _open_runner(
             yield cluster, await has_job(options, job)
     else:
         async with AgentRuntime(registry=agent.registry(), **options) as runtime:
-            yield runtime, bool(runtime.root.children)
+            tops = [runtime.inspect(top).agent for top in runtime.root.children]
+            if any(top != "map" for top in tops):
+                raise ConfigError(f"run {runtime.run_id!r} is no job: use another --job or --run-id")
+            yield runtime, bool(tops)
 
 
 def _say_what_is_left(tally: Tally, limit: str | None, flags: Flags, temporal: Temporal | None) -> None:
