@@ -63,6 +63,13 @@ class Hint:
         return converted
 
 
+def show_default(schema: Schema, default: object) -> None:
+    """Put a default in its schema, unless it has no JSON, as a sentinel or a factory, or holds a secret."""
+    with contextlib.suppress(TypeError, ValueError):
+        if default is not None and to_json(plain := to_plain(default)) == to_json(default):  # which masks secrets
+            schema["default"] = plain
+
+
 class _Custom(type):
     """Stands in a hint for what msgspec cannot do, with a schema and a converter of its own."""
 
@@ -145,9 +152,8 @@ def _by_constructor(cls: type, classes: dict[type, _Custom]) -> _Custom:
         properties = {key: hint.schema(defs) for key, hint in hints.items()}
         describing = False
         for key, field in fields.items():
-            if not field.required and field.default is not None:
-                with contextlib.suppress(TypeError, ValueError):  # a factory has no JSON
-                    properties[key]["default"] = to_plain(field.default)
+            if not field.required:
+                show_default(properties[key], field.default)
         own: Schema = {"title": name, "type": "object", "properties": properties, "required": required.copy()}
         if cls.__doc__ and not cls.__doc__.startswith(f"{name}("):  # which is what `dataclass` makes up
             own["description"] = inspect.cleandoc(cls.__doc__)

@@ -2,7 +2,6 @@
 
 import builtins
 import collections
-import contextlib
 import functools
 import inspect
 import types
@@ -14,8 +13,7 @@ from .._base._context import ToolContext
 from .._base._errors import ConfigError, describe
 from ._arguments import SchemaArguments, copy_object, refusal
 from ._classes import local_names
-from ._hints import Hint, Mismatch, Schema
-from ._json import to_plain
+from ._hints import Hint, Mismatch, Schema, show_default
 
 
 def innermost(fn: Any) -> tuple[Any, set[str]]:
@@ -96,9 +94,8 @@ class Signature:
             schema["description"] = note
         if default is parameter.empty:
             self._required.append(name)
-        elif default is not None:
-            with contextlib.suppress(TypeError, ValueError):  # a sentinel has no JSON
-                schema["default"] = to_plain(default)
+        else:
+            show_default(schema, default)
         self._hints[name] = hint
         self.schema["properties"][name] = schema
 
