@@ -48,6 +48,11 @@ def test_a_file_that_cannot_be_read_is_named_with_the_cause(tmp_path, content, m
         read_servers(tmp_path / "mcp.json", {})
 
 
+def test_a_file_with_no_end_is_refused():
+    with pytest.raises(ConfigError, match="over 4 MiB"):
+        read_servers("/dev/zero", {})
+
+
 @pytest.mark.parametrize(
     ("entry", "message"),
     [

@@ -1,5 +1,6 @@
 """Reading the small files that people write by hand."""
 
+import re
 from pathlib import Path
 
 from .._base._errors import ConfigError
@@ -10,9 +11,11 @@ MAX_BYTES = 4 * 2**20
 def read_document(path: Path) -> str:
     """The text, with any line ends as `\\n`. Raises `ConfigError`, whose message does not name the file."""
     try:
-        if path.stat().st_size > MAX_BYTES:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)  # a pipe or a device has no size to ask for
+        if len(data) > MAX_BYTES:
             raise ConfigError(f"it is over {MAX_BYTES >> 20} MiB")
-        text = path.read_text(encoding="utf-8-sig")
+        text = re.sub(r"\r\n?", "\n", data.decode("utf-8-sig"))
     except OSError as error:
         raise ConfigError(f"it cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
