@@ -31,14 +31,22 @@ class WebServer:
         self.routes, self.requests = {}, []
         self.asked, self.hung_up = trio.Event(), trio.Event()
 
-    async def start(self, nursery):
+    async def start(self, nursery, tls=None):
+        self._tls = tls
         listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
         await nursery.start(trio.serve_listeners, self._serve, listeners)
         self.port = listeners[0].socket.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         return self
 
     async def _serve(self, stream):
+        if self._tls:
+            stream = trio.SSLStream(stream, self._tls, server_side=True)
+        with contextlib.suppress(trio.BrokenResourceError):
+            await self._exchange(stream)
+        self.hung_up.set()
+
+    async def _exchange(self, stream):
         connection, received = h11.Connection(h11.SERVER), b""
         while not isinstance(event := connection.next_event(), h11.EndOfMessage):
             if event is h11.NEED_DATA:
@@ -51,8 +59,6 @@ class WebServer:
         self.asked.set()
         status, headers, body = self.routes.get(target, (200, {}, b"ok"))
         head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        with contextlib.suppress(trio.BrokenResourceError):
-            await stream.send_all(f"HTTP/1.1 {status} Said\r\n{head}\r\n".encode() + (body or b""))
-            if body is None:
-                await stream.receive_some()
-        self.hung_up.set()
+        await stream.send_all(f"HTTP/1.1 {status} Said\r\n{head}\r\n".encode() + (body or b""))
+        if body is None:
+            await stream.receive_some()

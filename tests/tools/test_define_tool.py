@@ -238,6 +238,19 @@ def test_the_schema_comes_from_hints_and_the_docstring():
     assert "$ref" not in json.dumps(properties)
 
 
+def test_a_default_that_holds_a_secret_is_in_no_schema():
+    secret, login = (
+        pydantic.SecretStr("hunter2"),
+        Login.model_validate_json(json.dumps({**LOGIN, "password": "hunter2"})),
+    )
+    Account = dataclasses.make_dataclass("Account", [("key", pydantic.SecretStr, secret), ("port", int, 8443)])
+
+    def connect(account: Account, token: pydantic.SecretStr = secret, as_user: Login = login): ...
+
+    schema = json.dumps(define_tool(connect).input_schema)
+    assert "hunter2" not in schema and schema.count('"default"') == schema.count('"default": 8443') == 1
+
+
 async def test_a_quoted_hint_may_name_a_local_class():
     @dataclasses.dataclass
     class Local:
@@ -415,3 +428,5 @@ async def test_a_toolkit_refuses_twins_and_bare_functions():
         await create_toolkit(extra_tools=[define_tool(lambda: 1, name="t"), define_tool(lambda: 2, name="t")])
     with pytest.raises(ConfigError, match="define_tool"):
         await create_toolkit(extra_tools=[len])
+    with pytest.raises(ConfigError, match="extra_tools takes a list"):
+        await create_toolkit(extra_tools=define_tool(lambda: 1, name="t"))

@@ -6,7 +6,7 @@ import trio
 
 from toolnexus import Answer, ConfigError, builtin_tools, create_toolkit
 from toolnexus.agents import agent
-from toolnexus.tools._builtin import _search
+from toolnexus.tools._builtins import _search
 
 
 @pytest.fixture
@@ -36,6 +36,14 @@ async def test_the_built_ins_and_which_of_them_ask(root, monkeypatch):
         builtin_tools(root, approval=["wrte"])
     with pytest.raises(ConfigError, match="not a folder"):
         builtin_tools(root / "missing")
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("names", "read"), ("approval", False), ("approval", None), ("allow_private", "wiki.test")]
+)
+def test_an_option_that_is_no_list_is_named(root, option, value):
+    with pytest.raises(ConfigError, match=f"{option} takes a list"):
+        builtin_tools(root, **{option: value})
 
 
 async def test_no_file_tool_leaves_the_root(root, call):
@@ -137,14 +145,24 @@ async def test_glob_and_grep(root, call):
         ("./[!a].{py,md}", "b.md"),
         (f"{root}/src/**", "src/c.py src/deep/d.txt"),
         ("node_modules/*", "node_modules/e.py"),
+        ("{src/*.{py,md},b.md}", "b.md src/c.py"),
+        ("{node_modules,src}/*.py", "node_modules/e.py src/c.py"),
+        ("**/src[!x]c.py", "no matches"),
         ("a.py/*", "no matches"),
     ]:
         assert (await call("glob", pattern=pattern)).output.split() == found.split()
     assert (await call("grep", pattern="é$", glob="*.py")).output == "a.py:2:Needle é\nsrc/c.py:2:Needle é"
     assert (await call("grep", pattern="needle", path="b.md", ignore_case=True)).output == "b.md:2:Needle é"
     assert (await call("grep", pattern="Needle", glob="*.txt")).output == "src/deep/d.txt:2:Needle é"
-    result = await call("grep", pattern="(")
-    assert result.is_error and result.output.startswith("invalid pattern: missing )")
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "cause"),
+    [("grep", "(", "missing )"), ("grep", "a{99999999999}", "the repetition"), ("glob", "*.{py", "a { is not closed")],
+)
+async def test_an_invalid_pattern_says_why(call, name, pattern, cause):
+    result = await call(name, pattern=pattern)
+    assert result.is_error and result.output.startswith(f"invalid pattern: {cause}")
 
 
 async def test_a_search_says_when_it_shows_only_a_part(root, call):

@@ -1,19 +1,36 @@
 import gzip
 import json
 import socket
+import ssl
 
 import pytest
 import trio
+import trustme
 from tool_fixtures import WebServer
 
 from toolnexus import ConfigError, ToolResult, builtin_tools, http_tool
-from toolnexus.tools._builtin._fetch import is_public
+from toolnexus.tools._builtins._fetch import is_public
+from toolnexus.tools._web import _ssl_context
 
 
 @pytest.fixture
 async def server(nursery, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     return await WebServer().start(nursery)
+
+
+@pytest.fixture
+async def tls_server(nursery, monkeypatch, tmp_path):
+    """Its certificate is for pages.test alone, from the authority in `SSL_CERT_FILE`. Every name leads to it."""
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("pages.test").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+    monkeypatch.setenv("no_proxy", "*")
+    trio.socket.set_custom_hostname_resolver(LoopbackResolver())
+    _ssl_context.cache_clear()
+    yield await WebServer().start(nursery, context)
+    _ssl_context.cache_clear()
 
 
 class LoopbackResolver(trio.abc.HostnameResolver):
@@ -30,6 +47,10 @@ class LoopbackResolver(trio.abc.HostnameResolver):
 
 def fetch(url, allow_private=True):
     return builtin_tools(".", ["webfetch"], allow_private=allow_private)[0].execute({"url": url})
+
+
+def call_endpoint(url):
+    return http_tool(name="t", description="", url=url).execute({})
 
 
 async def test_webfetch_refuses_loopback_however_it_is_named(server):
@@ -74,7 +95,41 @@ async def test_webfetch_gives_text_and_caps_it(server):
     assert result.is_error and result.output == "HTTP 404 Said\nno such page"
 
 
-@pytest.mark.parametrize("call", [fetch, lambda url: http_tool(name="t", description="", url=url).execute({})])
+@pytest.mark.parametrize(
+    "markup",
+    [
+        "<svg-icon></svg-icon>",
+        '<svg class="x"/>',
+        "<svg><title>icon</title></svg>",
+        '<style media="a>b">p {}</style>',
+        "<script>if (a<b) c()</script >",
+        """<a class="[&>p]:m-0" onclick='() => go()'></a>""",
+        '<?xml version="1.0"?>',
+    ],
+)
+async def test_markup_neither_shows_nor_hides_the_text_after_it(server, markup):
+    server.routes["/"] = (200, {"Content-Type": "text/html"}, f"<p>before</p>{markup}<p>after</p>".encode())
+    assert (await fetch(server.url)).output == "before\nafter"
+
+
+@pytest.mark.parametrize("call", [fetch, call_endpoint])
+async def test_https_checks_the_certificate_against_the_name_in_the_url(tls_server, call):
+    assert (await call(f"https://pages.test:{tls_server.port}/")).output == "ok"
+    for url in f"https://other.test:{tls_server.port}/", tls_server.url:
+        result = await call(url)
+        assert result.is_error and "certificate is not valid for" in result.output
+    assert [headers["host"] for _, headers, _ in tls_server.requests] == [f"pages.test:{tls_server.port}"]
+
+
+@pytest.mark.parametrize("call", [fetch, call_endpoint])
+async def test_https_refuses_an_unknown_authority(tls_server, call, monkeypatch):
+    monkeypatch.delenv("SSL_CERT_FILE")
+    result = await call(f"https://pages.test:{tls_server.port}/")
+    assert result.is_error and "certificate verify failed" in result.output
+    assert tls_server.requests == []
+
+
+@pytest.mark.parametrize("call", [fetch, call_endpoint])
 async def test_a_cancel_closes_the_connection(server, call):
     server.routes["/"] = (200, {}, None)
     async with trio.open_nursery() as nursery:
@@ -125,7 +180,7 @@ async def test_secrets_reach_the_server_and_not_the_model(server, monkeypatch):
 
 async def test_http_tool_follows_no_redirect(server):
     server.routes["/"] = (302, {"Location": "/next"}, b"")
-    assert (await http_tool(name="t", description="", url=server.url).execute({})).is_error
+    assert (await call_endpoint(server.url)).is_error
     assert len(server.requests) == 1
 
 
@@ -135,6 +190,8 @@ async def test_http_tool_follows_no_redirect(server):
         ({"url": "http://{host}/a"}, "host that no argument"),
         ({"url": "${BASE}{rest}"}, "host that no argument"),
         ({"url": "shop.test/a"}, "must start with"),
+        ({"url": None}, "must start with"),
+        ({"url": "${BASE}/a#top", "query": ["q"]}, "never sent"),
         ({"url": "${BASE}/a", "method": "FETCH"}, "unknown HTTP method"),
         ({"url": "${BASE}/{id}", "input_schema": {"properties": {"ids": {}}}}, "did you mean 'ids'"),
     ],

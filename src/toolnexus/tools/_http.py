@@ -41,8 +41,10 @@ def http_tool(
     otherwise in the query. Without `input_schema`, the arguments are those that `url`, `headers` and `query` name.
     """
     refuse_unknown("HTTP method", [method.upper()], ("GET", "HEAD", "DELETE", *_WITH_BODY))
-    if not re.fullmatch(_FIXED_ORIGIN, url):
+    if not (isinstance(url, str) and re.fullmatch(_FIXED_ORIGIN, url)):
         raise ConfigError(f"tool {name!r}: url must start with http:// or https:// and a host that no argument is in")
+    if "#" in url:
+        raise ConfigError(f"tool {name!r}: what follows a # in url is never sent; remove it, or write %23")
     if isinstance(query, str | Mapping):
         raise ConfigError(f"tool {name!r}: query is a list of argument names; fixed values belong in url")
     if not all(isinstance(value, str) for value in (headers or {}).values()):
@@ -52,10 +54,8 @@ def http_tool(
     if input_schema is None:
         properties = {key: {"type": ["string", "number"]} for key in (*slots, *query)}
         input_schema = {"type": "object", "properties": properties, "required": slots, "additionalProperties": False}
-    tool = Tool(
-        name, description, input_schema, "http", endpoint.call,
-        approval=approval, idempotent=idempotent, timeout_ms=timeout_ms,
-    )  # fmt: skip
+    options: dict[str, Any] = {"approval": approval, "idempotent": idempotent, "timeout_ms": timeout_ms}
+    tool = Tool(name, description, input_schema, "http", endpoint.call, **options)
     if "properties" in input_schema:
         refuse_unknown(f"argument of tool {name!r},", [*slots, *query], input_schema["properties"])
     return tool

@@ -11,7 +11,7 @@ import attrs
 import yaml
 
 from .._base._errors import ConfigError, ToolnexusError
-from ._builtin._files import Files, Positive
+from ._builtins._files import Files, Positive
 from ._define import FunctionTool
 from ._documents import read_document
 from ._tool import Tool
@@ -43,6 +43,8 @@ def skill_tools(folders: Iterable[str | os.PathLike[str]], problems: dict[str, s
                     raise ConfigError(f"{first.file} has the same name, {skill.name!r}")
             except ConfigError as error:
                 problems[str(file)] = f"the skill {file} is left out: {error}"
+    if not skills:
+        return []
 
     def load(
         name: str,
@@ -58,9 +60,7 @@ def skill_tools(folders: Iterable[str | os.PathLike[str]], problems: dict[str, s
 
     listing = "".join(f"\n- {name}: {skills[name].description}" for name in sorted(skills))
     description = f"Load the instructions of a skill, before doing a task that it fits. The skills:{listing}"
-    return (
-        [FunctionTool(load, source="skill", name="skill", description=description, idempotent=True)] if skills else []
-    )
+    return [FunctionTool(load, source="skill", name="skill", description=description, idempotent=True)]
 
 
 def _find(root: Path, seen: set[str]) -> Iterator[Path]:

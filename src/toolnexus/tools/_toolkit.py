@@ -13,7 +13,7 @@ from .._base._callbacks import logger, one_shot
 from .._base._context import ToolContext
 from .._base._errors import ConfigError
 from .._base._results import ToolResult
-from ._builtins import builtin_tools
+from .._base._tasks import plain_nursery
 from ._tool import Tool
 
 if TYPE_CHECKING:
@@ -87,9 +87,13 @@ async def create_toolkit(
         raise ConfigError("MCP servers need a scope to live in: use `async with open_toolkit(mcp_config=...)`")
     if not isinstance(builtins, bool):
         raise ConfigError("builtins is True or False; to choose, pass extra_tools=builtin_tools(root, names)")
+    if not isinstance(extra_tools, Iterable):
+        raise ConfigError(f"extra_tools takes a list of tools, not {extra_tools!r}")
     await trio.lowlevel.checkpoint()
     toolkit = Toolkit()
     if builtins:
+        from ._builtins import builtin_tools
+
         toolkit._add(builtin_tools(os.getcwd()))
     if skills_dir is not None:
         from ._skills import skill_tools
@@ -123,24 +127,18 @@ async def open_toolkit(
         raise ConfigError(f"startup_timeout_ms must be a positive number, not {startup_timeout_ms!r}")
     warned = set(toolkit.problems)
     connections = toolkit._connections = await _connections(mcp_config, toolkit.problems)
-    raised: BaseException | None = None
-    try:
-        async with trio.open_nursery() as nursery:
-            try:
-                for connection in connections:
-                    nursery.start_soon(connection.run, startup_timeout_ms)
-                for connection in connections:
-                    await connection.settled.wait()
-                    toolkit._add(connection.tools(taken=set(toolkit._tools)))
-                _warn(problem for key, problem in toolkit.problems.items() if key not in warned)
-                yield toolkit
-            except BaseException as error:  # kept from the nursery, which would wrap it in a group
-                raised = error
+    async with plain_nursery() as nursery:
+        try:
+            for connection in connections:
+                nursery.start_soon(connection.run, startup_timeout_ms)
+            for connection in connections:
+                await connection.settled.wait()
+                toolkit._add(connection.tools(taken=set(toolkit._tools)))
+            _warn(problem for key, problem in toolkit.problems.items() if key not in warned)
+            yield toolkit
+        finally:
             for connection in connections:
                 connection.stop()
-    finally:
-        if raised is not None:
-            raise raised
 
 
 async def _connections(config: Mapping[str, Any] | StrPath, problems: dict[str, str]) -> "list[Connection]":

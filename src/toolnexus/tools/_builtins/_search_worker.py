@@ -11,24 +11,30 @@ MAX_RESULTS = 500
 MAX_SHOWN_CHARS = 300
 MAX_LINE_CHARS = 2**24
 SKIPPED = {".git", ".hg", ".venv", "node_modules", "__pycache__", ".mypy_cache", ".ruff_cache", ".pytest_cache"}
+WILDCARDS = {"**/": "(?:[^/]+/)*", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+BRACES = {"{": "(?:", ",": "|", "}": ")"}
 
 
 def translate(glob: str) -> str:
-    def piece(match: re.Match[str]) -> str:
-        token = match[0]
-        if len(token) > 1 and token[0] == "{":
-            return f"(?:{'|'.join(map(translate, token[1:-1].split(',')))})"
-        if len(token) > 1 and token[0] == "[":
-            return "[" + re.sub("^!", "^", token[1:].replace("[", r"\["))
-        return {"**/": "(?:[^/]+/)*", "**": ".*", "*": "[^/]*", "?": "[^/]"}.get(token) or re.escape(token)
-
-    return re.sub(r"\*\*/?|\{[^{}]*\}|\[[^]]+\]|.", piece, glob)
+    """A glob as a regular expression."""
+    pieces, depth = [], 0
+    for token in re.findall(r"\*\*/?|\[[^]]+\]|.", glob, re.DOTALL):
+        if token == "{" or (depth and token in ",}"):
+            depth += (token == "{") - (token == "}")
+            pieces.append(BRACES[token])
+        elif len(token) > 1 and token[0] == "[":
+            pieces.append("(?!/)[" + re.sub("^!", "^", token[1:].replace("[", r"\[")))
+        else:
+            pieces.append(WILDCARDS.get(token) or re.escape(token))
+    if depth:
+        raise re.error("a { is not closed; write [{] for the character itself")
+    return "".join(pieces)
 
 
 def files(root: str, start: str, glob: str) -> Iterator[str]:
     if os.path.isfile(start):
         yield start
-    wanted, skipped = re.compile(translate(glob), re.DOTALL), SKIPPED.difference(glob.split("/"))
+    wanted, skipped = re.compile(translate(glob), re.DOTALL), SKIPPED.difference(re.split("[/{,}]", glob))
     for folder, folders, names in os.walk(start, onerror=unreadable):
         prefix = os.path.join(folder, "").removeprefix(os.path.join(start, ""))
         deeper = "**" in glob or prefix.count("/") < glob.count("/")
@@ -88,5 +94,5 @@ if __name__ == "__main__":
     sys.stdout = open(1, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
     try:
         main()
-    except re.error as error:
+    except (re.error, OverflowError) as error:
         sys.exit(f"invalid pattern: {error}")

@@ -19,6 +19,7 @@ SECONDS = 30
 MAX_REDIRECTS = 5
 
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
+_TAG_END = r"""(?:=\s*+"[^"<]*+"|=\s*+'[^'<]*+'|[^<>])*+>"""  # a quoted value may hold a ">"
 
 
 class Fetcher:
@@ -92,7 +93,7 @@ def is_public(text: str) -> bool:
 
 def _visible_text(page: str) -> str:
     # Each pattern is linear on any input, which html.parser is not.
-    page = re.sub(r"(?is)<(script|style|svg)\b.*?(?:</\1\s*>|\Z)|<!--.*?(?:-->|\Z)", "", page)
-    page = re.sub(r"(?i)</?(?:p|div|br|li|tr|h[1-6]|pre|title|section|dt|dd)\b[^<>]*>", "\n", page)
-    page = re.sub(r"</?[a-zA-Z!][^<>]*>", "", re.sub(r"(?i)</t[dh]>", "\t", page))
+    page = re.sub(rf"(?is)<(script|style|svg)(?=[\s>]){_TAG_END}(?<!/>).*?(?:</\1\s*>|\Z)|<!--.*?(?:-->|\Z)", "", page)
+    page = re.sub(rf"(?i)</?(?:p|div|br|li|tr|h[1-6]|pre|title|section|dt|dd)\b{_TAG_END}", "\n", page)
+    page = re.sub(rf"</?[a-zA-Z!?]{_TAG_END}", "", re.sub(r"(?i)</t[dh]>", "\t", page))
     return "\n".join(line.rstrip() for line in html.unescape(page).splitlines() if line.strip())
