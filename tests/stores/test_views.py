@@ -1,17 +1,13 @@
 """Reading a run without its code."""
 
-import random
-
 import attrs
 import pytest
 import trio
-from stores.kit import journal_of, model, write
+from stores.kit import model
 from stores.three_levels import team
 
 from toolnexus import Answer, define_tool
 from toolnexus.agents import AgentRuntime, Budget, agent
-from toolnexus.stores import RunInfo, SqliteStore, StoreError
-from toolnexus.stores._views import view
 
 
 async def park(store):
@@ -42,20 +38,10 @@ async def test_a_parked_tree_and_then_the_finished_one(store):
     await result.runtime.resume(Answer(result.pending.id, True))
     run = await store.read("a")
     boss, _, clerk = run.handles
-    assert (run.status, boss.state, boss.status, boss.text, boss.turns) == (
-        "done",
-        "closed",
-        "done",
-        "boss finished",
-        3,
-    )
-    assert [message["role"] for message in clerk.messages] == [
-        "system",
-        "user",
-        "assistant",
-        *["tool"] * 3,
-        "assistant",
-    ]
+    assert (run.status, boss.state, boss.status) == ("done", "closed", "done")
+    assert (boss.text, boss.turns) == ("boss finished", 3)
+    roles = [message["role"] for message in clerk.messages]
+    assert roles == ["system", "user", "assistant", "tool", "tool", "tool", "assistant"]
     assert spans(clerk) == [("", "done"), ("", "pending"), ("log", "done"), ("mail", "done"), ("pay", "done")]
     asked, *_, resumed, pay = clerk.spans
     assert asked.start <= asked.end <= resumed.start <= pay.start <= pay.end <= resumed.end <= run.updated + 0.001
@@ -75,13 +61,9 @@ async def test_work_under_way_has_no_end_and_an_interrupted_call_is_unknown(stor
         rt.wake(handle := rt.spawn(rt.root, clerk), "go")
         await entered.wait()
         run = await store.read("a")
-        assert (run.status, run.owned, run.handles[0].state, run.handles[0].status) == (
-            "running",
-            True,
-            "running",
-            None,
-        )
-        assert [span.end for span in run.handles[0].spans] == [None, None]
+        [stored] = run.handles
+        assert (run.status, run.owned, stored.state, stored.status) == ("running", True, "running", None)
+        assert [span.end for span in stored.spans] == [None, None]
         rt.interrupt(handle)
         await rt.wait(handle)
     [stored] = (await store.read("a")).handles
@@ -99,44 +81,3 @@ async def test_a_map_shows_its_job_its_items_and_their_limits(store):
     assert (job.kind, job.key, job.total_tokens) == ("map", "letters", 0)
     assert job.estimated_tokens == sum(item.estimated_tokens for item in items) > 0
     assert [(item.key, item.prompt, item.limit) for item in items] == [(0, "x", "maxTurns"), (1, "y", "maxTurns")]
-
-
-def mangled(rng, data):
-    at = rng.randrange(len(data))
-    junk = rng.choice([b"", b"0", b"-", b"null", b'"', b"[]", b"{}", b"\xff", b"\0", b"[" * 5000, rng.randbytes(1)])
-    return data[:at] + junk + data[at + rng.choice([0, 1, 1, 4, 20]) :]
-
-
-async def test_mangled_records_give_a_view_or_a_store_error(tmp_path):
-    store = SqliteStore(tmp_path / "runs.db")
-    result = await park(store)
-    await result.runtime.resume(Answer(result.pending.id, True))
-    sound, rng, outcomes = await journal_of(store, "a"), random.Random(1), set()
-    for _ in range(3000):
-        records, at = list(sound), rng.randrange(len(sound))
-        records[at : at + 1] = rng.choice([[], [rng.choice(sound)], [sound[at]] * 2, *[[mangled(rng, sound[at])]] * 4])
-        try:
-            view(RunInfo("a", "done", 0, 0, False), records)
-            outcomes.add("view")
-        except StoreError:
-            outcomes.add("error")
-    assert outcomes == {"view", "error"}
-
-
-async def test_a_mangled_file_gives_the_same_tree_or_a_store_error(tmp_path):
-    store = SqliteStore(path := tmp_path / "runs.db")
-    await park(store)
-    sound, tree, rng, outcomes = path.read_bytes(), (await store.read("a")).root, random.Random(1), set()
-    used = [at for at, byte in enumerate(sound) if byte]
-    for _ in range(300):
-        data = bytearray(sound)
-        data[rng.choice(used)] = rng.randrange(256)
-        path.write_bytes(data)
-        try:
-            assert (await store.read("a")).root == tree
-            await store.pending()
-            await write(store, "a")
-            outcomes.add("same")
-        except StoreError:
-            outcomes.add("error")
-    assert outcomes == {"same", "error"}

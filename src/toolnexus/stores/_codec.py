@@ -9,14 +9,22 @@ import attrs
 import msgspec
 
 from .._base._errors import StoreError, describe
-from .._base._records import Answered, Asked, Finished, Record
-from .._base._results import Answer, Request, ToolResult
+from .._base._records import Answered, Asked, Finished, Record, Spawned
+from .._base._results import Answer, Request
 from .._base._state import AgentState
 from .._base._text import encodable
 from ._values import plain
 
 _Holder = TypeVar("_Holder", Request, Answer)
 _WITH_HOST_VALUES = frozenset({Finished, Asked, Answered})
+# In a tree of any other shape, a restored runtime would wait for an actor that nothing starts.
+_CHILDREN = {
+    "root": ("spawned", "called", "map"),
+    "map": ("called",),
+    "spawned": ("spawned", "delegated"),
+    "called": ("delegated",),
+    "delegated": ("delegated",),
+}
 _encoder = msgspec.json.Encoder(enc_hook=repr)
 
 
@@ -34,9 +42,7 @@ def encode_request(request: Request) -> bytes:
 def _storable(record: Record) -> Record:
     match record:
         case Finished(result=result) if result.metadata:
-            return Finished(
-                record.call, ToolResult(result.output, result.is_error, plain(result.metadata)), record.final
-            )
+            return msgspec.structs.replace(record, result=attrs.evolve(result, metadata=plain(result.metadata)))
         case Asked():
             return msgspec.structs.replace(record, request=_with_plain_data(record.request))
         case Answered():
@@ -75,7 +81,10 @@ def replay(run_id: str, root: AgentState, lines: Iterable[bytes]) -> Iterator[tu
     for number, line in enumerate(lines, 1):
         try:
             at, agent_id, record = decode(line)
-            record.apply(agent := agents[agent_id])
+            agent = agents[agent_id]
+            if type(record) is Spawned and record.kind not in _CHILDREN[agent.kind]:
+                raise ValueError(f"{agent.id} cannot have a child of the kind {record.kind!r}")
+            record.apply(agent)
         except Exception as error:  # whatever a record that does not fit the ones before it trips over
             raise StoreError(
                 f"record {number} of run {run_id!r} is damaged ({describe(error)}): "
