@@ -1,7 +1,10 @@
 import dataclasses
 import datetime
 import json
+from pathlib import Path
+from types import MappingProxyType
 
+import pydantic
 import pytest
 
 from toolnexus import Answer, Request, ToolResult, define_tool
@@ -21,6 +24,12 @@ class Box:
     content: object
 
 
+class Form(pydantic.BaseModel):
+    amount: int = 1
+    key: pydantic.SecretStr = pydantic.SecretStr("hunter2")
+    pin: str = pydantic.Field("hunter2", repr=False)
+
+
 @pytest.mark.parametrize(
     ("value", "stored"),
     [
@@ -28,6 +37,8 @@ class Box:
         (CIRCLE, "<list that could not be stored: RecursionError>"),
         (Box({datetime.date(2020, 1, 2)}), {"content": ["2020-01-02"]}),
         ({"\udc80": range(2)}, {"\\udc80": "range(0, 2)"}),
+        (Form(), {"amount": 1, "key": "SecretStr('**********')"}),
+        (MappingProxyType({"file": Path("a/b")}), {"file": "a/b"}),
     ],
 )
 def test_any_metadata_is_stored_with_its_neighbours(value, stored):

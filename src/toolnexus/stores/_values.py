@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+import os
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -35,9 +37,11 @@ def _copy(value: object, room: int) -> object:
         raise RecursionError
     if isinstance(value, enum.Enum):
         return _copy(value.value, room - 1)
+    if isinstance(value, os.PathLike):
+        return _copy(os.fspath(value), room - 1)
     if isinstance(value, list | tuple | set | frozenset):
         return [_copy(item, room - 1) for item in value]
-    if (entries := value if isinstance(value, dict) else _fields(value)) is not None:
+    if (entries := value if isinstance(value, Mapping) else _fields(value)) is not None:
         return {_key(key): _copy(item, room - 1) for key, item in entries.items()}
     return msgspec.to_builtins(value, enc_hook=repr)
 
@@ -47,6 +51,8 @@ def _fields(value: Any) -> dict[str, object] | None:
     kind: Any = type(value)
     if isinstance(value, msgspec.Struct):
         return {field.encode_name: getattr(value, field.name) for field in msgspec.structs.fields(value)}
+    if hasattr(kind, "model_fields"):  # pydantic
+        return {name: getattr(value, name) for name, field in kind.model_fields.items() if field.repr}
     fields: Any
     if attrs.has(kind):
         fields = attrs.fields(kind)
