@@ -13,7 +13,7 @@ that wrote it: reasoning, signatures and unknown blocks, with the provider they 
 ids that are empty or used before, so `native` refers to calls by position.
 """
 
-from collections.abc import Iterable
+from collections.abc import Awaitable
 from typing import Any, Literal, Protocol
 
 import msgspec
@@ -59,7 +59,7 @@ class ModelCall(Protocol):
     model: str | None  # a name from `before_llm`, in place of the first model's own
     stream: bool  # somebody listens, so deltas are wanted
 
-    async def acquire(self, max_output_tokens: int | None) -> None:
+    def acquire(self, max_output_tokens: int | None) -> Awaitable[None]:
         """Wait for room in the budget and for a model slot. Comes before each attempt."""
 
     def release(self, usage: Usage | None = None, received: int | None = None) -> None:
@@ -86,12 +86,9 @@ class Model(Protocol):
         """Raise once nothing is left to try. There is no checkpoint after the last `release`."""
 
 
-def size(messages: Iterable[Message]) -> int:
-    """Roughly the characters that messages take in a request."""
-    total = 0
-    for message in messages:
-        content = message.get("content") or ""
-        total += 16 + len(content if isinstance(content, str) else str(content))
-        for call in message.get("tool_calls") or ():
-            total += 32 + len(call["function"]["arguments"])
+def size(message: Message) -> int:
+    """Roughly the characters that a message takes in a request."""
+    total = 16 + len(str(message.get("content") or ""))
+    for call in message.get("tool_calls") or ():
+        total += 32 + len(call["function"]["arguments"])
     return total

@@ -40,13 +40,11 @@ class Spawned(Record):
     prompt: str | None = None
 
     def apply(self, agent: AgentState) -> None:
-        agent.spawned += 1
-        child = type(agent)(agent.run, agent, f"{agent.id}/{self.name}.{agent.spawned}", self.name, self.kind)
-        agent.children[child.id] = child
+        child = agent.add_child(self.name, self.kind)
         child.budget, child.key, child.has_deps = self.budget or NO_BUDGET, self.key, self.has_deps
         child.prompt = self.prompt
-        agent.open_children += 1
-        child.say(*self.messages)
+        for message in self.messages:
+            child.say(message)
         if self.call is not None:
             child.call = call = _turn(agent).calls[self.call]
             call.children = _extended(call.children, [child])
@@ -100,7 +98,7 @@ class Began(Record):
     def apply(self, agent: AgentState) -> None:
         prompt, letters = agent.wakes[0], agent.inbox
         agent.wakes, agent.inbox, agent.calls_made = agent.wakes[1:], (), ()
-        agent.turn = Turn(agent.messages, letters)
+        agent.turn = Turn(agent.messages, len(agent.messages), letters)
         _work(agent, +1)
         if letters:
             block = render(item for item, _ in letters)

@@ -1,11 +1,9 @@
-"""Everything about a run that survives a restart, as plain data. Only the records in `_records.py` change it.
-
-Defaults are class attributes, so that each of ten thousand live agents pays only for the fields that it uses.
-"""
+"""Everything about a run that survives a restart, as plain data. Only the records in `_records.py` change it."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Self
 
+import attrs
 import msgspec
 
 from ._budget import NO_BUDGET, Budget
@@ -30,53 +28,53 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     error: str | None = None
 
 
+@attrs.define(eq=False, repr=False)
 class Call:
     """One tool call, from the reply that made it to its result."""
 
-    admitted = False  # counted against `max_tool_calls`
-    vetted = False  # `before_tool` has had its one look
+    number: int  # among all calls of its agent
+    index: int  # in its reply
+    id: str
+    name: str
+    arguments: str
+
+    admitted: bool = False  # counted against `max_tool_calls`
+    vetted: bool = False  # `before_tool` has had its one look
     args: dict[str, Any] | None = None  # what `before_tool` put in place of `arguments`
     request: Request | None = None  # open
-    asks_itself = False  # the request is the tool's own, not a gate's
+    asks_itself: bool = False  # the request is the tool's own, not a gate's
     gate_answer: Answer | None = None
     own_answer: Answer | None = None
-    started = False
+    started: bool = False
     children: Sequence["AgentState"] = ()
     result: ToolResult | None = None
 
     # Not recorded, since they hold for one process only.
-    ready = True  # entering it now could get further than last time
-    inline = False  # a `wait_for` has its request
-
-    def __init__(self, number: int, index: int, id: str, name: str, arguments: str) -> None:
-        self.number = number  # among all calls of its agent
-        self.index = index  # in its reply
-        self.id = id
-        self.name = name
-        self.arguments = arguments
+    ready: bool = True  # entering it now could get further than last time
+    inline: bool = False  # a `wait_for` has its request
 
 
+@attrs.define(eq=False, repr=False)
 class Turn:
     """One wake's work so far. A parked turn is nothing more than this."""
 
-    steps = 0  # replies
-    text = ""
-    calls: Sequence[Call] = ()  # of the last reply, until all have results
-    unfinished = 0
-    offered: Sequence[str] | None = None  # the tools that `before_llm` left to the last reply
-    final = False  # `text` is an answer, which only the completion gate can still send back
-    delivered = False  # and it came through `final_result`
-    cut: str | None = None  # the provider's limit on the last reply
-    refused = False  # a call went past `max_tool_calls`
-    rejections = 0
-    parked = False
-    stop: Outcome | None = None  # told to end like this
+    # What it takes to leave no trace: the transcript is `before[:mark]` again, and the letters go back.
+    before: list[Message]
+    mark: int
+    letters: Sequence[Letter]
 
-    def __init__(self, messages: list[Message], letters: Sequence[Letter]) -> None:
-        # What it takes to leave no trace.
-        self.before = messages
-        self.mark = len(messages)
-        self.letters = letters
+    steps: int = 0  # replies
+    text: str = ""
+    calls: Sequence[Call] = ()  # of the last reply, until all have results
+    unfinished: int = 0
+    offered: Sequence[str] | None = None  # the tools that `before_llm` left to the last reply
+    final: bool = False  # `text` is an answer, which only the completion gate can still send back
+    delivered: bool = False  # and it came through `final_result`
+    cut: str | None = None  # the provider's limit on the last reply
+    refused: bool = False  # a call went past `max_tool_calls`
+    rejections: int = 0
+    parked: bool = False
+    stop: Outcome | None = None  # told to end like this
 
 
 class RunState:
@@ -106,8 +104,17 @@ class RunState:
                 self.changed[known.id] = request
 
 
+@attrs.define(eq=False, repr=False)
 class AgentState:
     """One handle of the tree."""
+
+    run: RunState
+    parent: Self | None
+    id: str
+    name: str
+    kind: Kind
+    children: dict[str, Self] = attrs.Factory(dict)
+    messages: list[Message] = attrs.Factory(list)
 
     budget: Budget = NO_BUDGET
     extra: Budget = NO_BUDGET  # added since
@@ -115,8 +122,8 @@ class AgentState:
     key: str | int | None = None  # a map's job, or an item's index
     prompt: str | None = None  # the first
     task: str | None = None  # the user message of the latest wake that had something to say
-    has_deps = False
-    greeted = False  # `on_spawn` has run
+    has_deps: bool = False
+    greeted: bool = False  # `on_spawn` has run
     closed: str | None = None  # the reason
 
     inbox: Sequence[Letter] = ()
@@ -124,40 +131,44 @@ class AgentState:
     turn: Turn | None = None
     calls_made: Sequence[Call] = ()  # by the latest turn
     outcome: Outcome | None = None
-    chars = 0  # `size(messages)`
+    chars: int = 0  # the `size` of all its messages
     call_ids: set[str] | None = None  # those in `messages`; a cache that the turn fills
 
-    spawned = 0
-    open_children = 0
-    numbered = 0  # calls
-    turns = 0
-    own_tokens = 0
+    spawned: int = 0
+    open_children: int = 0
+    numbered: int = 0  # calls
+    turns: int = 0
+    own_tokens: int = 0
     # The rest count the subtree.
-    prompt_tokens = 0
-    completion_tokens = 0
-    total_tokens = 0
-    estimated_tokens = 0
-    tool_calls = 0
-    out_of_calls = False  # its `max_tool_calls` has refused one
-    wall_ms = 0.0  # kept only under a `max_wall_ms` of its own
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    total_tokens: int = 0
+    estimated_tokens: int = 0
+    tool_calls: int = 0
+    out_of_calls: bool = False  # its `max_tool_calls` has refused one
+    wall_ms: float = 0.0  # kept only under a `max_wall_ms` of its own
 
-    def __init__(self, run: RunState, parent: Self | None, id: str, name: str, kind: Kind) -> None:
-        self.run = run
-        self.parent = parent
-        self.id = id
-        self.name = name
-        self.kind = kind
-        self.children: dict[str, Self] = {}
-        self.messages: list[Message] = []
-        run.agents[id] = self
+    def __attrs_post_init__(self) -> None:
+        self.run.agents[self.id] = self
 
-    def say(self, *messages: Message) -> None:
-        self.messages += messages
-        self.chars += size(messages)
+    @property
+    def parked(self) -> bool:
+        return self.turn is not None and self.turn.parked
+
+    def add_child(self, name: str, kind: Kind) -> Self:
+        self.spawned += 1
+        self.open_children += 1
+        child = type(self)(self.run, self, f"{self.id}/{name}.{self.spawned}", name, kind)
+        self.children[child.id] = child
+        return child
+
+    def say(self, message: Message) -> None:
+        self.messages.append(message)
+        self.chars += size(message)
 
     def replace_transcript(self, messages: list[Message]) -> None:
         self.messages = messages
-        self.chars = size(messages)
+        self.chars = sum(map(size, messages))
         self.call_ids = None
 
     def subtree(self) -> Iterator[Self]:

@@ -9,8 +9,9 @@ import trio
 from .._base._callbacks import rehomed
 from .._base._tasks import plain_nursery
 from ._farewell import farewell, see_off
+from ._greeting import expect_greeting, greet_in_actor, needs_greeting
 from ._mailbox import Close, Command, Dismiss, Flush, Interrupt, Resume, Spawn, Wake
-from ._playing import attend, greet, play
+from ._playing import attend, play
 from ._scheduling import stir
 from ._stopping import CLOSED, begin_close, keeps_work, retire, set_aside, stop
 from ._tree import Node
@@ -20,8 +21,8 @@ def open_mailbox(node: Node) -> None:
     """Let a handle take commands, and have its parent start its actor. The verbs bound what the mailbox holds."""
     node.mailbox, node.commands = trio.open_memory_channel[Command](math.inf)
     node.attended = True
-    if node.setup and node.setup.definition.on_spawn and not node.greeted:
-        node.greeting, node.chore = trio.Event(), trio.CancelScope()
+    if needs_greeting(node):
+        expect_greeting(node)
     if node.parent:
         node.parent.send(Spawn(node, contextvars.copy_context()))
 
@@ -32,7 +33,7 @@ async def serve(node: Node) -> None:
     try:
         async with plain_nursery() as nursery:
             if node.greeting is not None:
-                nursery.start_soon(_greet, node, name=f"{node.id} on_spawn")
+                nursery.start_soon(greet_in_actor, node, name=f"{node.id} on_spawn")
             try:
                 while not isinstance(command := await node.commands.receive(), Close):
                     _obey(node, command, nursery)
@@ -76,19 +77,6 @@ def _obey(node: Node, command: Command, nursery: trio.Nursery) -> None:
             nursery.start_soon(finish_close, other, name=f"{other.id} close")
         case Flush():
             nursery.start_soon(_flush, node, name="flush")
-
-
-async def _greet(node: Node) -> None:
-    assert node.greeting is not None and node.chore
-    try:
-        with node.chore:
-            if not keeps_work(node):  # else that is for the process that carries on
-                await greet(node)
-    except Exception as error:
-        node.greeting_error = error  # for the first turn to end with
-    finally:
-        node.greeting.set()
-        node.greeting = node.chore = None
 
 
 async def _flush(root: Node) -> None:

@@ -75,7 +75,7 @@ def job_to_await(tree: Tree, what: Ticket | Handle) -> Job:
     elif (node := node_of(what)).waiting:
         job = node.waiting[-1]
     elif node.held or node.job or node.last_result():
-        job = node.next_job()
+        job = node.current_or_last()
     else:
         raise HandleStateError(f"{node.id} has never been woken, so there is nothing to wait for")
     if job.result is None:

@@ -14,6 +14,7 @@ from ._events import DoneEvent, Event, SpawnedEvent
 from ._listener import Events
 from ._playing import attend
 from ._result import OutputT, TaskResult
+from ._scheduling import schedule
 from ._tree import Node
 
 
@@ -26,8 +27,7 @@ def check_prompt(prompt: object) -> str:
 async def call(node: Node) -> TaskResult[Any]:
     """Run the wake that a called agent has waiting. What its tools do to contextvars stays with it."""
     context = contextvars.copy_context()
-    (node.held or node.waiting[0]).context = context
-    job = await in_context(context, attend(node))
+    job = await in_context(context, attend(node, schedule(node, context)))
     assert job.result is not None
     return job.result
 

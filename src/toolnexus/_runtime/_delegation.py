@@ -34,7 +34,7 @@ class Delegation:
         self._call = call
         self._tool = tool
         self._attend = attend
-        self._unclaimed: Any = call.children and list(call.children)
+        self._unclaimed: list[Any] = list(call.children)
 
     async def delegate(self, definition: AgentDef, prompt: str, options: Mapping[str, Any]) -> ToolResult:
         """Spawn, wake, wait and close, all in the calling task, so that a cancel needs no forwarding."""
@@ -44,9 +44,9 @@ class Delegation:
         assert node.setup is not None
         prompt = encodable(prompt)
         can_park = node.setup.can_park and (tool._delegates or tool.idempotent)
-        if child := self._unclaimed and self._claim(definition.name, prompt):
+        if self._unclaimed and (child := self._claim(definition.name, prompt)):
             bind(child, definition, options, can_park)
-            if child.turn and child.turn.parked and ready_calls(child.turn):
+            if child.turn and child.parked and ready_calls(child.turn):
                 unpark(child)
         else:
             try:
@@ -57,7 +57,7 @@ class Delegation:
 
         self._count_away(+1)
         try:
-            if child.held or child.waiting:
+            if child.next_up:
                 await self._attend(child)
             if not child.closed:
                 if not tool._delegates:

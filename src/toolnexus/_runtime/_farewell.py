@@ -1,13 +1,14 @@
 """Running `on_close`: once for each closed handle, leaves first, whatever is being cancelled."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import trio
 
-from .._base._callbacks import invoke, logger
-from ._handle import handle_of
-from ._tree import Job, Node, current_job
+from .._base._callbacks import logger
+from .._base._state import Outcome
+from ._handle import call_with_handle
+from ._stopping import stop
+from ._tree import Node
 
 
 async def farewell(closed: Sequence[Node], by: Node | None = None) -> None:
@@ -20,6 +21,13 @@ async def farewell(closed: Sequence[Node], by: Node | None = None) -> None:
                 await _on_close(node)
 
 
+async def stop_for_good(node: Node, outcome: Outcome) -> None:
+    """`stop`, and then the farewells that it calls for."""
+    closed: list[Node] = []
+    stop(node, outcome, closed)
+    await farewell(closed)
+
+
 async def _on_close(node: Node) -> None:
     tree = node.run
     assert node.setup and node.parted is not None
@@ -30,7 +38,7 @@ async def _on_close(node: Node) -> None:
             if tree.journal.failed:
                 return
         with trio.move_on_after(tree.options.shutdown_ms / 1000) as scope:
-            await call_as(node, node.setup.definition.on_close, node.closed)
+            await call_with_handle(node, node.setup.definition.on_close, node.closed)
         if scope.cancelled_caught:
             logger.warning("on_close of %s took longer than shutdown_ms, and was cancelled", node.id)
     except Exception:
@@ -48,15 +56,3 @@ async def see_off(top: Node) -> None:
         await farewell([node])
         if node.parted is not None:
             await node.parted.wait()
-
-
-async def call_as(node: Node, callback: Any, *args: Any) -> None:
-    """Call a handle's `on_spawn` or `on_close`, so that the verbs know that they are used from inside it."""
-    job = Job(node)
-    job.playing, job.outer = True, current_job.get() if node.kind != "spawned" else None
-    token = current_job.set(job)
-    try:
-        await invoke(callback, handle_of(node), *args)
-    finally:
-        job.playing = False
-        current_job.reset(token)

@@ -6,6 +6,7 @@ import attrs
 import msgspec
 
 from .._base._budget import Budget
+from .._base._callbacks import invoke
 from .._base._inbox import InboxItem
 from ._ledger import own_caps
 from ._result import TaskResult
@@ -58,6 +59,16 @@ def handle_of(node: Node) -> Handle:
     if node.handle is None:
         node.handle = Handle(node)
     return node.handle
+
+
+async def call_with_handle(node: Node, callback: Any, *args: Any) -> None:
+    """Call a handle's `on_spawn` or `on_close`, so that the verbs know that they are used from inside it."""
+    job = Job(node)
+    token = job.enter()
+    try:
+        await invoke(callback, handle_of(node), *args)
+    finally:
+        job.leave(token)
 
 
 class Ticket:

@@ -15,14 +15,14 @@ from .._base._state import AgentState, RunState
 from .._base._tasks import plain_nursery
 from .._turn._definition import AgentDef
 from ._calling import check_prompt
-from ._farewell import farewell
+from ._farewell import stop_for_good
 from ._ledger import cap
 from ._options import check_count
 from ._playing import attend
 from ._result import OutputT, TaskResult, make_result
 from ._scheduling import add_wake, schedule
 from ._spawning import replace_budget, resolve_model, spawn, spawn_map
-from ._stopping import INTERRUPTED, retire, stop
+from ._stopping import INTERRUPTED, retire
 from ._supervisor import limit_reached
 from ._tree import Job, Node, Tree
 
@@ -171,9 +171,7 @@ class _Feeder:
                 return
             if earlier and (earlier.name, earlier.prompt) != (self.definition.name, prompt):
                 if isinstance(earlier, Node) and not earlier.closed:
-                    closed: list[Node] = []
-                    stop(earlier, INTERRUPTED, closed)
-                    await farewell(closed)
+                    await stop_for_good(earlier, INTERRUPTED)
                 earlier = None
             try:
                 item, job = self._start(index, prompt, earlier)
@@ -195,7 +193,7 @@ class _Feeder:
         """The item for this prompt, and its job unless it has a result already or another task runs it."""
         if isinstance(earlier, Node) and not earlier.closed:
             item = earlier
-            if item.attended or not (item.held if item.turn else item.waiting):
+            if item.attended or not item.next_up:
                 return item, None
         elif earlier and not self._worth_another_try(earlier):
             return earlier, None
@@ -206,8 +204,7 @@ class _Feeder:
             item = spawn(self.node, self.definition, "called", key=index, history=history, prompt=known)
             add_wake(item, None if history else prompt)
         item.retries, item.resumable = self.retries, self.node.resumable
-        (item.held or item.waiting[0]).context = contextvars.copy_context()
-        return item, schedule(item)
+        return item, schedule(item, contextvars.copy_context())
 
     async def _run_item(self, index: int, prompt: str, item: AgentState, job: Job | None) -> None:
         result = None

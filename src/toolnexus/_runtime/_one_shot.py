@@ -11,14 +11,14 @@ from .._base._messages import Message
 from .._base._results import Answer
 from .._turn._definition import AgentDef
 from ._calling import call, check_prompt
-from ._farewell import farewell
+from ._farewell import stop_for_good
 from ._lifetime import open_tree, shut_tree
 from ._options import Options
 from ._result import TaskResult
 from ._runtime import AgentRuntime
 from ._scheduling import add_wake
 from ._spawning import NO_OPTIONS, replace_budget, resolve_model, spawn
-from ._stopping import CLOSED, retire, stop
+from ._stopping import CLOSED, retire
 from ._tree import Node, Tree
 
 
@@ -44,7 +44,7 @@ async def run_once(
         await open_tree(tree)
     try:
         node = _recorded(tree, name, prompt) if tree.root.spawned else None
-        if node is None or node.held or node.waiting:
+        if node is None or node.next_up:
             resolve_model(tree.root, definition)  # a missing model is the host's mistake, and so raises
         if node is None:
             node = spawn(tree.root, definition, "called", own, history=history)
@@ -54,16 +54,14 @@ async def run_once(
         node.resumable = True
         if attach:
             attach(node)
-        if node.held or node.waiting:
+        if node.next_up:
             result = await call(node)
         else:
             recorded = node.last_result()
             assert recorded is not None
             result = recorded
         if node.turn and not (keep_parked or tree.journal):
-            closed: list[Node] = []
-            stop(node, CLOSED, closed)
-            await farewell(closed)
+            await stop_for_good(node, CLOSED)
         return result
     finally:
         if tree.journal or tree.models.opened:

@@ -297,7 +297,7 @@ class AgentRuntime:
         A runtime that has been left is opened again for the length of this call.
         """
         if self._block and not (self._resuming and self._resuming.locked()):
-            return await file_answers(self._tree, answers)[0].next_job().wait()
+            return await file_answers(self._tree, answers)[0].current_or_last().wait()
         self._resuming = self._resuming or trio.Lock()
         async with self._resuming, self:
             return await self._resume(answers)
@@ -309,7 +309,7 @@ class AgentRuntime:
         """
         recovered = []
         for node in open_node(self._tree, self.root).subtree():
-            if node.kind == "delegated" or node.job or node.resumable or not (node.held if node.turn else node.waiting):
+            if node.kind == "delegated" or node.job or node.resumable or not node.next_up:
                 continue
             if node.lacks_deps:
                 logger.warning("%s is not recovered, since it had deps: call set_deps, then recover again", node.id)
@@ -341,11 +341,8 @@ class AgentRuntime:
         attach: Callable[[Node], None] | None,
     ) -> TaskResult[Any]:
         await trio.lowlevel.checkpoint()
-        root, prompt, definition = (
-            open_node(self._tree, self.root),
-            check_prompt(prompt),
-            definition_of(self._tree, agent),
-        )
+        root = open_node(self._tree, self.root)
+        prompt, definition = check_prompt(prompt), definition_of(self._tree, agent)
         resolve_model(root, definition)
         node = spawn(root, definition, "called", check_options({"budget": budget, "deps": deps}))
         add_wake(node, prompt)
@@ -355,4 +352,4 @@ class AgentRuntime:
 
     async def _resume(self, answers: Iterable[Answer]) -> TaskResult[Any]:
         """For a runtime that is left afterwards: all that the answers set going gets to finish."""
-        return (await self.wait_all([Ticket(top.next_job()) for top in file_answers(self._tree, answers)]))[0]
+        return (await self.wait_all([Ticket(top.current_or_last()) for top in file_answers(self._tree, answers)]))[0]

@@ -31,7 +31,7 @@ def stir(node: Node) -> Node:
     while node.call and node.parent:
         node.call.ready = True
         node = node.parent
-    if node.turn and node.turn.parked:
+    if node.parked:
         unpark(node)
     dispatch(node)
     return node
@@ -39,7 +39,7 @@ def stir(node: Node) -> Node:
 
 def dispatch(node: Node) -> None:
     """If the handle has work and is free for it, have an actor run it."""
-    if node.job or node.closing or node.lacks_deps or not (node.held if node.turn else node.waiting):
+    if node.job or node.closing or node.lacks_deps or not node.next_up:
         return
     if node.kind != "spawned" and node.attended:  # its caller is about to leave, and will dispatch it then
         return
@@ -49,10 +49,12 @@ def dispatch(node: Node) -> None:
     (node if node.kind == "spawned" else node.run.root).send(command(job))
 
 
-def schedule(node: Node) -> Job:
+def schedule(node: Node, context: contextvars.Context | None = None) -> Job:
     """Begin the handle's next job, or queue it for a slot. The caller sees to a task for it."""
     job = node.job = node.held or node.waiting[0]
     job.scope = trio.CancelScope()
+    if context is not None:
+        job.context = context
     node.attended = True
     parent = node.parent
     assert parent is not None

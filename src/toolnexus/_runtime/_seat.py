@@ -7,6 +7,7 @@ import trio
 
 from .._base._context import ToolContext
 from .._base._messages import Model
+from .._base._records import Admitted
 from .._base._results import ToolResult
 from .._base._state import Call, Turn
 from ..tools import Tool
@@ -32,6 +33,7 @@ class LiveSeat:
         self.record = node.record
         self.durable = node.run.journal is not None
         self.deltas: list[str] = []
+        self.started = trio.current_time() if node.setup.on_metric else 0.0
         self._turn = turn
         self._attend = attend
         self._capped = bool(node.token_caps or node.clocks or node.call_caps)
@@ -56,7 +58,10 @@ class LiveSeat:
             await _supervisor.admit_step(self.agent, self._turn)
 
     async def admit_calls(self, wanted: int) -> None:
-        await _supervisor.admit_calls(self.agent, wanted)
+        if self._capped:
+            await _supervisor.admit_calls(self.agent, wanted)
+        elif wanted:
+            self.record(Admitted(wanted))
 
     async def acquire(self, prompt_tokens: int, max_output_tokens: int | None) -> None:
         node, tree = self.agent, self.agent.run

@@ -72,8 +72,9 @@ def _add(parent: Node, record: Spawned) -> Node:
 
 def attach_caps(node: Node) -> None:
     """Put the node under its ancestors' caps and its own."""
-    parent, budget = node.parent or Node, node.budget  # the class has the empty defaults
-    node.token_caps, node.call_caps, node.clocks = parent.token_caps, parent.call_caps, parent.clocks
+    parent, budget = node.parent, node.budget
+    inherited = (parent.token_caps, parent.call_caps, parent.clocks) if parent else ((), (), ())
+    node.token_caps, node.call_caps, node.clocks = inherited
     if budget.max_tokens is not None:
         node.token_caps += (TokenPool(node),)
     if budget.max_tool_calls is not None:
@@ -97,8 +98,7 @@ def bind(node: Node, definition: AgentDef | None, given: Mapping[str, Any] = NO_
         options = node.options = node.run.options
         node.guardrails, node.deps = options.guardrails, options.deps
         return
-    if node.last_setup:  # it is bound again
-        node.last_setup = None
+    node.last_setup = None  # in case it is bound again
     options = node.options = for_subtree(parent.options, given) if given else parent.options
     node.deps = given.get("deps", parent.deps)
     node.guardrails = parent.guardrails + given.get("guardrails", ())

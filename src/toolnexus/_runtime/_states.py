@@ -42,4 +42,4 @@ def move(node: "Node", new: State) -> None:
 
 def restore_state(node: "Node") -> None:
     """Give a handle read from a journal its first state. A turn that was cut lies idle until it is carried on."""
-    node.state = "closed" if node.closed else "suspended" if node.turn and node.turn.parked else "idle"
+    node.state = "closed" if node.closed else "suspended" if node.parked else "idle"

@@ -32,7 +32,7 @@ def deliver(node: Node, job: Job | None, result: TaskResult[Any]) -> None:
 
 def cancel_turn(node: Node, outcome: Outcome) -> None:
     """Cancel a running turn, and say why. The first reason holds. Its task does the rest."""
-    if node.job and node.job.begun and node.turn and not (node.turn.parked or node.held):
+    if node.job and node.turn and node.mid_turn:
         if node.turn.stop is None:
             node.busy(-node.strands)
             node.record(Stopped(outcome))
@@ -53,18 +53,19 @@ def why_stopped(node: Node) -> Outcome | None:
 
 def keeps_work(node: Node) -> bool:
     """Whether the runtime is being left with this handle's work kept for later."""
-    return node.closing == "leave" and bool(node.run.journal or (node.turn and node.turn.parked))
+    return node.closing == "leave" and bool(node.run.journal or node.parked)
 
 
 def stop(node: Node, outcome: Outcome, closed: list[Node]) -> None:
     """End all that the handle has to do. The agents that this closes are added to `closed`, for `farewell`."""
     drop_wakes(node, outcome)
-    if node.job and node.job.begun and not (node.held or (node.turn and node.turn.parked)):
+    if node.mid_turn:
         cancel_turn(node, outcome)
     elif node.turn:  # parked, or cut, with no task to unwind
         unschedule(node)
         held, node.held = node.held, None
-        ended = end_turn(node, Outcome(outcome.status, node.turn.text, outcome.limit), closed)
+        ended = Outcome(outcome.status, node.turn.text, outcome.limit)
+        end_turn(node, ended, closed)
         move(node, "idle")
         deliver(node, held, node.make_result(ended))
     if node.kind in ("called", "delegated") and not node.attended:
@@ -81,7 +82,7 @@ def drop_wakes(node: Node, outcome: Outcome) -> None:
             deliver(node, job, node.make_result(outcome))
 
 
-def end_turn(node: Node, outcome: Outcome, closed: list[Node], partial: str = "") -> Outcome:
+def end_turn(node: Node, outcome: Outcome, closed: list[Node], partial: str = "") -> None:
     """Record the end of the turn, and stop whatever it had delegated."""
     assert node.turn is not None
     for call in node.turn.calls:
@@ -97,7 +98,6 @@ def end_turn(node: Node, outcome: Outcome, closed: list[Node], partial: str = ""
             node.record(Finished(call.index, fit(result, node.options.max_tool_output_chars)))
     node.record(Ended(outcome, partial))
     node.context = None
-    return outcome
 
 
 def dismiss(children: Sequence[Node], outcome: Outcome, closed: list[Node]) -> None:

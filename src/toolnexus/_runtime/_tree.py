@@ -4,9 +4,10 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextvars import Context, ContextVar
+from contextvars import Context, ContextVar, Token
 from typing import TYPE_CHECKING, Any, Literal
 
+import attrs
 import trio
 
 from .._base._records import Record
@@ -49,6 +50,15 @@ class Job:
     def __lt__(self, other: "Job") -> bool:
         return self.order < other.order
 
+    def enter(self) -> "Token[Job | None]":
+        """The code from here to `leave` is this job's."""
+        self.playing, self.outer = True, current_job.get() if self.node.kind != "spawned" else None
+        return current_job.set(self)
+
+    def leave(self, token: "Token[Job | None]") -> None:
+        self.playing, self.outer = False, None
+        current_job.reset(token)
+
     def resolve(self, result: TaskResult[Any]) -> None:
         self.result, self.context = result, None
         if self.ended is not None:
@@ -75,21 +85,24 @@ def jobs_around_here() -> Iterator[Job]:
         job = job.outer
 
 
+@attrs.define(eq=False, repr=False)
 class Node(AgentState):
     """One handle."""
 
-    run: "Tree"
+    if TYPE_CHECKING:
+        run: "Tree"
+
     state: State = "idle"
     handle: "Handle | None" = None
 
     # Inherited. `setup` is None for the root, for maps, and for a restored agent that nothing has needed yet.
-    options: Options
+    options: Options = attrs.field(init=False)
     setup: Setup | None = None
     last_setup: Setup | None = None  # its latest child's, which the like children of a fan-out share
     guardrails: tuple[Callback, ...] = ()
     answerer: Callback | None = None  # the nearest agent's own `wait_for`
     deps: Any = None
-    lacks_deps = False
+    lacks_deps: bool = False
 
     # Wakes.
     waiting: Sequence[Job] = ()  # one for each of `wakes`
@@ -97,18 +110,18 @@ class Node(AgentState):
     job: Job | None = None  # next in line, or running
     context: Context | None = None  # the turn's, kept while it is parked
     result: TaskResult[Any] | None = None
-    retries = 0
-    resumable = False  # with a store, a cancel from its caller leaves it to be carried on
+    retries: int = 0
+    resumable: bool = False  # with a store, a cancel from its caller leaves it to be carried on
 
     # Its children's slots.
-    running = 0
+    running: int = 0
     queue: list[Job] | None = None
 
     # The handles, from the root down to itself, that have a cap of each kind.
     token_caps: tuple[TokenPool, ...] = ()
     call_caps: tuple["Node", ...] = ()
     clocks: tuple[WallClock, ...] = ()
-    strands = 0  # its share of what keeps those clocks running
+    strands: int = 0  # its share of what keeps those clocks running
     negotiation: trio.Event | None = None  # while its `on_budget` is being asked
     declined: frozenset[str] = frozenset()  # the limits to which that said no
     stopped_by: str | None = None
@@ -116,17 +129,27 @@ class Node(AgentState):
 
     # Its task.
     mailbox: trio.MemorySendChannel[Command] | None = None
-    commands: trio.MemoryReceiveChannel[Command]
-    attended = False  # a task is in charge of it, or is about to be
+    commands: trio.MemoryReceiveChannel[Command] = attrs.field(init=False)
+    attended: bool = False  # a task is in charge of it, or is about to be
     released: trio.Event | None = None
     greeting: trio.Event | None = None  # while its actor runs `on_spawn`
     greeting_error: Exception | None = None
     chore: trio.CancelScope | None = None  # around that `on_spawn`, or around a map's reading
     closing: Literal["close", "leave"] | None = None  # by the verb, or because the runtime is being left
     parted: trio.Event | None = None  # from its close until its `on_close` has ended
-    parting = False  # that has begun
+    parting: bool = False  # that has begun
     owed: Sequence["Node"] = ()  # closed agents whose `on_close` its actor has yet to run
     listeners: Sequence[Events] = ()
+
+    @property
+    def next_up(self) -> Job | None:
+        """The job that it would run next. A turn that it has goes before any wake, and a parked one holds them up."""
+        return self.held if self.turn else self.waiting[0] if self.waiting else None
+
+    @property
+    def mid_turn(self) -> bool:
+        """Whether a task is inside its turn, so that only a cancel can end that."""
+        return bool(self.job and self.job.begun and not (self.held or self.parked))
 
     def record(self, record: Record) -> None:
         tree = self.run
@@ -181,7 +204,7 @@ class Node(AgentState):
             self.result = self.make_result(self.outcome)
         return self.result
 
-    def next_job(self) -> Job:
+    def current_or_last(self) -> Job:
         """The job of the turn that it has, or else one that holds its last result."""
         job = self.held or self.job or Job(self)
         if job is not self.held and job is not self.job:

@@ -25,6 +25,10 @@ from ._seat import Seat, ms_since, report
 if TYPE_CHECKING:
     from ..tools._output import OutputType
 
+# Started all in one pass of the scheduler, ten thousand calls would keep the host's other tasks, and a Ctrl-C,
+# waiting for a second, and all hold their memory at once even if each is short.
+CALLS_PER_PASS = 64
+
 NOT_RUN = ToolResult("not run: the budget of tool calls is spent (maxToolCalls)", True)
 
 
@@ -45,9 +49,11 @@ async def run_calls(seat: Seat, turn: Turn) -> bool:
         try:
             async with plain_nursery() as nursery:
                 # trio starts tasks in any order. Each takes the next call, so that calls start in theirs.
-                line = iter(calls)
-                for _ in calls:
-                    nursery.start_soon(_run_next, seat, turn, line, True, name=f"{seat.agent.id} call")
+                line, name = iter(calls), f"{seat.agent.id} call"
+                for started in range(len(calls)):
+                    if started and not started % CALLS_PER_PASS:
+                        await trio.lowlevel.checkpoint()
+                    nursery.start_soon(_run_next, seat, turn, line, True, name=name)
         finally:
             seat.busy(+1)
     return not turn.calls

@@ -1,6 +1,7 @@
 """One model call: admit it, make it, charge it, and put the reply in the transcript."""
 
 import os
+from collections.abc import Awaitable
 from typing import Any
 
 import trio
@@ -101,8 +102,8 @@ class _ModelCall:
         self.prompt_tokens = prompt_tokens  # an estimate
         self.billed: Usage | None = None  # over all attempts
 
-    async def acquire(self, max_output_tokens: int | None) -> None:
-        await self.seat.acquire(self.prompt_tokens, max_output_tokens)
+    def acquire(self, max_output_tokens: int | None) -> Awaitable[None]:
+        return self.seat.acquire(self.prompt_tokens, max_output_tokens)
 
     def release(self, usage: Usage | None = None, received: int | None = None) -> None:
         cost = None

@@ -12,7 +12,8 @@ import httpx
 import trio
 from httpx_sse import EventSource
 
-from ._failure import MAX_REPLY_BYTES, Failure, too_large
+from .._base._messages import MAX_REPLY_BYTES
+from ._failure import Failure, too_large
 from ._wire._json import NotJson
 from ._wire._reader import Reader
 

@@ -11,8 +11,9 @@ import trio
 
 from .._base._callbacks import invoke
 from .._base._errors import describe
+from .._base._messages import MAX_REPLY_BYTES
 from ._endpoint import Endpoint
-from ._failure import MAX_REPLY_BYTES, Failure, refused, too_large
+from ._failure import Failure, refused, too_large
 from ._wire._json import decode
 from ._wire._reader import Reader
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from .._base._errors import ProviderError
+from .._base._messages import MAX_REPLY_BYTES
 
-MAX_REPLY_BYTES = 64 * 1024 * 1024
 _MAX_SAID = 64 * 1024
 _MARKUP = re.compile(r"<(style|script)\b[^<]*|<[^<>]*>", re.IGNORECASE)
 
