@@ -48,16 +48,29 @@ def test_the_public_names_and_signatures_are_the_pinned_ones():
     assert list(surface()) == PINNED.read_text().splitlines()
 
 
+def modules_after(program):
+    command = [sys.executable, "-c", f"{program}\nimport sys; print(*sys.modules)"]
+    return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+
+
+def test_defining_agents_and_tools_imports_neither_the_runtime_nor_trio():
+    program = """
+from toolnexus import define_tool
+from toolnexus.agents import Budget, agent
+reader = agent("reader", does="", uses={"tools": [define_tool(lambda path: "", name="read")]}, output=int)
+agent("lead", does="", team=[reader], uses={"tools": [reader.as_tool()]}, budget=Budget(max_turns=1)).registry()
+"""
+    assert not modules_after(program) & {"trio", "toolnexus._runtime._runtime"}
+
+
 def test_a_bare_run_imports_nothing_heavy():
     program = """
-import sys, trio
+import trio
 from toolnexus.agents import agent
 trio.run(lambda: agent("a", does="").run("go", in_process=lambda request: {"content": "ok"}))
-print(*sys.modules)
 """
-    loaded = set(subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout.split())
     heavy = {"httpx", "jsonschema", "sqlite3", "asyncio", "rich", "click", "yaml", "mcp", "psycopg", "temporalio"}
-    assert "toolnexus" in loaded and not loaded & heavy
+    assert not modules_after(program) & heavy
 
 
 if __name__ == "__main__":

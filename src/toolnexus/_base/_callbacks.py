@@ -8,8 +8,6 @@ from contextvars import Context, ContextVar
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
-import trio
-
 P = ParamSpec("P")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,9 +18,6 @@ logger.addHandler(logging.NullHandler())
 # Set while the caller is an asyncio program: awaits something on that program's loop.
 callers_loop: ContextVar[Callable[[Awaitable[Any]], Awaitable[Any]] | None] = ContextVar("callers_loop", default=None)
 
-# Blocking callbacks must not use up the host's own threads.
-MAX_THREADS = 512
-_threads: trio.lowlevel.RunVar[trio.CapacityLimiter | None] = trio.lowlevel.RunVar("toolnexus threads")
 _NO_KEYWORDS: Mapping[str, Any] = {}
 
 
@@ -62,15 +57,13 @@ def _awaitable(fn: object, awaitable: Awaitable[Any]) -> Awaitable[Any]:
 
 async def _invoke_sync(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], blocking: bool) -> Any:
     if blocking:
-        limiter = _threads.get(None)
-        if limiter is None:
-            _threads.set(limiter := trio.CapacityLimiter(MAX_THREADS))
+        from ._threads import in_thread
 
-        def in_thread() -> list[Any]:
+        def call() -> Any:
             callers_loop.set(None)  # it may start a loop of its own
-            return [fn(*args, **kwargs)]  # boxed, as trio refuses a thread that returns a coroutine
+            return fn(*args, **kwargs)
 
-        [result] = await trio.to_thread.run_sync(in_thread, abandon_on_cancel=True, limiter=limiter)
+        result = await in_thread(call)
     else:
         result = fn(*args, **kwargs)
     return await _awaitable(fn, result) if inspect.isawaitable(result) else result
@@ -81,6 +74,8 @@ def one_shot(fn: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[A
 
     @functools.wraps(fn)
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        import trio
+
         if trio.lowlevel.in_trio_task():
             return await fn(*args, **kwargs)
         from ._asyncio import run_on_trio

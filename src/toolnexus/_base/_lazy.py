@@ -1,4 +1,4 @@
-"""Public names whose modules are imported on first use, since a bare run does not need them."""
+"""Public names whose modules are imported on first use, since defining agents and tools does not need them."""
 
 import importlib
 import sys

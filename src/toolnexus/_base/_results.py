@@ -1,5 +1,6 @@
 """What a tool gives back: a result, or a request for an answer."""
 
+import copy
 from datetime import datetime
 from typing import Any
 
@@ -44,6 +45,11 @@ class Request:
     path: list[str] = attrs.Factory(list)
     tool: str = ""
     args: dict[str, Any] = attrs.Factory(dict)
+
+
+def for_host(request: Request) -> Request:
+    """A copy, so that what one reader does to it misleads no other."""
+    return attrs.evolve(request, path=list(request.path), args=copy.deepcopy(request.args))
 
 
 @attrs.frozen

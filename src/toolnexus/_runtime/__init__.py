@@ -1,1 +1,16 @@
-"""Handles, actors and the supervisor. docs/architecture.md says how the files fit together."""
+"""Handles, actors, the supervisor, delegation, fan-out and events.
+
+Defining an agent needs none of this, nor trio, so `Agent` comes in through these names, which load on first use.
+"""
+
+from typing import TYPE_CHECKING
+
+from .._base._lazy import lazy_names
+
+if TYPE_CHECKING:
+    from ._calling import open_stream
+    from ._one_shot import resume_once, run_once
+else:
+    __getattr__ = lazy_names(__name__, {"._calling": "open_stream", "._one_shot": "resume_once run_once"})
+
+__all__ = ["open_stream", "resume_once", "run_once"]

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from .._base._messages import Usage
 from .._base._records import Asked, Ended, Finished, Record, Replied, Spent
+from .._base._results import for_host
 from .._base._state import Call
-from .._turn._approval import for_host
 from .._turn._arguments import shown
 from .._turn._definition import FINAL_RESULT
 from ._events import Event, PendingEvent, ToolCallEvent, ToolResultEvent, UsageEvent

@@ -13,11 +13,11 @@ from .._turn._definition import AgentDef
 from ._calling import call, check_prompt
 from ._farewell import stop_for_good
 from ._lifetime import open_tree, shut_tree
-from ._options import Options
+from ._options import NO_OPTIONS, Options
 from ._result import TaskResult
 from ._runtime import AgentRuntime
 from ._scheduling import add_wake
-from ._spawning import NO_OPTIONS, replace_budget, resolve_model, spawn
+from ._spawning import replace_budget, resolve_model, spawn
 from ._stopping import CLOSED, retire
 from ._tree import Node, Tree
 

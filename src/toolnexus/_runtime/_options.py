@@ -59,6 +59,7 @@ class Options(msgspec.Struct, frozen=True):
     run_id: str | None = None
 
 
+NO_OPTIONS: Mapping[str, Any] = {}
 _WHOLE_RUNTIME = ("store", "run_id", "max_concurrent_turns", "shutdown_ms", "keep_closed")
 
 

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any, Generic
 import attrs
 
 from .._base._errors import ProviderError, ToolnexusError
-from .._base._results import Request, ToolResult
+from .._base._results import Request, ToolResult, for_host
 from .._base._state import AgentState, Outcome, Status
-from .._turn._approval import for_host
 from .._turn._definition import AgentDef
 
 if TYPE_CHECKING:

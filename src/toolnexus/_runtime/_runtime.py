@@ -17,9 +17,8 @@ from .._base._callbacks import logger, one_shot
 from .._base._errors import ConfigError, HandleStateError, InboxFull, SpawnError
 from .._base._inbox import InboxItem
 from .._base._records import Posted
-from .._base._results import Answer, Request
+from .._base._results import Answer, Request, for_host
 from .._base._state import Outcome
-from .._turn._approval import for_host
 from .._turn._definition import AgentDef
 from . import _supervisor
 from ._actor import finish_close, open_mailbox

@@ -13,10 +13,8 @@ from .._turn._seat import Setup
 from ._clock import WallClock
 from ._events import SpawnedEvent
 from ._ledger import TokenPool, cap, too_deep
-from ._options import for_subtree
+from ._options import NO_OPTIONS, for_subtree
 from ._tree import Node
-
-NO_OPTIONS: Mapping[str, Any] = {}
 
 
 def spawn(

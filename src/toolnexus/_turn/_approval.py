@@ -1,6 +1,5 @@
 """Guardrails, requests and their answers: what decides whether a call may run."""
 
-import copy
 import os
 import time
 from typing import Any
@@ -11,7 +10,7 @@ import trio
 from .._base._callbacks import invoke, logger
 from .._base._errors import describe
 from .._base._records import Answered, Asked
-from .._base._results import Answer, Pending, Request, ToolResult
+from .._base._results import Answer, Pending, Request, ToolResult, for_host
 from .._base._state import Call, Turn
 from ._hooks import tool_event
 from ._seat import Seat
@@ -43,11 +42,6 @@ def open_request(
     path = seat.agent.id.split("/")
     request = attrs.evolve(draft, id=os.urandom(12).hex(), path=path, tool=call.name, args=args)
     seat.record(Asked(call.index, request, itself, rewritten))
-
-
-def for_host(request: Request) -> Request:
-    """A copy, so that what one reader does to it misleads no other."""
-    return attrs.evolve(request, path=list(request.path), args=copy.deepcopy(request.args))
 
 
 def answered(request: Request, answer: Answer) -> Answered:

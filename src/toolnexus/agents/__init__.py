@@ -1,29 +1,46 @@
 """Agents, and the runtime in which they are actors."""
 
+from typing import TYPE_CHECKING
+
 from .._base._budget import Budget
 from .._base._errors import HandleStateError, InboxFull, ListenerLagged, SpawnError
 from .._base._inbox import InboxItem
-from .._runtime._calling import Stream
-from .._runtime._events import (
-    DoneEvent,
-    Event,
-    PendingEvent,
-    RetryEvent,
-    SpawnedEvent,
-    StateEvent,
-    TextEvent,
-    ToolCallEvent,
-    ToolResultEvent,
-    UsageEvent,
-)
-from .._runtime._handle import Handle, HandleView, Ticket
-from .._runtime._map import MapItem, MapResults
+from .._base._lazy import lazy_names
 from .._runtime._options import RunOptions
 from .._runtime._result import TaskResult
-from .._runtime._runtime import AgentRuntime
 from .._turn._definition import AgentDef, Attempt, Completion, Verdict
 from ..models import LLM
 from ._agent import Agent, agent
+
+if TYPE_CHECKING:
+    from .._runtime._calling import Stream
+    from .._runtime._events import (
+        DoneEvent,
+        Event,
+        PendingEvent,
+        RetryEvent,
+        SpawnedEvent,
+        StateEvent,
+        TextEvent,
+        ToolCallEvent,
+        ToolResultEvent,
+        UsageEvent,
+    )
+    from .._runtime._handle import Handle, HandleView, Ticket
+    from .._runtime._map import MapItem, MapResults
+    from .._runtime._runtime import AgentRuntime
+else:
+    __getattr__ = lazy_names(
+        __name__,
+        {
+            ".._runtime._calling": "Stream",
+            ".._runtime._events": "DoneEvent Event PendingEvent RetryEvent SpawnedEvent StateEvent TextEvent "
+            "ToolCallEvent ToolResultEvent UsageEvent",
+            ".._runtime._handle": "Handle HandleView Ticket",
+            ".._runtime._map": "MapItem MapResults",
+            ".._runtime._runtime": "AgentRuntime",
+        },
+    )
 
 __all__ = [
     "LLM",

@@ -3,17 +3,15 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Unpack
 
+from .. import _runtime
 from .._base._budget import Budget, check_budget
 from .._base._callbacks import one_shot
 from .._base._context import ToolContext
 from .._base._errors import ConfigError, refuse_unknown
 from .._base._results import Answer, Request
 from .._base._text import check_name
-from .._runtime._calling import Stream, open_stream
-from .._runtime._handle import Handle
-from .._runtime._one_shot import resume_once, run_once
 from .._runtime._options import RunOptions, check_options
 from .._runtime._result import OutputT, TaskResult
 from .._turn._definition import AgentDef, Completion, check_callback, check_guardrails, check_hooks
@@ -22,6 +20,10 @@ from ..models._llm import as_llm
 from ..tools import Tool
 from ._registry import build_registry, tools_by_name
 from ._tools import AgentTool
+
+if TYPE_CHECKING:
+    from .._runtime._calling import Stream
+    from .._runtime._handle import Handle
 
 
 class Agent(Generic[OutputT]):
@@ -43,8 +45,8 @@ class Agent(Generic[OutputT]):
         budget: Budget | None = None,
         model: str | LLM | Mapping[str, Any] | None = None,
         wait_for: Callable[[Request], Any] | None = None,
-        on_spawn: Callable[[Handle], Any] | None = None,
-        on_close: Callable[[Handle, str], Any] | None = None,
+        on_spawn: Callable[["Handle"], Any] | None = None,
+        on_close: Callable[["Handle", str], Any] | None = None,
         hooks: Any = None,
         on_metric: Callable[[dict[str, Any]], Any] | None = None,
         guardrails: Sequence[Callable[[dict[str, Any]], Any]] | None = None,
@@ -96,13 +98,16 @@ class Agent(Generic[OutputT]):
         gives the recorded result, or the open requests, or carries on from the last step.
         """
         checked = check_options(options)
-        return await run_once(build_registry(self), self.name, prompt, checked, budget=checked.pop("budget", None))
+        budget = checked.pop("budget", None)
+        return await _runtime.run_once(build_registry(self), self.name, prompt, checked, budget=budget)
 
-    def stream(self, prompt: str, **options: Unpack[RunOptions]) -> AbstractAsyncContextManager[Stream[OutputT]]:
+    def stream(self, prompt: str, **options: Unpack[RunOptions]) -> AbstractAsyncContextManager["Stream[OutputT]"]:
         """`run`, with the events of its whole tree. Leaving the block early cancels it."""
         registry, checked = build_registry(self), check_options(options)
         budget = checked.pop("budget", None)
-        return open_stream(lambda attach: run_once(registry, self.name, prompt, checked, budget=budget, attach=attach))
+        return _runtime.open_stream(
+            lambda attach: _runtime.run_once(registry, self.name, prompt, checked, budget=budget, attach=attach)
+        )
 
     @one_shot
     async def resume(self, *answers: Answer, **options: Unpack[RunOptions]) -> TaskResult[OutputT]:
@@ -113,7 +118,7 @@ class Agent(Generic[OutputT]):
         if options.get("store") is None or options.get("run_id") is None:
             raise ConfigError("resume needs the run's store and run_id; with no store, use result.runtime.resume")
         checked = check_options(options)
-        return await resume_once(build_registry(self), answers, checked, checked.pop("budget", None))
+        return await _runtime.resume_once(build_registry(self), answers, checked, checked.pop("budget", None))
 
     def as_tool(self, **options: Unpack[RunOptions]) -> Tool:
         """The agent as a tool. Called by a turn, it joins that turn's tree, and inherits the options not given."""

@@ -3,15 +3,14 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from .. import _runtime
 from .._base._callbacks import invoke, on_trio
 from .._base._context import ToolContext
 from .._base._errors import ConfigError, InvalidArguments
 from .._base._results import ToolResult
 from .._base._state import Outcome
-from .._runtime._one_shot import run_once
-from .._runtime._options import check_options
+from .._runtime._options import NO_OPTIONS, check_options
 from .._runtime._result import for_caller
-from .._runtime._spawning import NO_OPTIONS
 from .._turn._definition import AgentDef
 from ..tools import Tool
 
@@ -90,7 +89,9 @@ class AgentTool(_DelegatingTool):
             return await ctx._delegator.delegate(self._definition, args["prompt"], options)
         name, options = self._definition.name, {"deps": ctx.deps, **options}
         budget = options.pop("budget", None)
-        result = await run_once(self._registry, name, args["prompt"], options, budget=budget, keep_parked=False)
+        result = await _runtime.run_once(
+            self._registry, name, args["prompt"], options, budget=budget, keep_parked=False
+        )
         if request := result.pending:
             problem = f"{request.tool} asks {request.prompt!r}, and nobody can answer: give as_tool a wait_for"
             return for_caller(name, Outcome("pending", problem), result)

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import trio
-
 from .._base._callbacks import invoke, logger, one_shot
 from .._base._context import ToolContext
 from .._base._errors import ConfigError, InvalidArguments, describe
@@ -61,6 +59,8 @@ class Tool:
     @one_shot
     async def execute(self, args: dict[str, Any], ctx: ToolContext | None = None) -> ToolResult:
         """Run the tool for the host, which needs no approval. Bad arguments and exceptions give an error result."""
+        import trio
+
         await trio.lowlevel.checkpoint()
         try:
             prepared = self._arguments.prepare(args)
@@ -80,6 +80,8 @@ class Tool:
         try:
             if self.timeout_ms is None:
                 return _as_result(await self._start(prepared, ctx))
+            import trio
+
             with trio.move_on_after(self.timeout_ms / 1000):
                 return _as_result(await self._start(prepared, ctx))
             return ToolResult(f"{self.name} timed out after {self.timeout_ms:g} ms", True)
