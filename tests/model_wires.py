@@ -190,13 +190,18 @@ class Server:
         return complete
 
 
-async def serving(nursery, handle, tls=None):
-    server = Server(handle)
+async def listening(nursery, handler, tls=None):
+    """Serve on a free loopback port, and give its number."""
     serve = (
         functools.partial(trio.serve_ssl_over_tcp, ssl_context=tls, https_compatible=True) if tls else trio.serve_tcp
     )
-    [listener] = await nursery.start(functools.partial(serve, server.serve, 0, host="127.0.0.1"))
-    port = getattr(listener, "transport_listener", listener).socket.getsockname()[1]
+    [listener] = await nursery.start(functools.partial(serve, handler, 0, host="127.0.0.1"))
+    return getattr(listener, "transport_listener", listener).socket.getsockname()[1]
+
+
+async def serving(nursery, handle, tls=None):
+    server = Server(handle)
+    port = await listening(nursery, server.serve, tls)
     server.url = f"http{'s' if tls else ''}://127.0.0.1:{port}/v1"
     return server
 

@@ -1,5 +1,7 @@
 """Our own connections, against servers on loopback."""
 
+import base64
+import contextlib
 import functools
 import gc
 import shutil
@@ -10,7 +12,7 @@ import subprocess
 import httpx
 import pytest
 import trio
-from model_wires import SSE, STYLES, Pieces, answer, chunk, failing, llm, serving, sse, streamed
+from model_wires import SSE, STYLES, Pieces, answer, chunk, failing, listening, llm, serving, sse, streamed
 
 from toolnexus.agents import AgentRuntime, agent
 from toolnexus.models import LLM, _pool
@@ -137,14 +139,83 @@ async def test_the_proxy_variables(nursery, monkeypatch):
     assert len(server.requests) == 1
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
-async def test_tls_trusts_the_certificates_in_ssl_cert_file(nursery, monkeypatch, tmp_path):
+@pytest.fixture
+def tls(tmp_path):
+    """A server's context. Its certificate is `tmp_path / "crt"`."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl to make a certificate")
     command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    await trio.run_process([*command.split(), "-keyout", "key", "-out", "crt"], cwd=tmp_path, stderr=subprocess.DEVNULL)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(tmp_path / "crt", tmp_path / "key")
+    subprocess.run([*command.split(), "-keyout", "key", "-out", "crt"], cwd=tmp_path, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "crt", tmp_path / "key")
+    return context
+
+
+async def test_tls_trusts_the_certificates_in_ssl_cert_file(nursery, monkeypatch, tmp_path, tls):
     server = await serving(nursery, ok, tls)
     assert "CERTIFICATE_VERIFY_FAILED" in (await SUBJECT.run("go", llm=llm(base_url=server.url))).text
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "crt"))
     result, _ = await streamed(SUBJECT, llm=llm(base_url=server.url))
     assert (result.text, server.connections) == ("ok", 2)
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_https_goes_through_one_tunnel_with_the_proxys_login(nursery, monkeypatch, tmp_path, tls, scheme):
+    server, heads = await serving(nursery, ok, tls), []
+
+    async def pipe(source, sink, scope):
+        with contextlib.suppress(trio.BrokenResourceError):
+            async for data in source:
+                await sink.send_all(data)
+        scope.cancel()
+
+    async def tunnel(client):
+        heads.append(await client.receive_some())
+        if base64.b64encode(b"me:p@ss") not in heads[-1]:
+            return await client.send_all(b"HTTP/1.1 407 Who are you\r\ncontent-length: 0\r\n\r\n")
+        async with await trio.open_tcp_stream("127.0.0.1", httpx.URL(server.url).port) as far:
+            await client.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
+            async with trio.open_nursery() as pipes:
+                pipes.start_soon(pipe, client, far, pipes.cancel_scope)
+                pipes.start_soon(pipe, far, client, pipes.cancel_scope)
+
+    port = await listening(nursery, tunnel, tls if scheme == "https" else None)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "crt"))
+    monkeypatch.setenv("HTTPS_PROXY", f"{scheme}://127.0.0.1:{port}")
+    refused = await SUBJECT.run("go", llm=llm(base_url=server.url, retries=0))
+    assert "cannot connect: ProxyError: 407" in refused.text
+
+    monkeypatch.setenv("HTTPS_PROXY", f"{scheme}://me:p%40ss@127.0.0.1:{port}")
+    async with AgentRuntime(llm=llm(base_url=server.url)) as rt:
+        assert [(await rt.run(SUBJECT, "go")).text for _ in range(2)] == ["ok", "ok"]
+    assert [head.split()[0] for head in heads] == [b"CONNECT", b"CONNECT"]
+    await server.all_hung_up()
+
+
+async def test_a_connection_that_the_server_closed_while_it_lay_idle_costs_no_retry(nursery):
+    hang_up, hung_up = trio.Event(), trio.Event()
+
+    async def answer_once(stream):
+        body = answer("openai", {}, "ok").content
+        await stream.receive_some()
+        await stream.send_all(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
+        await hang_up.wait()
+        await stream.aclose()
+        hung_up.set()
+
+    settings = llm(base_url=f"http://127.0.0.1:{await listening(nursery, answer_once)}/v1", retries=0)
+    async with AgentRuntime(llm=settings) as rt:
+        assert (await rt.run(SUBJECT, "go")).text == "ok"
+        hang_up.set()
+        await hung_up.wait()
+        assert (await rt.run(SUBJECT, "go")).text == "ok"
+
+
+async def test_a_refusal_that_comes_before_the_upload_has_ended_is_still_read(nursery):
+    async def refuse(stream):
+        await stream.receive_some()
+        await stream.send_all(b"HTTP/1.1 413 Too Large\r\ncontent-length: 7\r\n\r\ntoo big")
+
+    settings = llm(base_url=f"http://127.0.0.1:{await listening(nursery, refuse)}/v1", retries=0)
+    result = await SUBJECT.run("x" * 20_000_000, llm=settings)
+    assert result.error.status == 413 and "too big" in result.text

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import attrs
+import httpcore
 import httpx
 import trio
 
@@ -13,13 +14,15 @@ from .._base._errors import describe
 from ._body import Body, Upload
 from ._exchange import Request
 from ._failure import Failure, refused
-from ._pool import Pool
+from ._pool import Pool, core_url
 from ._wire._json import decode
 from ._wire._reader import Reader
 
 CONNECT_TIMEOUT = 10.0
 _HEADERS = {"accept-encoding": "gzip", "user-agent": "toolnexus"}
-_UNREACHED = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+_UNREACHED = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpcore.ProxyError)
+_CUT = (httpx.NetworkError, httpx.RemoteProtocolError, httpcore.RemoteProtocolError, ConnectionError, ssl.SSLError)
+_IN_TRANSIT = (httpx.TransportError, httpcore.ProtocolError)
 
 Progress = Callable[[], None]
 
@@ -37,11 +40,17 @@ class PoolExchange:
         await _timed(self._send, request, reader)
 
     async def _send(self, request: Request, reader: Reader, progress: Progress) -> None:
-        outgoing = self._filled_in(request)
-        connection = await self._pool.take(outgoing.url)
-        outgoing.extensions["trace"] = connection.trace
+        key = (id(request.endpoint), request.stream)
+        if (blank := self._blanks.get(key)) is None:
+            blank = self._blanks[key] = _outgoing(httpx.Request, attrs.evolve(request, body=b""))
+            del blank.headers["content-length"]
+        headers = [*blank.headers.raw, (b"Content-Length", b"%d" % len(request.body))]
+        outgoing = httpcore.Request(
+            b"POST", core_url(blank.url), headers=headers, content=request.body, extensions=blank.extensions
+        )
+        connection = await self._pool.take(blank.url)
         try:
-            await _round_trip(connection.transport.handle_async_request, outgoing, request, reader, progress)
+            await _round_trip(connection.send(outgoing), request, reader, progress)
         except BaseException as error:
             # A refusal was read to its end like any reply, and its retry can use the connection.
             if isinstance(error, Failure) and error.status:
@@ -50,16 +59,6 @@ class PoolExchange:
                 await connection.aclose()
             raise
         self._pool.give_back(connection)
-
-    def _filled_in(self, request: Request) -> httpx.Request:
-        key = (id(request.endpoint), request.stream)
-        if (blank := self._blanks.get(key)) is None:
-            blank = self._blanks[key] = _outgoing(httpx.Request, attrs.evolve(request, body=b""))
-        outgoing = httpx.Request(
-            "POST", blank.url, headers=blank.headers, stream=Upload(request.body), extensions=blank.extensions
-        )
-        outgoing.headers["Content-Length"] = str(len(request.body))
-        return outgoing
 
 
 @attrs.frozen
@@ -75,22 +74,19 @@ class ClientExchange:
         await _timed(lambda *args: invoke(self._send, *args), request, reader)
 
     async def _send(self, request: Request, reader: Reader, progress: Progress) -> None:
-        def send(outgoing: httpx.Request) -> Awaitable[httpx.Response]:
-            # httpx would carry `x-api-key` along to whatever host a redirect names.
-            return self._client.send(outgoing, stream=True, follow_redirects=False)
-
-        await _round_trip(send, _outgoing(self._client.build_request, request), request, reader, progress)
+        outgoing = _outgoing(self._client.build_request, request)
+        outgoing.stream = Upload(request.body)
+        # httpx would carry `x-api-key` along to whatever host a redirect names.
+        await _round_trip(self._client.send(outgoing, stream=True, follow_redirects=False), request, reader, progress)
 
 
 def _outgoing(build: Callable[..., httpx.Request], request: Request) -> httpx.Request:
     timeout = httpx.Timeout(None, connect=min(CONNECT_TIMEOUT, request.timeout))
     accept = "text/event-stream, application/json" if request.stream else "application/json"
     headers = {**_HEADERS, "accept": accept, **request.endpoint.headers}
-    outgoing = build(
+    return build(
         "POST", request.endpoint.url, headers=headers, content=request.body, extensions={"timeout": timeout.as_dict()}
     )
-    outgoing.stream = Upload(request.body)
-    return outgoing
 
 
 async def _timed(
@@ -112,7 +108,7 @@ async def _timed(
         except Failure:
             raise
         except Exception as error:
-            if not (reader.finished and isinstance(error, httpx.TransportError)):
+            if not (reader.finished and isinstance(error, _IN_TRANSIT)):
                 raise _failure(error) from error
     if scope.cancelled_caught and not (reader.finished or reader.ended):
         raise request.timed_out("the stream stalled for" if begun else "no complete reply in")
@@ -133,21 +129,15 @@ def _failure(error: Exception) -> Failure:
         return Failure(f"cannot connect: {cause}; check `base_url`, and that the server is up", retry=True)
     if isinstance(error, httpx.TimeoutException):
         return Failure(f"timed out: {cause}", retry=True)
-    if isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError | ConnectionError | ssl.SSLError):
+    if isinstance(error, _CUT):
         return Failure(f"the connection was cut before the reply was complete: {cause}", retry=True)
     return Failure(f"the request failed: {describe(error)}")
 
 
-async def _round_trip(
-    send: Callable[[httpx.Request], Awaitable[httpx.Response]],
-    outgoing: httpx.Request,
-    request: Request,
-    reader: Reader,
-    progress: Progress,
-) -> None:
+async def _round_trip(sending: Awaitable[httpx.Response], request: Request, reader: Reader, progress: Progress) -> None:
     reader.received = 0  # a cancel or a timeout from here on leaves a request that the provider may bill
     try:
-        response = await send(outgoing)
+        response = await sending
     except Exception:
         reader.received = None
         raise
@@ -155,7 +145,7 @@ async def _round_trip(
     try:
         if not response.is_success:
             reader.received, said = None, b""
-            with suppress(httpx.TransportError, Failure):  # the status says enough
+            with suppress(*_IN_TRANSIT, Failure):  # the status says enough
                 said = await body.read()
             raise refused(response.status_code, response.headers, said.decode("utf-8-sig", "replace"))
         try:

@@ -1,7 +1,7 @@
 """Connections of our own, kept for the next request.
 
-httpcore's pool looks at every connection for every request, which is quadratic under fan-out. So each connection
-has a transport to itself, and the idle ones lie in a stack.
+httpcore's pool looks at every connection for every request, which is quadratic under fan-out. So its connections are
+used one by one, and the idle ones lie in a stack.
 """
 
 import functools
@@ -10,45 +10,60 @@ import ssl
 import time
 import urllib.request
 from collections import deque
-from typing import Any
+from collections.abc import AsyncIterator
 
-import attrs
+import httpcore
 import httpx
-import trio
+
+from ._socket import Socket
 
 IDLE_SECONDS = 30.0
-_ONE = httpx.Limits(max_connections=1, keepalive_expiry=IDLE_SECONDS)
+
+Origin = tuple[bytes, bytes, int | None]
 
 
-@attrs.define
 class Connection:
-    origin: tuple[str, bytes]
-    transport: httpx.AsyncHTTPTransport
-    idle_since: float = 0.0
-    _socket: Any = None
+    """It connects with its first request. Closing it takes no checkpoint."""
 
-    async def trace(self, event: str, info: dict[str, Any]) -> None:
-        """Note the socket as it opens: httpcore forgets one whose TLS handshake is cancelled."""
-        if event.endswith("connect_tcp.complete"):
-            self._socket = info["return_value"]
-        elif event.endswith("send_request_headers.started"):  # connected, and each further event would cost time
-            info["request"].extensions.pop("trace", None)
+    idle_since = 0.0
 
-    def rest(self) -> None:
-        """After a whole exchange, when httpcore knows the socket."""
-        self.idle_since, self._socket = time.monotonic(), None
+    def __init__(self, url: httpcore.URL, proxy: httpcore.Proxy | None) -> None:
+        self.origin: Origin = url.scheme, url.host, url.port
+        self._socket = Socket()
+        tls = _tls() if url.scheme == b"https" else None
+        # The pool is asked only for the kind of connection that goes with this proxy, if there is one.
+        self._http = httpcore.AsyncConnectionPool(tls, proxy, network_backend=self._socket).create_connection(
+            url.origin
+        )
+
+    @property
+    def usable(self) -> bool:
+        """Whether its last exchange was read to the end, and the server has not hung up since."""
+        return self._http.is_available() and not self._http.has_expired()
+
+    async def send(self, request: httpcore.Request) -> httpx.Response:
+        reply = await self._http.handle_async_request(request)
+        return httpx.Response(reply.status, headers=reply.headers, stream=_ReplyStream(reply))
 
     async def aclose(self) -> None:
-        with trio.CancelScope(shield=True):
-            await self.transport.aclose()
-            if self._socket is not None:
-                await self._socket.aclose()
+        await self._socket.aclose()
+
+
+class _ReplyStream(httpx.AsyncByteStream):
+    def __init__(self, reply: httpcore.Response) -> None:
+        self._reply = reply
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return aiter(self._reply.stream)  # type: ignore[arg-type]
+
+    async def aclose(self) -> None:
+        await self._reply.aclose()
 
 
 class Pool:
     def __init__(self) -> None:
-        self._idle: dict[tuple[str, bytes], deque[Connection]] = {}
-        self._proxies: dict[tuple[str, bytes], httpx.Proxy | None] = {}
+        self._idle: dict[Origin, deque[Connection]] = {}
+        self._proxies: dict[Origin, httpcore.Proxy | None] = {}
 
     @property
     def opened(self) -> bool:
@@ -56,19 +71,20 @@ class Pool:
 
     async def take(self, url: httpx.URL) -> Connection:
         """The connection used last, or a new one. The caller gives it back or closes it."""
-        for idle in list(self._idle.values()):
-            while idle and time.monotonic() - idle[0].idle_since > IDLE_SECONDS:
-                await idle.popleft().aclose()
-        origin = (url.scheme, url.netloc)
-        if self._idle.get(origin):
-            return self._idle[origin].pop()
+        for stack in self._idle.values():
+            while stack and time.monotonic() - stack[0].idle_since > IDLE_SECONDS:
+                await stack.popleft().aclose()
+        origin = url.raw_scheme, url.raw_host, url.port
+        while idle := self._idle.get(origin):
+            if (connection := idle.pop()).usable:
+                return connection
+            await connection.aclose()
         if origin not in self._proxies:
             self._proxies[origin] = _proxy(url)
-        verify = _tls() if url.scheme == "https" else _no_tls()
-        return Connection(origin, httpx.AsyncHTTPTransport(verify=verify, limits=_ONE, proxy=self._proxies[origin]))
+        return Connection(core_url(url), self._proxies[origin])
 
     def give_back(self, connection: Connection) -> None:
-        connection.rest()
+        connection.idle_since = time.monotonic()
         self._idle.setdefault(connection.origin, deque()).append(connection)
 
     async def aclose(self) -> None:
@@ -78,14 +94,19 @@ class Pool:
                 await connection.aclose()
 
 
-def _proxy(url: httpx.URL) -> httpx.Proxy | None:
+def _proxy(url: httpx.URL) -> httpcore.Proxy | None:
     proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if not proxy or any(map(urllib.request.proxy_bypass, (url.netloc.decode(), url.host))):
+    address = proxies.get(url.scheme) or proxies.get("all")
+    if not address or any(map(urllib.request.proxy_bypass, (url.netloc.decode(), url.host))):
         return None
-    return httpx.Proxy(
-        proxy if "://" in proxy else f"http://{proxy}", ssl_context=_tls() if proxy.startswith("https://") else None
+    proxy = httpx.Proxy(address if "://" in address else f"http://{address}")
+    return httpcore.Proxy(
+        core_url(proxy.url), proxy.raw_auth, ssl_context=_tls() if proxy.url.scheme == "https" else None
     )
+
+
+def core_url(url: httpx.URL) -> httpcore.URL:
+    return httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path)
 
 
 def _tls() -> ssl.SSLContext:
@@ -101,9 +122,3 @@ def _load_certificates(file: str | None, folder: str | None) -> ssl.SSLContext:
         raise OSError(
             f"cannot load the certificates in {file or folder} (SSL_CERT_FILE, SSL_CERT_DIR): {error}"
         ) from None
-
-
-@functools.cache
-def _no_tls() -> ssl.SSLContext:
-    """httpx wants a context even for plain HTTP. This one trusts nobody, and costs nothing to make."""
-    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

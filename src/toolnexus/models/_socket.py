@@ -1,0 +1,73 @@
+"""A trio socket for httpcore to speak HTTP over. It raises httpx's errors, as a host's own client would.
+
+httpcore's own backend forgets a socket whose TLS handshake is cancelled. It also opens a cancel scope for every read
+and write, which the one timeout around a whole exchange makes needless, and a fan-out pays for.
+"""
+
+import contextlib
+import math
+import ssl
+from collections.abc import Iterator
+from typing import Any, Self
+
+import httpcore
+import httpx
+import trio
+
+_BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
+
+
+class Socket(httpcore.AsyncNetworkBackend, httpcore.AsyncNetworkStream):
+    """The backend of one connection, and so also its stream. Whoever made it can close it at any stage."""
+
+    _tcp: trio.SocketStream | None = None
+    _stream: trio.abc.Stream  # the same, or TLS over it
+
+    def __init__(self) -> None:
+        self._unsent: list[bytes] = []
+
+    async def connect_tcp(self, host: str, port: int, timeout: float | None = None, *_: Any, **__: Any) -> Self:
+        with _connecting(timeout):
+            self._stream = self._tcp = await trio.open_tcp_stream(host, port)
+        return self
+
+    async def start_tls(
+        self, ssl_context: ssl.SSLContext, server_hostname: str | None = None, timeout: float | None = None
+    ) -> Self:
+        tls = trio.SSLStream(self._stream, ssl_context, server_hostname=server_hostname, https_compatible=True)
+        with _connecting(timeout):
+            await tls.do_handshake()
+        self._stream = tls
+        return self
+
+    async def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        """A client reads once it has said all, so a request's head and body can wait for that and go as one."""
+        self._unsent.append(buffer)
+
+    async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        if self._unsent:
+            data, self._unsent = b"".join(self._unsent), []
+            with contextlib.suppress(*_BROKEN):  # a server may stop reading, and still say why
+                await self._stream.send_all(data)
+        try:
+            return bytes(await self._stream.receive_some(max_bytes))
+        except _BROKEN as error:
+            raise httpx.ReadError(str(error)) from error
+
+    async def aclose(self) -> None:
+        if self._tcp is not None:
+            self._tcp.socket.close()
+
+    def get_extra_info(self, info: str) -> Any:
+        return self._tcp.socket.is_readable() if info == "is_readable" and self._tcp is not None else None
+
+
+@contextlib.contextmanager
+def _connecting(timeout: float | None) -> Iterator[None]:
+    try:
+        with trio.fail_after(math.inf if timeout is None else timeout):
+            yield
+    except trio.TooSlowError as error:
+        raise httpx.ConnectTimeout("") from error
+    except (OSError, *_BROKEN) as error:
+        raise httpx.ConnectError(str(error)) from error
