@@ -1,5 +1,6 @@
 """A trio run that a sync caller, such as a Hypothesis state machine, moves on one step at a time."""
 
+import contextlib
 import os
 import queue
 import threading
@@ -10,6 +11,8 @@ import trio
 import trio.testing
 from hypothesis import HealthCheck, settings
 from trio._core import _run  # trio keeps these two names for Hypothesis, and has no public way to seed its scheduler
+
+from toolnexus._turn import _calls
 
 PATIENCE = 60  # real seconds, after which a step is taken to be spinning
 SCALE = float(os.environ.get("TOOLNEXUS_ABUSE", 1))
@@ -26,8 +29,10 @@ class Stepper:
 
     def __init__(self, seed):
         self._steps = queue.SimpleQueue()
-        self._seeded = mock.patch.object(_run, "_ALLOW_DETERMINISTIC_SCHEDULING", True)
-        self._seeded.start()
+        self._patches = contextlib.ExitStack()
+        self._patches.enter_context(mock.patch.object(_run, "_ALLOW_DETERMINISTIC_SCHEDULING", True))
+        if not seed % 3:  # so that a reply of two or three calls starts as one of hundreds does
+            self._patches.enter_context(mock.patch.object(_calls, "CALLS_PER_PASS", 1))
         _run._r.seed(seed)
         clock = trio.testing.MockClock(autojump_threshold=0)
         self._thread = threading.Thread(target=trio.run, args=[self._serve], kwargs={"clock": clock}, daemon=True)
@@ -49,4 +54,4 @@ class Stepper:
     def close(self):
         self._steps.put(None)
         self._thread.join(2)  # after a failure, a shielded task may never end
-        self._seeded.stop()
+        self._patches.close()

@@ -1,8 +1,9 @@
+import itertools
 import threading
 
 import pytest
 import trio
-from cast import echo, member, nap, results, task, till
+from cast import echo, member, nap, results, runtime, task, till
 
 from toolnexus import ToolResult, define_tool
 from toolnexus.testing import ScriptedModel, tool_call
@@ -18,6 +19,40 @@ async def test_calls_run_at_once_and_results_keep_call_order(autojump_clock):
         "slept 2",
         "unknown tool 'nope': use one of: nap, boom",
     ]
+
+
+async def test_a_thousand_calls_start_in_order_and_overlap_while_other_tasks_get_their_turns(autojump_clock, nursery):
+    started, counts = [], []
+
+    @define_tool
+    async def work(n: int):
+        started.append(n)
+        await trio.sleep(1)
+
+    async def bystander():
+        while len(started) < 1000:
+            counts.append(len(started))
+            await trio.lowlevel.checkpoint()
+
+    nursery.start_soon(bystander)
+    model = ScriptedModel([[tool_call("work", n=n) for n in range(1000)], "ok"])
+    assert (await member("a", work).run("go", in_process=model)).text == "ok"
+    assert started == list(range(1000)) and trio.current_time() == 1
+    assert max(after - before for before, after in itertools.pairwise([*counts, 1000])) <= 128
+
+
+async def test_an_interrupt_while_a_thousand_calls_start_leaves_the_rest_not_run():
+    @define_tool
+    async def work(n: int):
+        if n == 100:
+            rt.interrupt(handle)
+        return "done"
+
+    worker = member("a", work)
+    async with runtime(worker, [[tool_call("work", n=n) for n in range(1000)]]) as rt:
+        handle = rt.spawn(rt.root, "a")
+        assert (await rt.wait(rt.wake(handle, "go"))).status == "interrupted"
+        assert results(handle.messages) == ["done"] * 101 + ["not run: the turn was stopped (interrupted)"] * 899
 
 
 async def test_an_exception_is_logged_and_cancels_no_sibling(autojump_clock, caplog):

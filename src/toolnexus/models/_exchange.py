@@ -21,7 +21,7 @@ DEFAULT_TIMEOUT = 600.0  # a reasoning model can think for minutes before its fi
 
 
 @attrs.frozen(repr=False)
-class Request:
+class Post:
     endpoint: Endpoint
     body: bytes
     stream: bool
@@ -40,7 +40,7 @@ class Exchange(Protocol):
     def streams(self) -> bool:
         """Whether the current task may ask for a stream."""
 
-    async def send(self, request: Request, reader: Reader) -> None:
+    async def send(self, request: Post, reader: Reader) -> None:
         """Feed the reply to `reader`, or raise `Failure`. Leave `reader.received` as `None` if nothing was billed."""
 
 
@@ -53,7 +53,7 @@ class PostExchange:
     def streams(self) -> bool:
         return False
 
-    async def send(self, request: Request, reader: Reader) -> None:
+    async def send(self, request: Post, reader: Reader) -> None:
         endpoint = request.endpoint
         headers = {_usual(name): value for name, value in endpoint.headers.items()}
         arguments = endpoint.url, headers, decode(request.body), request.timeout

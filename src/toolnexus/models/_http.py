@@ -12,7 +12,7 @@ import trio
 from .._base._callbacks import callers_loop, invoke
 from .._base._errors import describe
 from ._body import Body, Upload
-from ._exchange import Request
+from ._exchange import Post
 from ._failure import Failure, refused
 from ._pool import Pool, core_url
 from ._wire._json import decode
@@ -36,10 +36,10 @@ class PoolExchange:
     def streams(self) -> bool:
         return True
 
-    async def send(self, request: Request, reader: Reader) -> None:
+    async def send(self, request: Post, reader: Reader) -> None:
         await _timed(self._send, request, reader)
 
-    async def _send(self, request: Request, reader: Reader, progress: Progress) -> None:
+    async def _send(self, request: Post, reader: Reader, progress: Progress) -> None:
         key = (id(request.endpoint), request.stream)
         if (blank := self._blanks.get(key)) is None:
             blank = self._blanks[key] = _outgoing(httpx.Request, attrs.evolve(request, body=b""))
@@ -70,17 +70,17 @@ class ClientExchange:
     def streams(self) -> bool:
         return callers_loop.get() is None
 
-    async def send(self, request: Request, reader: Reader) -> None:
+    async def send(self, request: Post, reader: Reader) -> None:
         await _timed(lambda *args: invoke(self._send, *args), request, reader)
 
-    async def _send(self, request: Request, reader: Reader, progress: Progress) -> None:
+    async def _send(self, request: Post, reader: Reader, progress: Progress) -> None:
         outgoing = _outgoing(self._client.build_request, request)
         outgoing.stream = Upload(request.body)
         # httpx would carry `x-api-key` along to whatever host a redirect names.
         await _round_trip(self._client.send(outgoing, stream=True, follow_redirects=False), request, reader, progress)
 
 
-def _outgoing(build: Callable[..., httpx.Request], request: Request) -> httpx.Request:
+def _outgoing(build: Callable[..., httpx.Request], request: Post) -> httpx.Request:
     timeout = httpx.Timeout(None, connect=min(CONNECT_TIMEOUT, request.timeout))
     accept = "text/event-stream, application/json" if request.stream else "application/json"
     headers = {**_HEADERS, "accept": accept, **request.endpoint.headers}
@@ -89,9 +89,7 @@ def _outgoing(build: Callable[..., httpx.Request], request: Request) -> httpx.Re
     )
 
 
-async def _timed(
-    send: Callable[[Request, Reader, Progress], Awaitable[None]], request: Request, reader: Reader
-) -> None:
+async def _timed(send: Callable[[Post, Reader, Progress], Awaitable[None]], request: Post, reader: Reader) -> None:
     """Allow the timeout for a whole reply, or for each piece of a stream; turn every error into a `Failure`."""
     begun = False
 
@@ -134,7 +132,7 @@ def _failure(error: Exception) -> Failure:
     return Failure(f"the request failed: {describe(error)}")
 
 
-async def _round_trip(sending: Awaitable[httpx.Response], request: Request, reader: Reader, progress: Progress) -> None:
+async def _round_trip(sending: Awaitable[httpx.Response], request: Post, reader: Reader, progress: Progress) -> None:
     reader.received = 0  # a cancel or a timeout from here on leaves a request that the provider may bill
     try:
         response = await sending

@@ -11,7 +11,7 @@ from .._base._callbacks import logger
 from .._base._errors import ProviderError, describe
 from .._base._messages import ModelCall, Reply
 from ._endpoint import Endpoint, endpoints
-from ._exchange import Exchange, PostExchange, Request
+from ._exchange import Exchange, Post, PostExchange
 from ._failure import Failure
 from ._llm import LLM
 from ._pace import Pace
@@ -152,7 +152,7 @@ class ProviderModel:
                 body = encode(codec.request(attrs.evolve(ask, stream=True) if stream else ask))
             except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
                 raise Failure(f"the messages and tools make no valid request: {describe(error)}") from error
-            await self._exchange.send(Request(endpoint, body, stream), reader)
+            await self._exchange.send(Post(endpoint, body, stream), reader)
             return reader.reply(ask.model)
         except Failure as failure:
             if failure.said and not reader.received:  # an error or a page in place of a reply is not billed

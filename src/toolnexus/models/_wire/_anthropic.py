@@ -8,7 +8,7 @@ import attrs
 from .._failure import Failure, reported
 from ._json import Json, arguments, count, decode, index, obj, objects, string
 from ._reader import CallParts, Reader
-from ._transcript import Answer, Ask, Call, Prompt, functions, plain, steps, with_params
+from ._transcript import Ask, ModelStep, PromptStep, SettledCall, functions, plain, steps, with_params
 
 DEFAULT_MAX_TOKENS = 8192  # the API insists on a cap
 
@@ -32,9 +32,9 @@ def request(ask: Ask) -> Json:
             messages.append({"role": role, "content": blocks})
 
     for step in steps(ask):
-        if isinstance(step, Answer):
+        if isinstance(step, ModelStep):
             if not messages:
-                add("user", _prompt(Prompt("user", "")))
+                add("user", _prompt(PromptStep("user", "")))
             add("assistant", _answer(step))
             add("user", [_result(call) for call in step.calls])
         elif step.role == "system":
@@ -55,12 +55,12 @@ def _not_blank(blocks: list[Json]) -> list[Json]:
     return [block for block in blocks if block.get("type") != "text" or block["text"].strip()]
 
 
-def _prompt(prompt: Prompt) -> list[Json]:
+def _prompt(prompt: PromptStep) -> list[Json]:
     parts = prompt.content if isinstance(prompt.content, list) else [{"type": "text", "text": prompt.content}]
     return _not_blank(parts) or [{"type": "text", "text": "(empty)"}]
 
 
-def _answer(answer: Answer) -> list[Json]:
+def _answer(answer: ModelStep) -> list[Json]:
     blocks: list[Json] = answer.native.get("blocks", [])
     text = "".join(block["text"] for block in blocks if block["type"] == "text")
     if text != answer.text or sum(block["type"] == "tool_use" for block in blocks) != len(answer.calls):
@@ -79,7 +79,7 @@ def _without_last_thoughts(blocks: list[Json]) -> list[Json]:
     return blocks
 
 
-def _result(call: Call) -> Json:
+def _result(call: SettledCall) -> Json:
     content = call.result if call.result.strip() else "(no output)"
     return {"type": "tool_result", "tool_use_id": call.id, "content": content} | (
         {"is_error": True} if call.is_error else {}

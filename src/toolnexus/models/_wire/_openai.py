@@ -8,7 +8,7 @@ import attrs
 from .._failure import Failure, reported
 from ._json import Json, arguments, count, decode, index, obj, objects, string
 from ._reader import CallParts, Reader
-from ._transcript import PORTABLE_ID, Answer, Ask, Prompt, functions, steps, with_params
+from ._transcript import PORTABLE_ID, Ask, ModelStep, PromptStep, functions, steps, with_params
 
 _OPENAI_HOST = re.compile(r"//(\w+\.)?api\.openai\.com/|\.azure\.com/")
 _REASONING_MODEL = re.compile(r"o\d|gpt-([5-9]|[1-2]\d)")
@@ -21,7 +21,7 @@ FILLER = "[Tool results received.]"
 def request(ask: Ask) -> Json:
     messages: list[Json] = []
     for step in steps(ask, _MISTRAL_ID if _MISTRAL.search(ask.provider + ask.model) else PORTABLE_ID):
-        if isinstance(step, Prompt):
+        if isinstance(step, PromptStep):
             if messages and messages[-1]["role"] == "tool":
                 # Mistral refuses anything else after a result, and it can be behind any gateway.
                 messages.append({"role": "assistant", "content": FILLER})
@@ -38,7 +38,7 @@ def request(ask: Ask) -> Json:
     return with_params(ask, payload, [{"type": "function", "function": function} for function in functions(ask)])
 
 
-def _assistant(answer: Answer) -> Json:
+def _assistant(answer: ModelStep) -> Json:
     message = {"role": "assistant", "content": answer.text or None, **answer.native.get("fields", {})}
     extras = answer.native.get("calls", [])
     if len(extras) != len(answer.calls):

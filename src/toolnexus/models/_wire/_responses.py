@@ -5,7 +5,7 @@ from collections.abc import Callable
 from .._failure import Failure, reported
 from ._json import Json, arguments, count, index, obj, objects, string
 from ._reader import CallParts, Reader
-from ._transcript import Answer, Ask, Prompt, functions, steps, with_params
+from ._transcript import Ask, ModelStep, PromptStep, functions, steps, with_params
 
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
 
@@ -13,7 +13,7 @@ _ENDS = ("response.completed", "response.incomplete", "response.failed")
 def request(ask: Ask) -> Json:
     items: list[Json] = []
     for step in steps(ask):
-        if isinstance(step, Prompt):
+        if isinstance(step, PromptStep):
             content = step.content
             if isinstance(content, list):
                 content = [part | {"type": "input_text"} if part.get("type") == "text" else part for part in content]
@@ -28,7 +28,7 @@ def request(ask: Ask) -> Json:
     return with_params(ask, payload, [{"type": "function", "strict": False, **function} for function in functions(ask)])
 
 
-def _answer(answer: Answer) -> list[Json]:
+def _answer(answer: ModelStep) -> list[Json]:
     items: list[Json] = answer.native.get("items", [])
     slots = sum(item["type"] == "function_call" for item in items)
     if "".join(map(_text, items)) != answer.text or slots != len(answer.calls):

@@ -30,7 +30,7 @@ class Ask:
 
 
 @attrs.define
-class Call:
+class SettledCall:
     """A tool call with its result. `arguments` is always the JSON text of the object `input`."""
 
     id: str
@@ -42,22 +42,22 @@ class Call:
 
 
 @attrs.frozen
-class Prompt:
+class PromptStep:
     role: Literal["system", "user"]
     content: str | list[Json]
 
 
 @attrs.frozen
-class Answer:
+class ModelStep:
     text: str
-    calls: list[Call]
+    calls: list[SettledCall]
     native: Json  # empty, unless this provider wrote it
 
 
-def steps(ask: Ask, valid_id: re.Pattern[str] = PORTABLE_ID) -> list[Prompt | Answer]:
+def steps(ask: Ask, valid_id: re.Pattern[str] = PORTABLE_ID) -> list[PromptStep | ModelStep]:
     """No empty answers; each call with a valid id, name and arguments, and one result; and the model's turn next."""
-    done: list[Prompt | Answer] = []
-    unanswered: dict[str, list[Call]] = {}
+    done: list[PromptStep | ModelStep] = []
+    unanswered: dict[str, list[SettledCall]] = {}
     used: set[str] = set()
     for message in ask.messages:
         role, content = message.get("role"), message.get("content")
@@ -65,7 +65,7 @@ def steps(ask: Ask, valid_id: re.Pattern[str] = PORTABLE_ID) -> list[Prompt | An
             native = message.get("native")
             if not isinstance(native, dict) or native.get("provider") != ask.provider:
                 native = {}
-            answer = Answer(plain(content), [], native)
+            answer = ModelStep(plain(content), [], native)
             unanswered = {}
             for raw in message.get("tool_calls") or ():
                 given = call_id = str(raw.get("id") or "")
@@ -83,17 +83,17 @@ def steps(ask: Ask, valid_id: re.Pattern[str] = PORTABLE_ID) -> list[Prompt | An
                 call = waiting.pop(0)
                 call.result, call.is_error = plain(content), bool(message.get("is_error"))
             else:  # a hook trimmed its call away
-                done.append(Prompt("user", f"Result of an earlier tool call:\n{plain(content)}"))
+                done.append(PromptStep("user", f"Result of an earlier tool call:\n{plain(content)}"))
         elif role in ("system", "developer"):
             if text := plain(content):
-                done.append(Prompt("system", text))
+                done.append(PromptStep("system", text))
         elif role == "user":
-            done.append(Prompt("user", content if content and isinstance(content, list) else plain(content)))
+            done.append(PromptStep("user", content if content and isinstance(content, list) else plain(content)))
         else:
             raise Failure(f"the transcript has a message with the unknown role {role!r}")
-    last = next((step for step in reversed(done) if isinstance(step, Answer) or step.role == "user"), None)
-    if last is None or (isinstance(last, Answer) and not last.calls and not last.native.get("paused")):
-        done.append(Prompt("user", "Continue."))
+    last = next((step for step in reversed(done) if isinstance(step, ModelStep) or step.role == "user"), None)
+    if last is None or (isinstance(last, ModelStep) and not last.calls and not last.native.get("paused")):
+        done.append(PromptStep("user", "Continue."))
     return done
 
 
@@ -109,15 +109,15 @@ def _digest(text: str) -> str:
     return hashlib.sha256(ascii(text).encode()).hexdigest()[:9]
 
 
-def _call(call_id: str, function: Json) -> Call:
+def _call(call_id: str, function: Json) -> SettledCall:
     name = _NOT_IN_A_NAME.sub("_", str(function.get("name") or "unnamed"))[:64]
     text = mend(arguments(function.get("arguments"))).strip() or "{}"
     try:
-        return Call(call_id, name, text, msgspec.json.decode(text, type=dict))
+        return SettledCall(call_id, name, text, msgspec.json.decode(text, type=dict))
     except (msgspec.DecodeError, RecursionError):
         # Servers parse old calls for their chat templates, and the model should still see what it wrote.
         wrapped = {"invalid_json": text}
-        return Call(call_id, name, arguments(wrapped), wrapped)
+        return SettledCall(call_id, name, arguments(wrapped), wrapped)
 
 
 def functions(ask: Ask) -> list[Json]:
