@@ -16,8 +16,9 @@ import pydantic
 import pytest
 import trio
 
-from toolnexus import ConfigError, Tool, ToolContext, ToolResult, create_toolkit, define_tool
+from toolnexus import LLM, ConfigError, Tool, ToolContext, ToolResult, create_toolkit, define_tool
 from toolnexus._base._errors import InvalidArguments
+from toolnexus.tools._arguments import copy_object
 from toolnexus.tools._output import OutputType
 
 
@@ -150,7 +151,7 @@ async def test_an_argument_that_fits_the_schema_arrives_as_its_type(hint, given,
 @pytest.mark.parametrize(("hint", "given", "expected"), FITS)
 def test_what_a_guardrail_sees_is_json_and_converts_to_what_runs(hint, given, expected):
     arguments = taking(hint)[0]._arguments
-    plain = arguments.plain(arguments.prepare({"value": given}))
+    plain = copy_object(arguments.prepare({"value": given}))
     assert json.loads(json.dumps(plain)) == plain
     assert arguments.prepare(plain) == {"value": expected}
 
@@ -249,6 +250,22 @@ def test_a_default_that_holds_a_secret_is_in_no_schema():
 
     schema = json.dumps(define_tool(connect).input_schema)
     assert "hunter2" not in schema and schema.count('"default"') == schema.count('"default": 8443') == 1
+
+
+async def test_an_llm_as_a_default_or_a_result_shows_the_model_no_secret():
+    secrets = {"api_key": "hunter2", "headers": {"x": "hunter2"}, "request_params": {"token": "hunter2"}}
+    spare = LLM(model="spare", base_url="http://a:hunter2@model.test", **secrets)
+    cheap = LLM(model="cheap", fallback=[spare], **secrets)
+
+    @define_tool
+    async def choose(llm: LLM = cheap):
+        assert llm.api_key == "hunter2"
+        return {"chosen": llm}
+
+    output = (await choose.execute({})).output
+    assert json.loads(output)["chosen"]["fallback"][0]["model"] == "spare"
+    assert "hunter2" not in output + json.dumps(choose.input_schema) + repr(cheap)
+    assert "_api_key" not in choose.input_schema["properties"]["llm"]["properties"]
 
 
 async def test_a_quoted_hint_may_name_a_local_class():

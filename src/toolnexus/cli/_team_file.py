@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import os
 import re
 import tomllib
@@ -246,7 +247,7 @@ def _budget(value: Any) -> Budget:
 
 
 def _llm(value: Any) -> LLM:
-    table = _table(value, attrs.fields_dict(LLM))
+    table = _table(value, inspect.signature(LLM).parameters)
     for key, entry in table.items():
         if key == "fallback":
             table[key] = [_llm(each) for each in (entry if isinstance(entry, list) else [entry])]

@@ -149,11 +149,11 @@ def _by_constructor(cls: type, classes: dict[type, _Custom]) -> _Custom:
             recursive = True
             return {"$ref": _DEFS + name}
         describing = True
-        properties = {key: hint.schema(defs) for key, hint in hints.items()}
+        properties = {key: hint.schema(defs) for key, hint in hints.items() if not _private(cls, key)}
         describing = False
-        for key, field in fields.items():
-            if not field.required:
-                show_default(properties[key], field.default)
+        for key, part in properties.items():
+            if not fields[key].required:
+                show_default(part, fields[key].default)
         own: Schema = {"title": name, "type": "object", "properties": properties, "required": required.copy()}
         if cls.__doc__ and not cls.__doc__.startswith(f"{name}("):  # which is what `dataclass` makes up
             own["description"] = inspect.cleandoc(cls.__doc__)
@@ -246,10 +246,14 @@ def _inline(schema: Schema, defs: dict[str, Schema]) -> Schema:
     return inlined
 
 
+def _private(cls: type, key: str) -> bool:
+    return key.startswith("_") and attrs.has(cls)  # msgspec would hide it from guardrails
+
+
 def _check_key(cls: type, key: str, fields: Collection[str], where: str) -> None:
     if key not in fields:
         raise Mismatch(f"unknown field {key!r}; the fields are {', '.join(fields)}", where)
-    if key.startswith("_") and attrs.has(cls):  # msgspec would hide it from guardrails
+    if _private(cls, key):
         raise Mismatch(f"the private attribute {key!r} cannot be given", where)
 
 
