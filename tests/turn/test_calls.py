@@ -38,7 +38,7 @@ async def test_a_thousand_calls_start_in_order_and_overlap_while_other_tasks_get
     model = ScriptedModel([[tool_call("work", n=n) for n in range(1000)], "ok"])
     assert (await member("a", work).run("go", in_process=model)).text == "ok"
     assert started == list(range(1000)) and trio.current_time() == 1
-    assert max(after - before for before, after in itertools.pairwise([*counts, 1000])) <= 128
+    assert max(after - before for before, after in itertools.pairwise([*counts, 1000])) <= 32
 
 
 async def test_an_interrupt_while_a_thousand_calls_start_leaves_the_rest_not_run():

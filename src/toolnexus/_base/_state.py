@@ -11,6 +11,7 @@ from ._inbox import InboxItem
 from ._messages import Message, size
 from ._results import Answer, Request, ToolResult
 
+State = Literal["idle", "queued", "running", "suspended", "closed"]
 Status = Literal["done", "pending", "incomplete", "interrupted", "closed", "timeout", "error"]
 
 # Who an agent belongs to: the host (`spawn`), a host's call (`run`, a map's item) or a tool call.

@@ -7,8 +7,8 @@ import attrs
 from .._base._results import Request, ToolResult
 
 if TYPE_CHECKING:
+    from .._base._state import State
     from ._result import TaskResult
-    from ._states import State
 
 
 @attrs.frozen

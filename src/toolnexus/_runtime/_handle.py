@@ -8,9 +8,9 @@ import msgspec
 from .._base._budget import Budget
 from .._base._callbacks import invoke
 from .._base._inbox import InboxItem
+from .._base._state import State
 from ._ledger import own_caps
 from ._result import TaskResult
-from ._states import State
 from ._tree import Job, Node
 
 

@@ -11,14 +11,13 @@
 answer: inline, with its task blocked in a `wait_for`, or parked, with no task at all. `closed` is final.
 """
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
+from .._base._state import State
 from ._events import StateEvent
 
 if TYPE_CHECKING:
     from ._tree import Node
-
-State = Literal["idle", "queued", "running", "suspended", "closed"]
 
 TRANSITIONS: dict[State, frozenset[State]] = {
     "idle": frozenset({"queued", "running", "closed"}),

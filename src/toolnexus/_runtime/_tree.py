@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from .._base._records import Record
-from .._base._state import AgentState, Call, Outcome, RunState
+from .._base._state import AgentState, Call, Outcome, RunState, State
 from .._turn._definition import AgentDef, Callback
 from .._turn._seat import Setup
 from ..models._resolve import Models
@@ -23,7 +23,6 @@ from ._listener import Events
 from ._mailbox import Command
 from ._options import Options
 from ._result import TaskResult, make_result
-from ._states import State
 
 if TYPE_CHECKING:
     from ._handle import Handle

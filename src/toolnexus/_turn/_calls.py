@@ -16,6 +16,7 @@ from .._base._state import Call, Turn
 from .._base._tasks import plain_nursery
 from .._base._text import encodable
 from ..tools import Tool
+from ..tools._arguments import copy_object
 from ..tools._tool import invalid
 from . import _approval, _hooks
 from ._arguments import decode
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 # Started all in one pass of the scheduler, ten thousand calls would keep the host's other tasks, and a Ctrl-C,
 # waiting for a second, and all hold their memory at once even if each is short.
-CALLS_PER_PASS = 64
+CALLS_PER_PASS = 16
 
 NOT_RUN = ToolResult("not run: the budget of tool calls is spent (maxToolCalls)", True)
 
@@ -131,13 +132,13 @@ async def _enter(seat: Seat, turn: Turn, call: Call, tool: Tool) -> ToolResult |
 
         if not call.started:
             if seat.setup.guardrails:
-                ruling = await _approval.consult_guardrails(seat, turn, call, tool._arguments.plain(prepared))
+                ruling = await _approval.consult_guardrails(seat, turn, call, copy_object(prepared))
                 if ruling and not isinstance(ruling, Pending):
                     return ruling
                 question = question or ruling
             if (question or tool.approval) and not call.gate_answer:
                 draft = question.request if isinstance(question, Pending) else Request(prompt=f"Run {tool.name}?")
-                _approval.open_request(seat, call, draft, tool._arguments.plain(prepared), rewritten, itself=False)
+                _approval.open_request(seat, call, draft, copy_object(prepared), rewritten, itself=False)
                 continue
             await trio.lowlevel.checkpoint_if_cancelled()
             seat.record(Started(call.index, rewritten))
@@ -149,7 +150,7 @@ async def _enter(seat: Seat, turn: Turn, call: Call, tool: Tool) -> ToolResult |
         result = await seat.run_tool(call, tool, prepared)
         if isinstance(result, Pending):
             if not call.own_answer:
-                shown = tool._arguments.plain(tool._arguments.prepare(args))  # the tool may have changed its copy
+                shown = copy_object(tool._arguments.prepare(args))  # the tool may have changed its copy
                 _approval.open_request(seat, call, result.request, shown, None, itself=True)
                 continue
             result = ToolResult(f"{tool.name} asked again after its answer; a call may ask only once", True)

@@ -31,9 +31,6 @@ class _Strings:
                 raise InvalidArguments(f"{name} must be a string")
         return dict(args)
 
-    def plain(self, prepared: dict[str, Any]) -> dict[str, Any]:
-        return dict(prepared)
-
 
 class _DelegatingTool(Tool):
     _delegates = True

@@ -2,17 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Literal
 
 import attrs
 
 from .._base import _records as records
 from .._base._messages import Message
 from .._base._results import Request
-from .._base._state import AgentState, Kind, RunState, Status
+from .._base._state import AgentState, Kind, RunState, State, Status
 from ._codec import replay
-
-State = Literal["idle", "queued", "running", "suspended", "closed"]
 
 
 @attrs.frozen

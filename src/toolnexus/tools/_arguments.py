@@ -16,9 +16,6 @@ class Arguments(Protocol):
     def prepare(self, args: object) -> dict[str, Any]:
         """Check and convert. The result shares nothing mutable with `args`. Raises `InvalidArguments`."""
 
-    def plain(self, prepared: dict[str, Any]) -> dict[str, Any]:
-        """A fresh JSON copy of prepared arguments, for guardrails and approvals to judge."""
-
 
 def copy_object(args: object) -> dict[str, Any]:
     """A JSON copy of arguments, which must be an object."""
@@ -73,9 +70,6 @@ class SchemaArguments:
         if errors:
             raise refusal(map(_locate, errors))
         return copy
-
-    def plain(self, prepared: dict[str, Any]) -> dict[str, Any]:
-        return copy_object(prepared)
 
 
 def _unusable(error: Exception) -> str:

@@ -117,9 +117,6 @@ class Signature:
             raise refusal(problems)
         return prepared
 
-    def plain(self, prepared: dict[str, Any]) -> dict[str, Any]:
-        return copy_object(prepared)
-
 
 def _resolver(target: Any, scope: Mapping[str, Any]) -> Callable[[Any], Any]:
     """Evaluates one annotation at a time, so that a return type that exists only for a type checker does no harm."""
