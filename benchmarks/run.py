@@ -52,13 +52,15 @@ COLUMNS = [  # (cell, figure, heading)
     ("w1", "cpu_us", "One run, CPU µs"),
     ("w2:1000", "cpu", "1,000 children, CPU s"),
     ("w2:10000", "cpu", "10,000 children, CPU s"),
-    ("w2:10000", "kib", "KiB per live child"),
+    ("held:10000", "cpu", "10,000 held alive, CPU s"),
+    ("held:10000", "kib", "KiB per live child"),
     ("w3:100", "cpu", "100 over HTTP, CPU s"),
     ("w3:1000", "cpu", "1,000 over HTTP, CPU s"),
     ("w3:1000", "wall", "1,000 over HTTP, wall s"),
     ("w4:200", "return_ms", "Cancel 200, ms"),
     ("w4:200", "left", "Requests, tasks and threads left"),
     ("w5", "wall_ms", "Import, ms"),
+    ("first", "wall_ms", "Import and first run, ms"),
 ]
 CELLS = list(dict.fromkeys(cell for cell, _, _ in COLUMNS))
 
@@ -108,7 +110,7 @@ def sample(name, cell):
 def measure(names, cell, repeat, patience):
     """Samples by subject. A peer that has used up its patience is not repeated."""
     samples, spent = defaultdict(list), defaultdict(float)
-    for name in names if cell == "w5" else ():
+    for name in names if cell in ("w5", "first") else ():
         sample(name, cell)  # fills the bytecode cache
     for _ in range(repeat):
         for name in [name for name in names if spent[name] < patience or not SUBJECTS[name][2]]:

@@ -19,10 +19,10 @@ os.environ.update(  # before any peer is imported: nothing may leave loopback
     no_proxy="*",
 )
 
-import asyncio
 import contextlib
 import gc
 import importlib
+import itertools
 import json
 import resource
 import signal
@@ -34,24 +34,27 @@ import time
 import script
 
 CAP_S = 60
+STARTED = time.perf_counter()
 
 
 class OnAsyncio:
-    sleep = staticmethod(asyncio.sleep)
+    def __init__(self):
+        self.asyncio = importlib.import_module("asyncio")
+        self.sleep, self.Event = self.asyncio.sleep, self.asyncio.Event
 
     def run(self, main):
-        asyncio.run(main())
+        self.asyncio.run(main())
 
     def tasks(self):
-        return len(asyncio.all_tasks())
+        return len(self.asyncio.all_tasks())
 
     async def cancel_when(self, ready, work):
-        task = asyncio.create_task(work())
+        task = self.asyncio.create_task(work())
         await ready()
         assert not task.done(), task
         start = time.monotonic()
         task.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
+        with contextlib.suppress(self.asyncio.CancelledError):
             await task
         return start
 
@@ -59,7 +62,7 @@ class OnAsyncio:
 class OnTrio:
     def __init__(self):
         self.trio = importlib.import_module("trio")
-        self.sleep, self.run = self.trio.sleep, self.trio.run
+        self.sleep, self.Event, self.run = self.trio.sleep, self.trio.Event, self.trio.run
 
     def tasks(self):
         return self.trio.lowlevel.current_statistics().tasks_living
@@ -109,13 +112,33 @@ async def w1(build, n, loop):
     return {"cpu_us": t["cpu"] / n * 1e6}
 
 
-async def w2(build, n, loop):
+async def first(build, n, loop):
+    """From before the subject's import to its first answer."""
+    worker, _ = build("boss", "worker")
+    assert await worker("job 0") == script.worker_answer(0)
+    return {"wall_ms": (time.perf_counter() - STARTED) * 1e3}
+
+
+async def w2(build, n, loop, meeting=None):
     _, boss = build("boss", "worker")
     await fan_out(boss, 2)
+    script.meeting = meeting
     before = memory_kib("VmRSS")
     with timed() as t:
         await fan_out(boss, n)
     return {**t, "kib": (memory_kib("VmHWM") - before) / n}
+
+
+async def held(build, n, loop):
+    """As w2, but no child ends until all are alive."""
+    everyone, arrivals = loop.Event(), itertools.count(1)
+
+    async def meet():
+        if next(arrivals) == n:
+            everyone.set()
+        await everyone.wait()
+
+    return await w2(build, n, loop, meet)
 
 
 async def w3(build, n, loop):
@@ -164,7 +187,7 @@ def main():
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     name, _, variant = sys.argv[1].partition(":")
-    workload = {"w1": w1, "w2": w2, "w3": w3, "w4": w4}[sys.argv[2]]
+    workload = {"w1": w1, "w2": w2, "w3": w3, "w4": w4, "held": held, "first": first}[sys.argv[2]]
     url = f"http://127.0.0.1:{int(sys.argv[4])}/v1" if workload in (w3, w4) else None
     module = importlib.import_module(name)
     loop = OnTrio() if getattr(module, "TRIO", False) else OnAsyncio()

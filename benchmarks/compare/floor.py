@@ -9,14 +9,13 @@ import ssl
 
 import script
 import trio
-from mock_llm import chat_message
 
 TRIO = True
 
 
 async def in_process(request):
     await trio.lowlevel.checkpoint()
-    return chat_message(*script.reply(request["model"], *script.read_chat(request["messages"])))
+    return script.chat_message(*script.reply(request["model"], *script.read_chat(request["messages"])))
 
 
 def make_agent(complete, model, name, parameter, function):

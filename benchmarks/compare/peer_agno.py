@@ -6,14 +6,13 @@ import script
 from agno.agent import Agent
 from agno.models.base import Model
 from agno.models.response import ModelResponse
-from mock_llm import chat_message
 
 
 class Fake(Model):
     async def ainvoke(self, messages, **kwargs):
         await asyncio.sleep(0)
         results = [m.content for m in messages if m.role == "tool"]
-        return ModelResponse(**chat_message(*script.reply(self.id, messages[1].content, results)))
+        return ModelResponse(**script.chat_message(*script.reply(self.id, messages[1].content, results)))
 
     def unused(self, *args, **kwargs):
         raise NotImplementedError
