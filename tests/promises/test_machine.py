@@ -2,7 +2,9 @@
 
 import inspect
 import logging
+import runpy
 from collections import Counter
+from pathlib import Path
 from random import Random
 
 import trio
@@ -28,6 +30,7 @@ flags = st.booleans()
 names = one_of("boss", "worker", "leaf")
 # What follows a verb: the next line at once, some passes of the scheduler, or all that can happen in no time.
 gaps = one_of(0, 0, 0, 1, 2, 3, 5, 8, 13, 21, 34, "settle", "settle")
+SIZE = scaled(120, stateful_step_count=40)
 MUST_HAPPEN = ["done", "pending", "interrupted", "closed", "error", "maxTurns", "maxTokens", "maxToolCalls"]
 MUST_HAPPEN += ["maxWallMs", "tool", "answer", "inline request", "more budget", "item", "meddling", "on_close"]
 
@@ -214,7 +217,13 @@ class Abuse(RuleBasedStateMachine):
 
 def test_the_promises_hold_under_random_abuse():
     seen = Counter()
-    run_state_machine_as_test(lambda: Abuse(seen), settings=scaled(120, stateful_step_count=40))
+    run_state_machine_as_test(lambda: Abuse(seen), settings=SIZE)
     print(dict(seen.most_common()))
     missing = [kind for kind in MUST_HAPPEN if not seen[kind]]
     assert not missing, "the abuse no longer reaches these"
+
+
+def test_the_faults_to_plant_still_fit_the_source():
+    script = runpy.run_path(Path(__file__).parents[2] / "benchmarks/planted_faults.py")
+    for file, text, fault in script["FAULTS"].values():
+        assert compile(script["planted"](file, text, fault), file, "exec")
