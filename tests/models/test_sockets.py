@@ -8,6 +8,7 @@ import shutil
 import socket
 import ssl
 import subprocess
+import sys
 
 import httpx
 import pytest
@@ -211,11 +212,20 @@ async def test_a_connection_that_the_server_closed_while_it_lay_idle_costs_no_re
         assert (await rt.run(SUBJECT, "go")).text == "ok"
 
 
-async def test_a_refusal_that_comes_before_the_upload_has_ended_is_still_read(nursery):
+async def test_a_socks_proxy_without_its_package_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    monkeypatch.setenv("HTTPS_PROXY", "socks5://127.0.0.1:1")
+    assert "pip install socksio" in (await SUBJECT.run("go", llm=llm(base_url="https://127.0.0.1:1/v1"))).text
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_a_refusal_before_the_upload_has_ended_is_still_read(nursery, monkeypatch, tmp_path, tls, scheme):
     async def refuse(stream):
         await stream.receive_some()
         await stream.send_all(b"HTTP/1.1 413 Too Large\r\ncontent-length: 7\r\n\r\ntoo big")
 
-    settings = llm(base_url=f"http://127.0.0.1:{await listening(nursery, refuse)}/v1", retries=0)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "crt"))
+    port = await listening(nursery, refuse, tls if scheme == "https" else None)
+    settings = llm(base_url=f"{scheme}://127.0.0.1:{port}/v1", retries=0)
     result = await SUBJECT.run("x" * 20_000_000, llm=settings)
     assert result.error.status == 413 and "too big" in result.text

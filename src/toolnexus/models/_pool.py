@@ -5,6 +5,7 @@ used one by one, and the idle ones lie in a stack.
 """
 
 import functools
+import importlib.util
 import os
 import ssl
 import time
@@ -100,6 +101,8 @@ def _proxy(url: httpx.URL) -> httpcore.Proxy | None:
     if not address or any(map(urllib.request.proxy_bypass, (url.netloc.decode(), url.host))):
         return None
     proxy = httpx.Proxy(address if "://" in address else f"http://{address}")
+    if proxy.url.scheme.startswith("socks") and not importlib.util.find_spec("socksio"):
+        raise ImportError("the proxy in ALL_PROXY, HTTPS_PROXY or HTTP_PROXY speaks SOCKS: pip install socksio")
     return httpcore.Proxy(
         core_url(proxy.url), proxy.raw_auth, ssl_context=_tls() if proxy.url.scheme == "https" else None
     )

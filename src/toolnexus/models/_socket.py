@@ -17,6 +17,26 @@ import trio
 _BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 
+class _TcpStream(trio.abc.Stream):
+    """A server may stop reading and still say why, so a failed send is no error. TLS above would not survive one."""
+
+    def __init__(self, stream: trio.SocketStream) -> None:
+        self._stream = stream
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        with contextlib.suppress(*_BROKEN):
+            await self._stream.send_all(data)
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        return await self._stream.receive_some(max_bytes)
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self._stream.wait_send_all_might_not_block()
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
 class Socket(httpcore.AsyncNetworkBackend, httpcore.AsyncNetworkStream):
     """The backend of one connection, and so also its stream. Whoever made it can close it at any stage."""
 
@@ -28,7 +48,8 @@ class Socket(httpcore.AsyncNetworkBackend, httpcore.AsyncNetworkStream):
 
     async def connect_tcp(self, host: str, port: int, timeout: float | None = None, *_: Any, **__: Any) -> Self:
         with _connecting(timeout):
-            self._stream = self._tcp = await trio.open_tcp_stream(host, port)
+            self._tcp = await trio.open_tcp_stream(host, port)
+        self._stream = _TcpStream(self._tcp)
         return self
 
     async def start_tls(
@@ -45,11 +66,10 @@ class Socket(httpcore.AsyncNetworkBackend, httpcore.AsyncNetworkStream):
         self._unsent.append(buffer)
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        if self._unsent:
-            data, self._unsent = b"".join(self._unsent), []
-            with contextlib.suppress(*_BROKEN):  # a server may stop reading, and still say why
-                await self._stream.send_all(data)
         try:
+            if self._unsent:
+                data, self._unsent = b"".join(self._unsent), []
+                await self._stream.send_all(data)
             return bytes(await self._stream.receive_some(max_bytes))
         except _BROKEN as error:
             raise httpx.ReadError(str(error)) from error
