@@ -63,6 +63,14 @@ agent("lead", does="", team=[reader], uses={"tools": [reader.as_tool()]}, budget
     assert not modules_after(program) & {"trio", "toolnexus._runtime._runtime"}
 
 
+def test_dir_lists_the_names_that_load_on_first_use_and_loads_none():
+    program = """
+import toolnexus, toolnexus.agents, toolnexus.stores
+assert all(set(module.__all__) <= set(dir(module)) for module in (toolnexus, toolnexus.agents, toolnexus.stores))
+"""
+    assert "toolnexus._runtime._runtime" not in modules_after(program)
+
+
 def test_a_bare_run_imports_nothing_heavy():
     program = """
 import trio

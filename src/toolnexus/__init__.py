@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ._client import Client, RunResult, create_client, create_in_process_client
     from .tools import Toolkit, builtin_tools, compactor, create_toolkit, define_tool, http_tool, open_toolkit
 else:
-    __getattr__ = lazy_names(
+    __getattr__, __dir__ = lazy_names(
         __name__,
         {
             "._client": "Client RunResult create_client create_in_process_client",

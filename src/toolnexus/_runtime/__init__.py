@@ -11,6 +11,6 @@ if TYPE_CHECKING:
     from ._calling import open_stream
     from ._one_shot import resume_once, run_once
 else:
-    __getattr__ = lazy_names(__name__, {"._calling": "open_stream", "._one_shot": "resume_once run_once"})
+    __getattr__, __dir__ = lazy_names(__name__, {"._calling": "open_stream", "._one_shot": "resume_once run_once"})
 
 __all__ = ["open_stream", "resume_once", "run_once"]

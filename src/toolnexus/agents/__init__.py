@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from .._runtime._map import MapItem, MapResults
     from .._runtime._runtime import AgentRuntime
 else:
-    __getattr__ = lazy_names(
+    __getattr__, __dir__ = lazy_names(
         __name__,
         {
             ".._runtime._calling": "Stream",

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ._sqlite import SqliteStore
     from ._views import OpenRequest, RunInfo, RunView, Span, StoredHandle
 else:
-    __getattr__ = lazy_names(
+    __getattr__, __dir__ = lazy_names(
         __name__,
         {
             "._open": "open_store",

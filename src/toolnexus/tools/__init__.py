@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ._http import http_tool
     from ._toolkit import Toolkit, create_toolkit, open_toolkit
 else:
-    __getattr__ = lazy_names(
+    __getattr__, __dir__ = lazy_names(
         __name__,
         {
             "._builtins": "builtin_tools",
