@@ -24,7 +24,7 @@ from ._runtime._tree import Node
 from ._turn._arguments import summary
 from ._turn._definition import AgentDef
 from ._turn._hooks import MessageShape
-from .models._llm import LLM_KEYS
+from .models import LLM
 from .tools import Tool, Toolkit
 
 _NAME = "client"
@@ -147,8 +147,9 @@ def _transcript(history: Iterable[Mapping[str, Any]] | None) -> list[Message]:
 
 def create_client(*, system_prompt: str | None = None, max_turns: int | None = None, **options: Any) -> Client:
     """A client of an HTTP endpoint. It takes the fields of `LLM`, such as `base_url`, and the runtime's options."""
-    refuse_unknown("option", options, [*LLM_KEYS, *Options.__struct_fields__, "system_prompt", "max_turns"])
-    llm = {name: value for name in LLM_KEYS if (value := options.pop(name, None)) is not None}
+    fields = attrs.fields_dict(LLM)
+    refuse_unknown("option", options, [*fields, *Options.__struct_fields__, "system_prompt", "max_turns"])
+    llm = {name: value for name in fields if (value := options.pop(name, None)) is not None}
     if llm and options.get("llm") is not None:
         raise ConfigError(f"give llm, or its fields such as {next(iter(llm))}, not both")
     return _client(None, system_prompt, max_turns, {**options, "llm": llm or options.get("llm")})

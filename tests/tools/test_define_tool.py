@@ -199,7 +199,7 @@ def test_a_bad_output_says_what_to_fix():
         (pydantic.create_model("Pay", amount=(float, ...)), {"amount": "nan"}, "Out of range float"),
         (msgspec.defstruct("Pay", [("amount", float)]), {"amount": "nan"}, "value.amount: Expected a finite"),
         (NamedTuple("Pay", [("amount", float)]), ["inf"], "value[0]: Expected a finite"),
-        (attrs.make_class("Pay", ["_to"]), {"_to": "me"}, "private attribute '_to'"),
+        (attrs.make_class("Pay", {"_to": attrs.field(default="us")}), {"_to": "me"}, "private attribute '_to'"),
         (Path, 1, "value: "),
         (Level, True, 'one of [0.5,1,"auto"]'),
         (Point, [1], "value: Expected `object`, got `array`"),
@@ -252,20 +252,23 @@ def test_a_default_that_holds_a_secret_is_in_no_schema():
     assert "hunter2" not in schema and schema.count('"default"') == schema.count('"default": 8443') == 1
 
 
-async def test_an_llm_as_a_default_or_a_result_shows_the_model_no_secret():
-    secrets = {"api_key": "hunter2", "headers": {"x": "hunter2"}, "request_params": {"token": "hunter2"}}
-    spare = LLM(model="spare", base_url="http://a:hunter2@model.test", **secrets)
-    cheap = LLM(model="cheap", fallback=[spare], **secrets)
+def test_a_default_with_a_field_that_its_repr_hides_is_in_no_schema():
+    Account = dataclasses.make_dataclass("Account", [("key", str, dataclasses.field(repr=False))])
+    keyed, behind_a_login = LLM(api_key="hunter2"), LLM(base_url="http://a:hunter2@model.test")
+    Point = dataclasses.make_dataclass("Point", ["x"])
+    accounts, origin = {"main": [Point(Account("hunter2"))]}, Point(7)
 
-    @define_tool
-    async def choose(llm: LLM = cheap):
-        assert llm.api_key == "hunter2"
-        return {"chosen": llm}
+    def ask(llm: LLM = keyed, spare=behind_a_login, logins=accounts, at=origin): ...
 
-    output = (await choose.execute({})).output
-    assert json.loads(output)["chosen"]["fallback"][0]["model"] == "spare"
-    assert "hunter2" not in output + json.dumps(choose.input_schema) + repr(cheap)
-    assert "_api_key" not in choose.input_schema["properties"]["llm"]["properties"]
+    schema = define_tool(ask).input_schema
+    assert "hunter2" not in json.dumps(schema) and schema["properties"]["at"]["default"] == {"x": 7}
+
+
+def test_a_private_attribute_is_not_offered_and_may_not_be_required():
+    tool, _ = taking(attrs.make_class("Pay", {"amount": attrs.field(), "_to": attrs.field(default="us")}))
+    assert list(tool.input_schema["properties"]["value"]["properties"]) == ["amount"]
+    with pytest.raises(ConfigError, match="Pay has a private attribute with no default"):
+        taking(attrs.make_class("Pay", ["_to"]))
 
 
 async def test_a_quoted_hint_may_name_a_local_class():

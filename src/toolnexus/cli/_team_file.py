@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 import os
 import re
 import tomllib
@@ -247,7 +246,7 @@ def _budget(value: Any) -> Budget:
 
 
 def _llm(value: Any) -> LLM:
-    table = _table(value, inspect.signature(LLM).parameters)
+    table = _table(value, attrs.fields_dict(LLM))
     for key, entry in table.items():
         if key == "fallback":
             table[key] = [_llm(each) for each in (entry if isinstance(entry, list) else [entry])]

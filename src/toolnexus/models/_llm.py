@@ -46,6 +46,10 @@ def shown_url(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
+def _url_repr(url: str | None) -> str:
+    return repr(url and shown_url(url))
+
+
 def _base_url(value: str | None) -> str | None:
     return None if value is None or value == "" else check_url("LLM.base_url", value)
 
@@ -116,49 +120,25 @@ def _number(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
         raise ConfigError(f"LLM.{field.name} must be {wanted}, not {value!r}")
 
 
-@attrs.frozen(kw_only=True, repr=False)
+@attrs.frozen(kw_only=True)
 class LLM:
     """A model and the way to reach it. What is left as `None` comes from the environment or is inferred.
 
-    Raises `ConfigError` for a value that cannot work. The key, the headers and the request_params are in no repr.
+    Raises `ConfigError` for a value that cannot work. The key and the headers are in no repr.
     """
 
-    # What can hold a secret is a private field, which no JSON copy takes, as of a tool's default or its result.
     model: str | None = attrs.field(default=None, validator=_model)
-    _base_url: str | None = attrs.field(default=None, converter=_base_url)
+    base_url: str | None = attrs.field(default=None, converter=_base_url, repr=_url_repr)
     style: Style | None = attrs.field(default=None, validator=_style)
-    _api_key: str | None = attrs.field(default=None, converter=_api_key)
-    _headers: Mapping[str, str] = attrs.field(default=None, converter=_headers, hash=False)
-    _request_params: Mapping[str, Any] = attrs.field(default=None, converter=_request_params, hash=False)
+    api_key: str | None = attrs.field(default=None, converter=_api_key, repr=False)
+    headers: Mapping[str, str] = attrs.field(default=None, converter=_headers, repr=False, hash=False)
+    # Out of the repr as well: hosted tools take their tokens here.
+    request_params: Mapping[str, Any] = attrs.field(default=None, converter=_request_params, repr=False, hash=False)
     max_output_tokens: int | None = attrs.field(default=None, validator=_number)
     retries: int = attrs.field(default=2, validator=_number)
     retry_base_ms: float = attrs.field(default=500, validator=_number)
     timeout_ms: float | None = attrs.field(default=None, validator=_number)
     fallback: "tuple[LLM, ...]" = attrs.field(default=(), converter=_fallback)
-
-    @property
-    def base_url(self) -> str | None:
-        return self._base_url
-
-    @property
-    def api_key(self) -> str | None:
-        return self._api_key
-
-    @property
-    def headers(self) -> Mapping[str, str]:
-        return self._headers
-
-    @property
-    def request_params(self) -> Mapping[str, Any]:
-        return self._request_params
-
-    def __repr__(self) -> str:
-        shown = {name: getattr(self, name) for name in LLM_KEYS if name not in ("api_key", "headers", "request_params")}
-        shown["base_url"] = self._base_url and shown_url(self._base_url)
-        return f"LLM({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
-
-
-LLM_KEYS = [field.name.lstrip("_") for field in attrs.fields(LLM)]
 
 
 def as_llm(value: LLM | Mapping[str, Any]) -> LLM:
@@ -167,5 +147,5 @@ def as_llm(value: LLM | Mapping[str, Any]) -> LLM:
         return value
     if not isinstance(value, Mapping):
         raise ConfigError(f"llm must be an LLM or a dict such as {{'model': 'name'}}, not {type(value).__name__}")
-    refuse_unknown("llm key", value, LLM_KEYS)
+    refuse_unknown("llm key", value, attrs.fields_dict(LLM))
     return LLM(**value)

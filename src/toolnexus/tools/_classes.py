@@ -57,6 +57,19 @@ def fields_of(cls: Any) -> list[Field]:
     ]
 
 
+def hides_a_field(value: Any) -> bool:
+    """Whether anything in the value keeps a field out of its repr, as an `LLM` does its key."""
+    kind: Any = type(value)
+    fields: Any = ()
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        return any(map(hides_a_field, value.values() if isinstance(value, dict) else value))
+    if attrs.has(kind):
+        fields = attrs.fields(kind)
+    elif dataclasses.is_dataclass(kind):
+        fields = dataclasses.fields(kind)
+    return any(field.repr is not True or hides_a_field(getattr(value, field.name)) for field in fields)
+
+
 def _is_typed_dict(cls: type) -> bool:
     return hasattr(cls, "__required_keys__")  # typing.is_typeddict does not know that of typing_extensions
 

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import attrs
 import msgspec
 
-from ._classes import fields_of, has_fields, refuse_constructors
+from ._classes import fields_of, has_fields, hides_a_field, refuse_constructors
 from ._json import to_json, to_plain
 
 Schema = dict[str, Any]
@@ -65,8 +65,10 @@ class Hint:
 
 def show_default(schema: Schema, default: object) -> None:
     """Put a default in its schema, unless it has no JSON, as a sentinel or a factory, or holds a secret."""
-    with contextlib.suppress(TypeError, ValueError):
-        if default is not None and to_json(plain := to_plain(default)) == to_json(default):  # which masks secrets
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        if default is None or hides_a_field(default):
+            return
+        if to_json(plain := to_plain(default)) == to_json(default):  # which masks pydantic's secrets
             schema["default"] = plain
 
 
@@ -128,6 +130,8 @@ def _by_constructor(cls: type, classes: dict[type, _Custom]) -> _Custom:
     """A dataclass, attrs class or TypedDict. msgspec would skip its constructor, and take fewer hints in its fields."""
     name, fields = cls.__name__, {field.name: field for field in fields_of(cls)}
     required = [key for key, field in fields.items() if field.required]
+    if any(_private(cls, key) for key in required):
+        raise TypeError(f"{name} has a private attribute with no default, which no guardrail could see")
     describing = recursive = False
 
     def convert(value: Any) -> Any:
@@ -252,7 +256,8 @@ def _private(cls: type, key: str) -> bool:
 
 def _check_key(cls: type, key: str, fields: Collection[str], where: str) -> None:
     if key not in fields:
-        raise Mismatch(f"unknown field {key!r}; the fields are {', '.join(fields)}", where)
+        known = ", ".join(name for name in fields if not _private(cls, name))
+        raise Mismatch(f"unknown field {key!r}; the fields are {known}", where)
     if _private(cls, key):
         raise Mismatch(f"the private attribute {key!r} cannot be given", where)
 
