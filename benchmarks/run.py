@@ -1,6 +1,6 @@
 """toolnexus beside its peers and the bare actor floor, on the same scripted work (Linux).
 
-    python benchmarks/run.py                             everything, about 25 minutes
+    python benchmarks/run.py                             everything, about 20 minutes
     python benchmarks/run.py floor product --cells w1    some of it
     python benchmarks/run.py --chart docs/speed.svg      also draw the chart
 
