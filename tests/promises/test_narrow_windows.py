@@ -9,6 +9,7 @@ from trio.testing import wait_all_tasks_blocked
 
 from toolnexus import Answer, ToolContext, UnknownRequest, define_tool
 from toolnexus.agents import AgentRuntime, Budget, HandleStateError, SpawnError, agent
+from toolnexus.stores import StoreError
 from toolnexus.testing import ScriptedModel, tool_call
 
 
@@ -265,3 +266,23 @@ async def test_calls_that_wait_for_tokens_stay_within_what_on_budget_adds(autoju
     assert results.limit == "maxTokens"
     assert sum(billed) == 3000
     assert rt.inspect(rt.root).estimated_tokens == 0  # no call was begun, and then cut off
+
+
+@pytest.mark.parametrize("verb", ["close", "flush"])
+@pytest.mark.parametrize("passes", range(0, 40, 3))
+async def test_a_verb_that_outlasts_the_runtime_still_says_that_its_write_failed(autojump_clock, verb, passes):
+    async def late():
+        for _ in range(passes):
+            await trio.lowlevel.checkpoint()
+        with pytest.raises(StoreError, match="disk is full"):
+            await (rt.close(handle) if verb == "close" else rt.flush())
+
+    async with trio.open_nursery() as nursery:
+        with contextlib.suppress(StoreError):
+            async with stored(store := FlakyStore()) as rt:
+                handle = rt.spawn(rt.root, "clerk")
+                await rt.flush()
+                store.failing = "lost"
+                with contextlib.suppress(StoreError):
+                    await rt.close(handle)
+                nursery.start_soon(late)

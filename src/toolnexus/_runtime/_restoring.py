@@ -28,7 +28,7 @@ async def open_journal(tree: Tree, earlier: Tree | None = None) -> None:
             await journal.aclose()
         raise
 
-    tree.journal = Writer(tree, journal)
+    tree.journal = tree.writer = Writer(tree, journal)
     for node in reversed(nodes):  # children before their parents, and of the root's children the oldest first
         if node.closed and node.parent and node.parent.parent:
             remember(node)

@@ -222,8 +222,7 @@ class AgentRuntime:
             finally:
                 if node.state != "closed" and node.actor() is not node:
                     node.actor().send(Dismiss(node))
-            await self.flush()
-        await trio.lowlevel.checkpoint()
+        await _flush(node.run)
 
     async def run(
         self, agent: str | AgentLike[OutputT], prompt: str, *, budget: Budget | None = None, deps: Any = None
@@ -327,9 +326,7 @@ class AgentRuntime:
 
     async def flush(self) -> None:
         """Return once the verbs so far are durable. Raises `StoreError`. With no store there is nothing to wait for."""
-        await trio.lowlevel.checkpoint()
-        if self._tree.journal:
-            await self._tree.journal.flush()
+        await _flush(self._tree)
 
     async def _run(
         self,
@@ -352,3 +349,9 @@ class AgentRuntime:
     async def _resume(self, answers: Iterable[Answer]) -> TaskResult[Any]:
         """For a runtime that is left afterwards: all that the answers set going gets to finish."""
         return (await self.wait_all([Ticket(top.current_or_last()) for top in file_answers(self._tree, answers)]))[0]
+
+
+async def _flush(tree: Tree) -> None:
+    await trio.lowlevel.checkpoint()
+    if tree.writer:
+        await tree.writer.flush()

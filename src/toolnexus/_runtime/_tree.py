@@ -68,8 +68,8 @@ class Job:
             if self.ended is None:
                 self.ended = trio.Event()
             await self.ended.wait()
-        if journal := self.node.run.journal:  # a verb can end a wake at once, before that is written down
-            await journal.flush(report=False)
+        if writer := self.node.run.writer:  # a verb can end a wake at once, before that is written down
+            await writer.flush(report=False)
         return self.result
 
 
@@ -229,7 +229,8 @@ class Tree(RunState):
 
     agents: dict[str, Node]
     requests: dict[str, tuple[Node, Call]]
-    journal: "Writer | None" = None
+    journal: "Writer | None" = None  # while the run is ours
+    writer: "Writer | None" = None  # the same, kept afterwards for callers who still ask whether a write went through
     flush_asked = False
     listeners = 0
     thread: int | None = None  # set while the runtime is open
