@@ -1,4 +1,4 @@
-"""A damaged journal gives a value or a `StoreError`, to a reader and to a runtime that restores it.
+"""A damaged journal gives a value or a `StoreError`, to a reader and to a runtime that carries it on.
 
 Checksums catch damage to a file. The records are changed behind them, as a store of the host's own could.
 """
@@ -10,11 +10,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import trio
 from promises.flaky_store import FlakyStore
 from stores.kit import journal_of, write
 from stores.three_levels import team
 
-from toolnexus._base._records import Spawned
+from toolnexus import Answer
+from toolnexus._base._records import Began, Closed, Spawned, Woken
 from toolnexus.agents import AgentRuntime, agent
 from toolnexus.stores import RunInfo, SqliteStore, StoreError
 from toolnexus.stores._codec import encode
@@ -66,15 +68,18 @@ async def restore(records):
     store.records = list(records)
     registry = boss.registry()
     for name in "checked", "stuck", "capped":
-        registry |= agent(name, does="works").registry()
-    async with AgentRuntime(registry=registry, in_process=generate, store=store, run_id="a") as rt:
-        rt.list()
-        rt.pending()
+        registry |= agent(name, does="works", soul="clerk").registry()
+    with trio.fail_after(1000):
+        async with AgentRuntime(registry=registry, in_process=generate, store=store, run_id="a") as rt:
+            rt.list()
+            await rt.wait_all(rt.recover())
+            for request in rt.pending()[:1]:
+                await rt.resume(Answer(request.id, True))
 
 
 @pytest.mark.parametrize("use", [read, restore])
 @pytest.mark.parametrize("change", [other_bytes, other_value, other_order])
-async def test_changed_records_give_a_tree_or_a_store_error(path, change, use):
+async def test_changed_records_give_a_tree_or_a_store_error(autojump_clock, path, change, use):
     store, rng, outcomes = SqliteStore(path), random.Random(1), collections.Counter()
     journals = [await journal_of(store, info.run_id) for info in await store.runs()]
     others = [line for journal in journals for line in journal]
@@ -97,6 +102,28 @@ async def test_a_tree_that_no_runtime_makes_is_refused(parent, child):
     for use in read, restore:
         with pytest.raises(StoreError, match=f"record 2 .* cannot have a child of the kind '{child}'"):
             await use(records)
+
+
+@pytest.mark.parametrize(
+    ("changes", "why"),
+    [
+        ([Woken("go"), Woken("again")], "has a wake already"),
+        ([Woken("go"), Began(), Woken("again")], "has a wake already"),
+        ([Woken("go"), Began(), Closed("closed")], "has a turn under way"),
+        ([Closed("closed"), Woken("go")], "is closed"),
+    ],
+)
+async def test_a_life_that_no_agent_has_is_refused(changes, why):
+    records = [encode("root", Spawned("boss", "called")), *(encode("root/boss.1", each) for each in changes)]
+    for use in read, restore:
+        with pytest.raises(StoreError, match=f"record {len(records)} .*root/boss.1 .*{why}"):
+            await use(records)
+
+
+@pytest.mark.parametrize(("change", "why"), [(Woken("go"), "is no agent"), (Closed("closed"), "has open children")])
+async def test_a_root_that_wakes_or_closes_first_is_refused(change, why):
+    with pytest.raises(StoreError, match=f"root {why}"):
+        await restore([encode("root", Spawned("boss", "spawned")), encode("root", change)])
 
 
 async def test_a_changed_file_gives_the_same_tree_or_a_store_error(path):

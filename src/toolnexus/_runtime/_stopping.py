@@ -93,7 +93,8 @@ def end_turn(node: Node, outcome: Outcome, closed: list[Node], partial: str = ""
         # What a child had achieved when its caller was cut is not lost, unless a hook had to see it first.
         setup, child = node.setup, children[0]
         tool = setup.definition.tools.get(call.name) if setup and not setup.hooks.after_tool else None
-        if tool and tool._delegates and child.closed and child.outcome.status in ("done", "incomplete"):
+        achieved = child.closed and child.outcome and child.outcome.status in ("done", "incomplete")
+        if tool and tool._delegates and achieved:
             result = for_caller(child.name, child.outcome, child)
             node.record(Finished(call.index, fit(result, node.options.max_tool_output_chars)))
     node.record(Ended(outcome, partial))

@@ -9,7 +9,7 @@ import attrs
 import msgspec
 
 from .._base._errors import StoreError, describe
-from .._base._records import Answered, Asked, Finished, Record, Spawned
+from .._base._records import Answered, Asked, Began, Closed, Finished, Record, Spawned, Woken
 from .._base._results import Answer, Request
 from .._base._state import AgentState
 from .._base._text import encodable
@@ -17,7 +17,6 @@ from ._values import plain
 
 _Holder = TypeVar("_Holder", Request, Answer)
 _WITH_HOST_VALUES = frozenset({Finished, Asked, Answered})
-# In a tree of any other shape, a restored runtime would wait for an actor that nothing starts.
 _CHILDREN = {
     "root": ("spawned", "called", "map"),
     "map": ("called",),
@@ -82,8 +81,7 @@ def replay(run_id: str, root: AgentState, lines: Iterable[bytes]) -> Iterator[tu
         try:
             at, agent_id, record = decode(line)
             agent = agents[agent_id]
-            if type(record) is Spawned and record.kind not in _CHILDREN[agent.kind]:
-                raise ValueError(f"{agent.id} cannot have a child of the kind {record.kind!r}")
+            _check_fit(agent, record)
             record.apply(agent)
         except Exception as error:  # whatever a record that does not fit the ones before it trips over
             raise StoreError(
@@ -91,3 +89,20 @@ def replay(run_id: str, root: AgentState, lines: Iterable[bytes]) -> Iterator[tu
                 "restore the store from a backup, or delete the run"
             ) from error
         yield at, agent, record
+
+
+def _check_fit(agent: AgentState, record: Record) -> None:
+    """Refuse what no runtime records, and what would leave a restored one waiting for work that nothing starts."""
+    match record:
+        case Spawned() | Woken() | Began() | Closed() if agent.closed:
+            raise ValueError(f"{agent.id} is closed")
+        case Spawned(kind=kind) if kind not in _CHILDREN[agent.kind]:
+            raise ValueError(f"{agent.id} cannot have a child of the kind {kind!r}")
+        case Woken() if agent.kind in ("root", "map"):
+            raise ValueError(f"{agent.id} is no agent")
+        case Woken() if agent.kind != "spawned" and (agent.turn or agent.wakes):
+            raise ValueError(f"{agent.id} belongs to a call, and has a wake already")
+        case Began() | Closed() if agent.turn:
+            raise ValueError(f"{agent.id} has a turn under way")
+        case Closed() if agent.open_children and agent.kind not in ("called", "delegated"):
+            raise ValueError(f"{agent.id} has open children")
