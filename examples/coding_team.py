@@ -10,7 +10,7 @@ import sys
 
 import trio
 
-from toolnexus import Answer, Request, builtin_tools, compactor
+from toolnexus import Answer, Request, ToolnexusError, builtin_tools, compactor
 from toolnexus.agents import Agent, Budget, agent
 
 
@@ -36,7 +36,7 @@ def coding_team(folder: str) -> Agent:
     )
 
 
-async def main(folder: str, task: str) -> int:
+async def main(folder: str, task: str) -> int | str:
     terminal = trio.Lock()  # several edits may ask at once
 
     async def ask(request: Request) -> Answer:
@@ -46,7 +46,10 @@ async def main(folder: str, task: str) -> int:
             reply = await trio.to_thread.run_sync(input, question, abandon_on_cancel=True)
         return Answer(request.id, ok=reply.strip().lower() in ("y", "yes"))
 
-    result = await coding_team(folder).run(task, wait_for=ask, hooks={"before_llm": compactor(max_tokens=50_000)})
+    try:
+        result = await coding_team(folder).run(task, wait_for=ask, hooks={"before_llm": compactor(max_tokens=50_000)})
+    except ToolnexusError as error:
+        return str(error)
     print("".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in result.text))
     return int(result.is_error)
 

@@ -33,3 +33,8 @@ async def test_only_the_editor_writes_and_only_on_a_yes(tmp_path, monkeypatch, c
     assert (tmp_path / "shop.py").read_text() == after
     assert len(questions) == 1 and '"new_string": "subtotal"' in questions[0]
     assert "shop.py:1:total = 1" in capsys.readouterr().out
+
+
+async def test_with_no_model_it_says_what_to_set(tmp_path, monkeypatch):
+    monkeypatch.delenv("TOOLNEXUS_MODEL", raising=False)
+    assert "TOOLNEXUS_MODEL" in await runpy.run_path(str(EXAMPLE))["main"](str(tmp_path), "Rename total.")
