@@ -286,3 +286,32 @@ async def test_a_verb_that_outlasts_the_runtime_still_says_that_its_write_failed
                 with contextlib.suppress(StoreError):
                     await rt.close(handle)
                 nursery.start_soon(late)
+
+
+@pytest.mark.parametrize("name", ["spawned", "called"])
+async def test_leaving_waits_for_a_close_that_begins_at_any_moment_of_it(autojump_clock, name):
+    async def on_close(handle, reason):
+        await trio.sleep(1)
+        said.append("on_close")
+
+    async def close_after(passes):
+        for _ in range(passes):
+            await trio.lowlevel.checkpoint()
+        with contextlib.suppress(HandleStateError):
+            await rt.close(rt.root.children[0])
+            said.append("closed")
+
+    outcomes = set()
+    for passes in list(range(20)) * 5:
+        said = []
+        async with trio.open_nursery() as nursery:
+            async with stored(FlakyStore(), tool_call("pay")) as rt:
+                if name == "spawned":
+                    rt.spawn(rt.root, clerk(on_close=on_close))
+                else:
+                    await rt.run(clerk(on_close=on_close), "go")
+                await wait_all_tasks_blocked()
+                nursery.start_soon(close_after, passes)
+            said.append("left")
+        outcomes.add(("closed" in said, tuple(each for each in said if each != "closed")))
+    assert outcomes == {(True, ("on_close", "left")), (False, ("left",))}

@@ -54,8 +54,6 @@ async def serve(node: Node) -> None:
                 if reason == "interrupted" and node.kind == "root":
                     begin_close(node, "leave", 0)
                 await wind_up(node, "closed" if node.closing == "close" else reason)
-                if node.kind == "root":
-                    await see_off(node)
         finally:
             node.release()
 
@@ -89,6 +87,19 @@ async def finish_close(node: Node) -> None:
     await node.wait_released()
     await wind_up(node, "closed")
     await see_off(node)
+
+
+async def finish_closes(root: Node) -> None:
+    """Return at a moment when no close is under way. Until the runtime is shut, any task can begin one."""
+    seen: set[str] = set()
+    while late := [node for node in root.subtree() if _is_closing(node) and node.id not in seen]:
+        for node in reversed(late):
+            seen.add(node.id)
+            await finish_close(node)
+
+
+def _is_closing(node: Node) -> bool:
+    return node.parted is not None if node.state == "closed" else node.closing == "close"
 
 
 async def wind_up(node: Node, reason: str) -> None:

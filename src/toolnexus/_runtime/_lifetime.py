@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 import trio
 
 from .._base._tasks import plain_nursery
-from ._actor import open_mailbox, serve
+from ._actor import finish_closes, open_mailbox, serve
 from ._stopping import begin_close
 from ._tree import Tree
 
@@ -52,8 +52,12 @@ async def actors_running(tree: Tree, earlier: Tree | None) -> AsyncIterator[None
                 raise
             begin_close(tree.root, "leave", 0 if tree.journal else tree.options.shutdown_ms)
     finally:
-        tree.thread = None
-        for node in tree.root.subtree():
-            for listener in node.listeners:
-                listener._end()
-        await shut_tree(tree)
+        try:
+            with trio.CancelScope(shield=True):
+                await finish_closes(tree.root)
+        finally:
+            tree.thread = None
+            for node in tree.root.subtree():
+                for listener in node.listeners:
+                    listener._end()
+            await shut_tree(tree)
