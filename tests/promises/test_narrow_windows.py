@@ -315,3 +315,18 @@ async def test_leaving_waits_for_a_close_that_begins_at_any_moment_of_it(autojum
             said.append("left")
         outcomes.add(("closed" in said, tuple(each for each in said if each != "closed")))
     assert outcomes == {(True, ("on_close", "left")), (False, ("left",))}
+
+
+async def test_a_job_says_that_an_answered_item_was_left_and_not_that_it_waits(autojump_clock):
+    async def run_the_job():
+        async with rt.map("clerk", ["a"], job="job") as results:
+            seen.extend([item.result async for item in results])
+
+    seen = []
+    async with trio.open_nursery() as nursery, stored(FlakyStore(), tool_call("pay")) as rt:
+        await run_the_job()
+        rt.answer(Answer(seen[0].pending.id, True))
+        nursery.start_soon(run_the_job)
+        await wait_all_tasks_blocked()
+    assert [result.status for result in seen] == ["pending", "interrupted"]
+    assert "work is kept" in seen[1].text

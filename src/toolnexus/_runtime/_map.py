@@ -22,7 +22,7 @@ from ._playing import attend
 from ._result import OutputT, TaskResult, make_result
 from ._scheduling import add_wake, schedule
 from ._spawning import replace_budget, resolve_model, spawn, spawn_map
-from ._stopping import INTERRUPTED, retire
+from ._stopping import INTERRUPTED, LEFT, retire
 from ._supervisor import limit_reached
 from ._tree import Job, Node, Tree
 
@@ -212,6 +212,8 @@ class _Feeder:
             result = (await attend(job.node, job)).result
         elif isinstance(item, Node):
             await item.wait_released()
+            if item.next_up:  # its outcome is that of an earlier go
+                result = item.make_result(LEFT)
         if result is None:
             result = make_result(self.node.run, item, self.definition, item.outcome or INTERRUPTED)
         if result.limit and result.limit == self.node.cut_by:
