@@ -330,3 +330,29 @@ async def test_a_job_says_that_an_answered_item_was_left_and_not_that_it_waits(a
         await wait_all_tasks_blocked()
     assert [result.status for result in seen] == ["pending", "interrupted"]
     assert "work is kept" in seen[1].text
+
+
+async def test_closing_a_map_waits_for_the_on_budget_that_it_asked(autojump_clock):
+    async def on_budget(event):
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.sleep(1)
+            said.append("unwound")
+
+    said = []
+    async with runtime(on_budget=on_budget) as rt, rt.map(clerk(), ["a"], budget=Budget(max_tokens=0)):
+        await wait_all_tasks_blocked()
+        await rt.close(rt.root.children[0])
+        assert said == ["unwound"]
+
+
+async def test_on_budget_can_close_the_map_that_asked(autojump_clock):
+    async def on_budget(event):
+        await rt.close(rt.get(event["handle_id"]))
+
+    async with runtime(on_budget=on_budget) as rt, rt.map(clerk(), ["a"], budget=Budget(max_tokens=0)) as results:
+        assert [item async for item in results] == []
+        await wait_all_tasks_blocked()
+        assert [view.state for view in rt.list()] == ["closed"]

@@ -187,7 +187,11 @@ class _Feeder:
             return "maxToolCalls"
         if node.budget.max_children is not None and node.spawned >= cap(node, "max_children"):
             return "maxChildren"
-        return await limit_reached(node, busy=False)
+        node.attended = True  # so that a close waits for `on_budget` to unwind
+        try:
+            return await limit_reached(node, busy=False)
+        finally:
+            node.release()
 
     def _start(self, index: int, prompt: str, earlier: AgentState | None) -> tuple[AgentState, Job | None]:
         """The item for this prompt, and its job unless it has a result already or another task runs it."""
