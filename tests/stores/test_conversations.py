@@ -1,16 +1,19 @@
 """What the stores keep and show of a conversation."""
 
+import os
 import typing
 from decimal import Decimal
 
 import attrs
 import pytest
+import trio
 from cast import member
 from shop import Shop, said
 from stores.kit import sql
 
 from toolnexus import Answer, ToolResult, define_tool, stores
 from toolnexus.agents import Budget, open_conversations
+from toolnexus.stores import SqliteStore, StoreError
 
 
 def keep_the_last_three(event):
@@ -83,6 +86,51 @@ async def test_a_snapshot_that_is_damaged_only_costs_time(store, where):
         sql(where, "UPDATE toolnexus_snapshots SET body = ?", b"[]")
         await chats.send("k", "last")
         assert shop.requests[-1]["messages"] == (await chats.history("k"))[:-1]
+
+
+async def test_a_loaded_conversation_follows_a_file_that_was_put_back_from_a_backup(tmp_path):
+    shop, path = Shop(), tmp_path / "runs.db"
+    async with open_conversations(shop.clerk, in_process=shop.model, store=SqliteStore(path)) as chats:
+        await chats.send("k", "one")
+        sql(path, "VACUUM INTO ?", str(backup := tmp_path / "backup.db"))
+        await chats.send("k", "two")
+        os.replace(backup, path)
+        await chats.send("k", "three")
+    assert said(shop.requests[-1]["messages"]) == ["one", "three"]
+
+
+async def test_a_loaded_conversation_outlives_a_lock_file_that_was_deleted_between_messages(tmp_path):
+    shop, path = Shop(), tmp_path / "runs.db"
+    async with open_conversations(shop.clerk, in_process=shop.model, store=SqliteStore(path)) as chats:
+        await chats.send("k", "one")
+        os.unlink(f"{path}-lock")
+        assert (await chats.send("k", "two")).status == "done"
+    assert said(shop.requests[-1]["messages"]) == ["one", "two"]
+
+
+async def test_a_loaded_conversation_is_refused_once_a_newer_release_has_migrated_its_store(tmp_path):
+    shop, path = Shop(), tmp_path / "runs.db"
+    async with open_conversations(shop.clerk, in_process=shop.model, store=SqliteStore(path)) as chats:
+        await chats.send("k", "one")
+        sql(path, "PRAGMA user_version = 99")
+        with pytest.raises(StoreError, match="99"):
+            await chats.send("k", "two")
+    assert len(shop.requests) == 1
+
+
+async def test_a_caller_that_only_repeats_a_message_lets_other_tasks_run(store):
+    async def cancel():
+        nursery.cancel_scope.cancel()
+
+    shop = Shop()
+    async with open_conversations(shop.clerk, in_process=shop.model, store=store) as chats:
+        await chats.send("k", "one", message_id="1")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(cancel)
+            for _ in range(10):
+                await chats.send("k", "one", message_id="1")
+            pytest.fail("no repeat was a checkpoint")
+        assert (await chats.send("k", "two")).status == "done" and len(shop.requests) == 2
 
 
 @pytest.mark.parametrize("name", stores.__all__)

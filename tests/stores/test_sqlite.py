@@ -3,11 +3,14 @@ import itertools
 import os
 import shutil
 import signal
+import sqlite3
 import stat
 import subprocess
 import sys
 
 import pytest
+import trio
+import trio.testing
 from stores.kit import journal_of, process, sql, write
 
 from toolnexus import ConfigError
@@ -261,3 +264,67 @@ async def test_a_block_keeps_the_file_open_between_runs_and_no_longer(path):
         await write(store, "b")
     assert sorted(file.name for file in path.parent.iterdir()) == ["runs.db", "runs.db-lock"]
     assert len(os.listdir("/dev/fd")) <= before and [info.run_id for info in await store.runs()] == ["b"]
+
+
+async def test_a_cancel_during_a_commit_arrives_after_it(path):
+    steps = []
+
+    async def append(task_status):
+        with trio.CancelScope() as scope:
+            task_status.started(scope)
+            await journal.append([b"1"], status="done", requests={})
+            steps.append("written")
+            await trio.sleep_forever()
+        steps.append("cancelled")
+
+    async with contextlib.aclosing(await SqliteStore(path).open("a")) as journal, trio.open_nursery() as nursery:
+        with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            scope = await nursery.start(append)
+            await trio.testing.wait_all_tasks_blocked()
+            scope.cancel()
+            await trio.testing.wait_all_tasks_blocked()
+            assert steps == []
+    assert steps == ["written", "cancelled"] and await journal_of(SqliteStore(path), "a") == [b"1"]
+
+
+@pytest.mark.parametrize("presses", [1, 3])
+async def test_ctrl_c_during_a_commit_arrives_after_it(path, presses):
+    body = """
+        import signal, sqlite3, trio.testing
+        journal, other = await store.open("a"), sqlite3.connect(sys.argv[1], isolation_level=None)
+        other.execute("BEGIN IMMEDIATE")
+
+        async def press():  # a system task, so that trio hands the KeyboardInterrupt to the main one
+            for _ in range(int(sys.argv[2])):
+                await trio.testing.wait_all_tasks_blocked()
+                signal.raise_signal(signal.SIGINT)
+            await trio.testing.wait_all_tasks_blocked()
+            other.close()
+
+        trio.lowlevel.spawn_system_task(press)
+        try:
+            await journal.append([b"1"], status="done", requests={})
+            print("written")
+            await trio.sleep_forever()
+        except KeyboardInterrupt:
+            await journal.append([b"2"], status="done", requests={})
+            print("interrupted")
+    """
+    with process(body, path, presses) as child:
+        assert child.stdout.read().split() == ["written", "interrupted"]
+    assert await journal_of(SqliteStore(path), "a") == [b"1", b"2"]
+
+
+async def test_a_process_that_can_open_no_more_files_still_commits(path):
+    body = """
+        import resource
+        journal = await store.open("a")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        await journal.append([b"2"], status="done", requests={})
+        print("written")
+    """
+    await write(SqliteStore(path), "a", [b"1"])
+    with process(body, path) as child:
+        assert child.stdout.readline() == "written\n"
+    assert await journal_of(SqliteStore(path), "a") == [b"1", b"2"]

@@ -10,16 +10,20 @@ from ._tables import Connection, Run
 
 MAX_ROWS = 64  # in one statement
 
-# A few look-ups, enough to notice a table that was emptied or put back from a backup: the run ends where its owner left
-# it, it has its first and last batches, and the request, if one is given, is still listed.
-_AS_LEFT = """WITH wanted (run, known, request) AS (VALUES {}) SELECT run FROM wanted
-    WHERE coalesce((SELECT batches FROM toolnexus_runs WHERE run = wanted.run), 0) = known AND (known = 0 OR (
-        EXISTS (SELECT 1 FROM toolnexus_batches WHERE run = wanted.run AND number = 1)
-        AND EXISTS (SELECT 1 FROM toolnexus_batches WHERE run = wanted.run AND number = known)
-        AND (request = '' OR EXISTS (SELECT 1 FROM toolnexus_requests WHERE run = wanted.run AND id = request))))"""
+# A few look-ups, enough to notice a table that was emptied or put back from a backup: the run has its first batch and
+# the last that its owner knows of, and the request, if one is given, is still listed.
+_HAS_ITS_ROWS = """EXISTS (SELECT 1 FROM toolnexus_batches WHERE run = {run} AND number = 1)
+    AND EXISTS (SELECT 1 FROM toolnexus_batches WHERE run = {run} AND number = {known})
+    AND ({request} = '' OR EXISTS (SELECT 1 FROM toolnexus_requests WHERE run = {run} AND id = {request}))"""
+_AS_LEFT = f"""WITH wanted (run, known, request) AS (VALUES {{}}) SELECT run FROM wanted
+    WHERE coalesce((SELECT batches FROM toolnexus_runs WHERE run = wanted.run), 0) = known
+    AND (known = 0 OR {_HAS_ITS_ROWS.format(run="wanted.run", known="known", request="request")})"""
+_ADVANCE_IF_AS_LEFT = f"""UPDATE toolnexus_runs SET status = ?, batches = batches + 1, updated = ?
+    WHERE run = ? AND batches = ? AND {_HAS_ITS_ROWS.format(run="toolnexus_runs.run", known="batches", request="?")}"""
 _ADD_RUNS = """INSERT INTO toolnexus_runs VALUES {} ON CONFLICT (run) DO UPDATE SET
     status = excluded.status, batches = excluded.batches, updated = excluded.updated"""
 _ADD_BATCHES = "INSERT INTO toolnexus_batches VALUES {}"
+_ADD_BATCH = _ADD_BATCHES.format("(?, ?, ?, ?)")
 
 
 class Batch:
@@ -39,6 +43,8 @@ class Batch:
         self.media: dict[bytes, bytes] = {}
 
     def needs_packing(self) -> bool:
+        if not (self.snapshot or self.entries):
+            return _media.needs_packing(self.body)
         return any(map(_media.needs_packing, (self.body, self.snapshot or b"", *self.entries.values())))
 
     def pack(self) -> None:
@@ -57,6 +63,8 @@ class Append(NamedTuple):
 
 def append_all(appends: Sequence[Append], db: Connection) -> list[Position | None]:
     """Return each run's new end, or `None` for one that is not as its owner left it, and so gets nothing."""
+    if len(appends) == 1 and appends[0].end.batches:
+        return [_append_one(appends[0], db)]
     wanted = [(run.key, end.batches, request) for run, end, _, request in appends]
     sound = {key for cursor in _in_chunks(db, _AS_LEFT, wanted) for (key,) in cursor.fetchall()}
     runs, batches = [], []
@@ -71,11 +79,22 @@ def append_all(appends: Sequence[Append], db: Connection) -> list[Position | Non
         ends.append(position := Position(number, created, run.checksum(number, batch.body)))
         runs.append((run.key, run.encoded, batch.status, number, now, now))
         batches.append((run.key, number, batch.body, position.crc))
-        if batch.requests or batch.entries or batch.media or batch.snapshot is not None:
-            _add_the_rest(db, run, position, batch, now)
+        _add_the_rest(db, run, position, batch, now)
     list(_in_chunks(db, _ADD_RUNS, runs))
     list(_in_chunks(db, _ADD_BATCHES, batches))
     return ends
+
+
+def _append_one(append: Append, db: Connection) -> Position | None:
+    """A lone append to a run that exists takes two statements."""
+    (run, end, batch, request), now = append, time.time()
+    if not db.execute(_ADVANCE_IF_AS_LEFT, (batch.status, now, run.key, end.batches, request, request)).rowcount:
+        return None
+    number = end.batches + 1
+    end = Position(number, end.created, run.checksum(number, batch.body))
+    db.execute(_ADD_BATCH, (run.key, number, batch.body, end.crc))
+    _add_the_rest(db, run, end, batch, now)
+    return end
 
 
 def _in_chunks(db: Connection, sql: str, rows: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
@@ -89,6 +108,8 @@ def _in_chunks(db: Connection, sql: str, rows: Sequence[tuple[Any, ...]]) -> Ite
 
 
 def _add_the_rest(db: Connection, run: Run, end: Position, batch: Batch, now: float) -> None:
+    if not (batch.requests or batch.entries or batch.media or batch.snapshot is not None):
+        return
     key, number, created = run.key, end.batches, end.created
     for place, (id, request) in enumerate(batch.requests.items()):
         db.execute("DELETE FROM toolnexus_requests WHERE run = ? AND id = ?", (key, id))

@@ -123,6 +123,13 @@ class Database(abc.ABC, Generic[S]):
     def _check_format(self, session: S) -> None:
         """Blocks. A session can outlast many runs, and a newer toolnexus may migrate the store meanwhile."""
 
+    def _own_at_once(self, lock: int, look: Callable[[S], T | None]) -> T | None:
+        """Like `_own`, but only if that needs no waiting, which saves a thread. `look` must be quick, and only read.
+
+        Give `None`, with the lock not taken, if anything is in the way or `look` gives `None`. Try `_own` then.
+        """
+        return None
+
     def _release_at_once(self, session: S, lock: int) -> bool:
         """Release the lock like `_release`, but only if that cannot block, which saves a thread.
 

@@ -44,6 +44,16 @@ class RunOwning(Database[S]):
             news = _batches.catch_up(db, run, head, known.batches if known else 0)
             return Taken(SqlJournal(self, session, run, head), *news, head.entry)
 
+        def if_unchanged(session: S) -> Taken | None:
+            head = _batches.head(session.db, run, known, entry_key)
+            if head.end != known:
+                return None
+            return Taken(SqlJournal(self, session, run, head), True, None, [], head.entry)
+
+        if known:  # then its rows were in use lately, and are in memory
+            await trio.lowlevel.checkpoint()
+            if taken := self._own_at_once(run.lock, if_unchanged):
+                return taken
         return await self._own(run, lambda session: session.read(functools.partial(read, session)), patient=False)
 
     async def _records(self, run_id: str) -> list[bytes]:

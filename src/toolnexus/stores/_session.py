@@ -4,11 +4,12 @@ import abc
 import collections
 import functools
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from ._tables import Connection, transaction
 from ._threads import in_batch
+from ._wakeup import Wakeup
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -24,6 +25,8 @@ class Session(abc.ABC):
 
     `held` has the numbers of its locks, because neither database tells apart the locks of one holder.
     """
+
+    wakeups: list[Wakeup] | None = None  # for `in_batch`, in a session that closes them again
 
     def __init__(self, db: Connection, begin_write: str) -> None:
         self.db = db
@@ -59,17 +62,19 @@ class Session(abc.ABC):
     def _check(self, *, after_commit: bool) -> None:
         """Raise `StoreError` if the store has been lost in a way that the database itself does not report."""
 
-    async def write(
+    def write(
         self, work: Callable[[list[Item], Connection], list[T]], item: Item, guards: Collection[int] = ()
-    ) -> T:
+    ) -> Awaitable[T]:
         """Write in one commit with all that other tasks submit during the previous commit. This cannot be cancelled.
 
         `work` is called once, with the items of all who brought it, and gives a result for each.
         """
-        written: T = await in_batch(self._commit_all, (work, item, guards))
-        return written
+        return in_batch(self._commit_all, (work, item, guards), self.wakeups)
 
     def _commit_all(self, brought: list[tuple[Callable[..., list[Any]], Any, Collection[int]]]) -> list[Any]:
+        if len(brought) == 1:
+            [(work, item, guards)] = brought
+            return list(self.commit([functools.partial(work, [item])], guards)[0])
         items = collections.defaultdict(list)
         for work, item, _ in brought:
             items[work].append(item)

@@ -76,6 +76,23 @@ class SqliteStore(SqlStore[FileSession]):
             finally:
                 _end_if_idle(session)
 
+    def _own_at_once(self, lock: int, look: Callable[[FileSession], T | None]) -> T | None:
+        """A reader of a WAL database waits for no writer, so only this process's own threads can be in the way."""
+        if not _mutex.acquire(blocking=False):
+            return None
+        try:
+            session = _sessions.get(self._identity())
+            if session and self in session.keepers and session.mutex.acquire(blocking=False):
+                try:
+                    return _look_if_free(session, lock, look)
+                finally:
+                    session.mutex.release()
+        except (StoreError, UnicodeDecodeError, *self._failures):
+            pass  # `_own` meets the same error, and explains it
+        finally:
+            _mutex.release()
+        return None
+
     def _release(self, session: FileSession, lock: int) -> None:
         with _mutex:
             _unlock(session, lock)
@@ -233,6 +250,22 @@ def _code(error: Exception) -> int:
 def _our_sessions() -> list[FileSession]:
     """The sessions of this process, without those that a fork copied."""
     return [session for (process, *_), session in _sessions.items() if process == os.getpid()]
+
+
+def _look_if_free(session: FileSession, lock: int, look: Callable[[FileSession], T | None]) -> T | None:
+    """The caller holds `_mutex` and the session's. The lock is kept only if `look` gives something."""
+    if lock in session.held or not session.is_untouched() or not _file_locks.lock(session.lock_file, lock):
+        return None
+    found = None
+    try:
+        if session.db.execute("PRAGMA user_version").fetchall() == [(_schema.VERSION,)]:
+            found = look(session)
+    finally:
+        if found is None:
+            _file_locks.unlock(session.lock_file, lock)
+        else:
+            session.held.add(lock)
+    return found
 
 
 def _unlock(session: FileSession, lock: int) -> None:

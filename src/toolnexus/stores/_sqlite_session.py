@@ -30,6 +30,8 @@ class FileSession(Session):
     def __init__(self, db: sqlite3.Connection, path: str) -> None:
         super().__init__(db, "BEGIN IMMEDIATE")
         self.path = path
+        self._paths = [(suffix, os.fsencode(path + suffix)) for suffix in _SUFFIXES]
+        self.wakeups = []
         self.keepers: set[object] = set()  # the stores that keep it open while it holds no lock
         self._first_version = self._data_version()  # as the first read, it also creates SQLite's side files
         self.lock_file = os.open(path + _LOCKS, os.O_RDWR | os.O_CREAT, 0o600)
@@ -42,10 +44,15 @@ class FileSession(Session):
         self._loss = self._loss or self._plain_loss(seen, self._stat())
         return self._loss is not None
 
+    def is_untouched(self) -> bool:
+        """Whether `stat` gives no cause to look closer."""
+        return self._loss is None and _has_only_grown(self._seen, self._stat(), after_commit=False)
+
     def close(self) -> None:
         with self.mutex:
             with contextlib.suppress(OSError, sqlite3.Error):
                 self._make_safe_to_close()
+            self.wakeups = None
             os.close(self.lock_file)
             self.db.close()
 
@@ -69,7 +76,8 @@ class FileSession(Session):
     def _check(self, *, after_commit: bool) -> None:
         if self._loss is None:
             now = self._stat()
-            self._loss = self._plain_loss(self._seen, now) or self._damage(now, after_commit) or self._loss
+            if not _has_only_grown(self._seen, now, after_commit):
+                self._loss = self._plain_loss(self._seen, now) or self._damage(now, after_commit) or self._loss
             if self._loss is None:
                 self._seen = now
                 return
@@ -80,9 +88,9 @@ class FileSession(Session):
 
     def _stat(self) -> _Stats:
         found = {}
-        for suffix in _SUFFIXES:
+        for suffix, path in self._paths:
             try:
-                found[suffix] = os.stat(self.path + suffix)
+                found[suffix] = os.stat(path)
             except (FileNotFoundError, NotADirectoryError):
                 continue
         return found
@@ -128,3 +136,12 @@ class FileSession(Session):
         if _MAIN not in same and _LOG in same:
             # SQLite would leave the log behind, and later apply it to whatever file has this name by then.
             self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+
+def _has_only_grown(seen: _Stats, now: _Stats, after_commit: bool) -> bool:
+    """Whether these are the same files, none is shorter, and nobody else has rewritten the main one."""
+    for suffix, before in seen.items():
+        new = now.get(suffix)
+        if not new or new.st_ino != before.st_ino or new.st_dev != before.st_dev or new.st_size < before.st_size:
+            return False
+    return after_commit or now[_MAIN].st_mtime_ns == seen[_MAIN].st_mtime_ns

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import trio
 
 from .._base._tasks import ki_protected
+from ._wakeup import Wakeup
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -32,23 +33,55 @@ _waiting: trio.lowlevel.RunVar[dict[_Work, list[_Call]] | None] = trio.lowlevel.
 
 
 @ki_protected
-async def in_batch(work: Callable[[list[Item]], Sequence[T]], item: Item) -> T:
+async def in_batch(work: Callable[[list[Item]], Sequence[T]], item: Item, wakeups: list[Wakeup] | None = None) -> T:
     """`work` gives one result for each item. What it raises is raised for each.
+
+    `wakeups` is a list in which to keep pipes between calls. They make a call cheaper that finds no batch under way.
 
     This cannot be interrupted: a cancel or a Ctrl-C takes effect at the caller's next checkpoint.
     """
     waiting, call = _waiting.get(None), _Call(item)
     if waiting is None:
         _waiting.set(waiting := {})
-    if work in waiting:
-        waiting[work].append(call)
+    if wakeups is not None and work not in waiting and (wakeup := _spare(wakeups)):
+        await _run_alone(waiting, work, call, wakeup)
+        if call.error is None:
+            wakeups.append(wakeup)
     else:
-        _start(waiting, work, [call])
-    await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
+        if work in waiting:
+            waiting[work].append(call)
+        else:
+            _start(waiting, work, [call])
+        await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
     if call.error is not None:
         raise call.error
     result: T = call.result
     return result
+
+
+def _spare(wakeups: list[Wakeup]) -> Wakeup | None:
+    try:
+        return wakeups.pop() if wakeups else Wakeup()
+    except (IndexError, OSError):  # another thread was quicker, or the process can open no more files
+        return None
+
+
+async def _run_alone(waiting: dict[_Work, list[_Call]], work: _Work, call: _Call, wakeup: Wakeup) -> None:
+    def run() -> None:
+        [call.result] = work([call.item])
+
+    def deliver(outcome: Any) -> None:
+        call.error = getattr(outcome, "error", None)
+        wakeup.send()
+
+    waiting[work] = []
+    try:
+        trio.lowlevel.start_thread_soon(run, deliver)
+        await wakeup.wait()
+    except Exception as error:  # the process can have no more threads, or watch no more files
+        call.error = error
+    if later := waiting.pop(work):
+        _start(waiting, work, later)
 
 
 def _start(waiting: dict[_Work, list[_Call]], work: _Work, calls: list[_Call]) -> None:
