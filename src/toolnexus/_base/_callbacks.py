@@ -38,7 +38,7 @@ def invoke(
     fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] = _NO_KEYWORDS, blocking: Blocking = False
 ) -> Awaitable[Any]:
     """Call `fn`; await the result. With `blocking`, a sync `fn` runs in a thread that a cancel abandons."""
-    if _is_async(fn):
+    if (type(fn) is FunctionType and fn.__code__.co_flags & inspect.CO_COROUTINE) or _is_async(fn):
         return await_unprotected(fn, fn(*args, **kwargs))
     return _invoke_sync(fn, args, kwargs, blocking)
 
@@ -57,8 +57,6 @@ def call_unprotected(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 
 
 def _is_async(fn: object) -> bool:
-    if type(fn) is FunctionType and fn.__code__.co_flags & inspect.CO_COROUTINE:
-        return True
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 

@@ -154,8 +154,9 @@ def size(message: Message) -> int:
         total = 16 + len(content)
     else:
         total = 16 + (sum(map(_part_size, content)) if isinstance(content, list) else len(str(content or "")))
-    for call in message.get("tool_calls") or ():
-        total += 32 + len(call["function"]["arguments"])
+    if "tool_calls" in message:
+        for call in message["tool_calls"] or ():
+            total += 32 + len(call["function"]["arguments"])
     return total
 
 

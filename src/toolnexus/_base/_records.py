@@ -317,13 +317,12 @@ class Replied(Record, tag="replied"):
         if self.stop not in ("end", "pause"):
             turn.cut = self.stop
         if made:
-            first = agent.numbered + 1
-            turn.calls = [
-                Call(first + index, index, call["id"], call["function"]["name"], call["function"]["arguments"])
-                for index, call in enumerate(made)
-            ]
-            turn.ready, turn.unfinished, turn.offered = list(turn.calls), len(made), self.offered
-            agent.numbered += len(made)
+            calls: list[Call] = []
+            for call in made:
+                agent.numbered += 1
+                function = call["function"]
+                calls.append(Call(agent.numbered, len(calls), call["id"], function["name"], function["arguments"]))
+            turn.calls, turn.ready, turn.unfinished, turn.offered = calls, calls.copy(), len(calls), self.offered
 
 
 class Rejected(Record, tag="rejected"):

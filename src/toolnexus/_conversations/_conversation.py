@@ -4,10 +4,9 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import attrs
 import msgspec
 import trio
 
@@ -16,11 +15,11 @@ from .._base._budget import NO_BUDGET, Budget
 from .._base._errors import ConfigError, refuse_unknown
 from .._base._results import Answer
 from .._base._state import AgentState
-from .._base._tasks import protected_context, uninterrupted
+from .._base._tasks import uninterrupted
 from .._runtime import _messages as m
 from .._runtime._hosting import wait_closed
 from .._runtime._journal import Writer
-from .._runtime._lifetime import let_ctrl_c_out, wait_until_quiet
+from .._runtime._lifetime import wait_until_quiet
 from .._runtime._options import Options
 from .._runtime._restoring import revive_all
 from .._runtime._runner import EFFECTS
@@ -44,6 +43,8 @@ class Shared(msgspec.Struct):
 
     def check_call(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
         """The `CallOptions` that are set."""
+        if not options:
+            return options
         given = {name: value for name, value in options.items() if value is not None}
         refuse_unknown("option", options, ("deps", "allowances", "tools"))
         if "allowances" in given and check_allowances(given["allowances"]):
@@ -69,6 +70,7 @@ class Resumer:
 
 class Conversation:
     tree: Tree | None = None
+    writer: Writer | None = None  # while this replica has the key's lock
     callers = 0  # that hold `line` or wait for it. With none, it may leave memory
     interrupts = 0
     was_interrupted = False  # the caller that holds `line`, while it waited
@@ -81,38 +83,33 @@ class Conversation:
         self.calls: list[str | None] = []  # those that run a turn or wait to, with a message's id
         self.storage = Storage(shared.options.store, key) if shared.options.store else None
 
-    @protected_context
-    async def loaded(self, message_id: str | None, wait_ms: float, stop_owner: bool) -> AsyncIterator[Tree]:
-        """Hold the key's lock, with the tree up to date. What the block records is durable once it is left."""
-        storage, writer = self.storage, None
-        try:
-            is_current = self.tree is not None and self.tree.registry is self._shared.registry
-            if storage is None:
-                if not is_current:
-                    tree = self._plant(self.tree.root.agent if self.tree else new_root(with_history=True))
-                    await uninterrupted(revive_all, tree, None, False)
-                    self.tree = tree
-            else:
-                earlier, self.tree = self.tree, None  # until it is whole again
-                changed = await storage.take(message_id, wait_ms, stop_owner=stop_owner)
-                assert storage.root is not None
-                tree = earlier if earlier and is_current and not changed else self._plant(storage.root)
-                tree.journal = tree.writer = writer = Writer(storage.root.run, storage)
-                if tree is not earlier:
-                    await revive_all(tree, needs_tools=False)
-                self.tree = tree
-            assert self.tree is not None
-            yield self.tree
-        except KeyboardInterrupt:
-            let_ctrl_c_out(writer)
-            raise
-        finally:
-            if writer:
-                self.last_held = trio.current_time()
-            if (self.tree and self.tree.jobs) or (writer and not writer.closes_at_once):
-                await uninterrupted(self._give_back, writer)
-            elif storage:
-                await self._give_back(writer)
+    async def take(self, message_id: str | None, wait_ms: float, stop_owner: bool) -> None:
+        """Take the key's lock, and bring the tree up to date. `release` must follow, also if this raises."""
+        storage = self.storage
+        is_current = self.tree is not None and self.tree.registry is self._shared.registry
+        if storage:
+            earlier, self.tree = self.tree, None  # until it is whole again
+            changed = await storage.take(message_id, wait_ms, stop_owner=stop_owner)
+            assert storage.root is not None
+            tree = earlier if earlier and is_current and not changed else self._plant(storage.root)
+            tree.journal = tree.writer = self.writer = Writer(storage.root.run, storage)
+            if tree is not earlier:
+                await revive_all(tree, needs_tools=False)
+            self.tree = tree
+        elif not is_current:
+            tree = self._plant(self.tree.root.agent if self.tree else new_root(with_history=True))
+            await uninterrupted(revive_all, tree, None, False)
+            self.tree = tree
+
+    async def release(self) -> None:
+        """Make what was recorded durable, and give up the key's lock, even if cancelled."""
+        writer, self.writer = self.writer, None
+        if writer:
+            self.last_held = trio.current_time()
+        if (self.tree and self.tree.jobs) or (writer and not writer.closes_at_once):
+            await uninterrupted(self._give_back, writer)
+        elif self.storage:
+            await self._give_back(writer)
 
     async def _give_back(self, writer: Writer | None) -> None:
         tree, storage = self.tree, self.storage
@@ -164,7 +161,7 @@ class Conversation:
         self.running, cell.deps, cell.lacks_deps = cell, given.get("deps", shared.options.deps), False
         cell.draw_on(tuple(given.get("allowances", ())))
         if tools := {tool.name: tool for tool in given.get("tools", ())}:
-            definition = attrs.evolve(shared.definition, tools=shared.definition.tools | tools)
+            definition = shared.definition.with_tools(shared.definition.tools | tools)
             cell.send(m.Configure(cell.tree.root.actor.settings.for_child(definition)))
         try:
             yield

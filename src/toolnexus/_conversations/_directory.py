@@ -13,6 +13,7 @@ from .._base._tasks import ki_protected, plain_nursery, protected_context, unint
 from .._runtime import _messages as m
 from .._runtime._actor import OPEN
 from .._runtime._hosting import Inside
+from .._runtime._lifetime import let_ctrl_c_out
 from .._runtime._tree import Cell
 from ._conversation import Conversation, Shared
 from ._turns import check_key
@@ -86,35 +87,42 @@ class Directory:
         conversation.callers += 1
         if runs_a_turn:
             conversation.calls.append(message_id)
-        self._changed.unpark_all()
+        if self._changed:
+            self._changed.unpark_all()
         has_line, arrival, interrupts = False, trio.current_time(), conversation.interrupts
         try:
-            async with contextlib.AsyncExitStack() as stack:
-                self._scopes.add(waiting := trio.CancelScope())
-                try:
-                    with waiting:
-                        try:
-                            conversation.line.acquire_nowait()
-                        except trio.WouldBlock:
-                            await conversation.line.acquire()
-                        has_line, waited = True, trio.current_time() - max(arrival, conversation.last_held)
-                        wait_ms = 0 if at_once else self._lock_wait_ms - waited * 1000
-                        await stack.enter_async_context(conversation.loaded(message_id, wait_ms, stop_owner))
-                except RunLocked as error:
-                    raise ConversationBusy(f"{key!r} is busy on another replica") if at_once else error from None
-                finally:
-                    self._scopes.discard(waiting)
-                self.check_open(key)
-                conversation.was_interrupted = conversation.interrupts != interrupts
-                yield conversation
+            self._scopes.add(waiting := trio.CancelScope())
+            try:
+                with waiting:
+                    try:
+                        conversation.line.acquire_nowait()
+                    except trio.WouldBlock:
+                        await conversation.line.acquire()
+                    has_line, waited = True, trio.current_time() - max(arrival, conversation.last_held)
+                    wait_ms = 0 if at_once else self._lock_wait_ms - waited * 1000
+                    await conversation.take(message_id, wait_ms, stop_owner)
+            except RunLocked as error:
+                raise ConversationBusy(f"{key!r} is busy on another replica") if at_once else error from None
+            finally:
+                self._scopes.discard(waiting)
+            self.check_open(key)
+            conversation.was_interrupted = conversation.interrupts != interrupts
+            yield conversation
+        except KeyboardInterrupt:
+            let_ctrl_c_out(conversation.writer if has_line else None)
+            raise
         finally:
-            if has_line:
-                conversation.line.release()
-            if runs_a_turn:
-                conversation.calls.remove(message_id)
-            conversation.callers -= 1
-            if not conversation.callers:
-                self._set_idle(conversation)
+            try:
+                if has_line:
+                    await conversation.release()
+            finally:
+                if has_line:
+                    conversation.line.release()
+                if runs_a_turn:
+                    conversation.calls.remove(message_id)
+                conversation.callers -= 1
+                if not conversation.callers:
+                    self._set_idle(conversation)
 
     def _set_idle(self, conversation: Conversation) -> None:
         del self.busy[conversation.key]
@@ -122,7 +130,7 @@ class Directory:
             self.idle[conversation.key] = conversation
         while self.store is not None and self.idle and len(self.idle) + len(self.busy) > self._max_loaded:
             self.idle.popitem(last=False)
-        if not self.busy:
+        if self._changed and not self.busy:
             self._changed.unpark_all()
 
     async def _obey_other_replicas(self) -> None:

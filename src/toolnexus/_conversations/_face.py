@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, Literal, TypedDict, Unpack
 
@@ -225,25 +225,32 @@ class Conversations(Generic[OutputT]):
         if_pending: IfPending = "defer",
         **options: Any,
     ) -> Run[OutputT]:
-        directory, given, caps = self._directory, self._shared.check_call(options), check_budget(budget)
-        directory.check_open(key)
+        given, caps = self._shared.check_call(options), check_budget(budget)
+        self._directory.check_open(key)
         refuse_unknown("if_busy", [if_busy], ("queue", "reject", "interrupt"))
         refuse_unknown("if_pending", [if_pending], ("defer", "decline", "reject"))
         id = None if message_id is None else _turns.stored_id(message_id)
         wake = m.Wake(None if prompt is None else to_content(prompt), message_id=id, only_compacts=only_compacts)
+        return functools.partial(self._run_message, key, wake, given, caps, if_busy, if_pending)
 
-        @ki_protected
-        async def run(attach: Attach) -> TaskResult[OutputT]:
-            async with contextlib.AsyncExitStack() as stack:
-                conversation = await hold_for_message(directory, stack, key, id, if_busy)
-                cell = conversation.agent_or_new()
-                receipt = conversation.storage.receipt if conversation.storage else None
-                if result := _turns.result_at_once(cell, id, receipt, conversation.was_interrupted, attach):
-                    return result
-                stack.enter_context(conversation.turn(cell, given))
+    async def _run_message(
+        self,
+        key: str,
+        wake: m.Wake,
+        given: Mapping[str, Any],
+        caps: Budget,
+        if_busy: str,
+        if_pending: IfPending,
+        attach: Attach,
+    ) -> TaskResult[OutputT]:
+        async with contextlib.AsyncExitStack() as stack:
+            conversation = await hold_for_message(self._directory, stack, key, wake.message_id, if_busy)
+            cell = conversation.agent_or_new()
+            receipt = conversation.storage.receipt if conversation.storage else None
+            if result := _turns.result_at_once(cell, wake.message_id, receipt, conversation.was_interrupted, attach):
+                return result
+            with conversation.turn(cell, given):
                 return await _turns.run_message(cell, wake, caps, if_pending, attach)
-
-        return run
 
     def _answers(
         self, key: str, answers: Sequence[Answer], /, *, budget: Budget | None = None, **options: Any

@@ -49,8 +49,9 @@ class Storage:
             records = await self.journal.read() if taken.snapshot and not root else taken.records
             self._snapshot_bytes, self._bytes_since_snapshot = len(taken.snapshot or b"") if root else 0, 0
         root = root or new_root()
-        await replay_all(self._key, root, records)
-        self._bytes_since_snapshot += sum(map(len, records))
+        if records:
+            await replay_all(self._key, root, records)
+            self._bytes_since_snapshot += sum(map(len, records))
         self.root, root.run.changed = root, {}
         if self.is_ours:
             self.receipt, root.run.receipts = taken.entry and msgspec.json.decode(taken.entry, type=Receipt), None

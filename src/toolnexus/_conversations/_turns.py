@@ -137,7 +137,7 @@ def _pending_on_open_requests(cell: Cell) -> TaskResult[Any] | None:
 
 
 def _set_budget(cell: Cell, budget: Budget) -> None:
-    if budget != NO_BUDGET or cell.agent.message_budget != NO_BUDGET:
+    if (budget, cell.agent.message_budget) != (NO_BUDGET, NO_BUDGET):
         change_budget(cell, Budgeted(budget), replace=True)
 
 

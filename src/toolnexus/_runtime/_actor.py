@@ -46,7 +46,7 @@ from typing import Any, Final
 
 from .._base import _records as records
 from .._base._errors import HandleStateError, InboxFull, SpawnError, UnknownRequest
-from .._base._state import AgentState, Asking, Call, Mutable, Outcome, State, Turn
+from .._base._state import AgentState, Asking, Call, Mutable, Outcome, State, Turn, always_tracked
 from . import _messages as m
 from ._ledger import check_room_for_child
 from ._messages import INTERRUPTED, KEPT
@@ -58,8 +58,6 @@ from ._settings import Settings
 STARTING, OPEN, UNLOADING, CLOSING, FINALISING, CLOSED = range(6)
 IDLE, QUEUED, RUNNING, ENDING, REPORTING = range(5)
 
-_BEGAN = records.Began()
-
 TRANSITIONS: Final[dict[State, set[State]]] = {
     "idle": {"queued", "running", "closed"},
     "queued": {"running", "idle", "closed"},  # behind `max_concurrent`, or behind its last turn, which unwinds
@@ -69,6 +67,7 @@ TRANSITIONS: Final[dict[State, set[State]]] = {
 }
 
 
+@always_tracked
 class Actor(Mutable):
     """The state machine of one handle. Other code may read its fields, but only `receive` changes them."""
 
@@ -300,16 +299,19 @@ class Actor(Mutable):
         self.activity = RUNNING
         if not self.agent.turn:
             self.wake, self.waiting = message.wake, self.waiting[1:]
-            only_compacts = message.wake.only_compacts
-            taken_up = self.deferred_calls_to_take_up() if self.agent.deferred and not only_compacts else ()
-            is_plain = not (taken_up or only_compacts)
-            self._record(_BEGAN if is_plain else records.Began([call.number for call in taken_up], only_compacts))
-            for child in (child for call in taken_up for child in call.children if not child.closed):
-                self._note_delegate(child)
+            if self.agent.deferred and not message.wake.only_compacts:
+                self._begin_with(self.deferred_calls_to_take_up())
+            else:
+                self._record(records.Began(only_compacts=message.wake.only_compacts))
         elif self.agent.turn.was_cut and not self.owner.is_turn:
             self._record(records.CarriedOn())
         self._show("running")
         self._effects.append(m.StartTurn(message.wake))
+
+    def _begin_with(self, deferred: Sequence[Call]) -> None:
+        self._record(records.Began([call.number for call in deferred]))
+        for child in (child for call in deferred for child in call.children if not child.closed):
+            self._note_delegate(child)
 
     def _on_slot_pending(self, message: m.SlotPending) -> None:
         if self.activity == QUEUED:
@@ -403,6 +405,8 @@ class Actor(Mutable):
         if self.phase == STARTING and not self.in_callback:
             self._enter(OPEN)
         if self.activity == RUNNING:  # the next step is the turn's
+            return
+        if self.phase == OPEN and self.owner.is_host and not (agent.turn or self.waiting):  # it waits for a verb
             return
         is_leaving = self.phase > OPEN and self.activity <= QUEUED
         if is_leaving and not (self.owner.is_turn or self.keeps_work):  # no turn starts any more

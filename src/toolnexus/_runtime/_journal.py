@@ -1,5 +1,6 @@
 """The buffer in front of a store's journal. It commits the records of many agents together."""
 
+import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,13 @@ from .._base._tasks import ki_protected, uninterrupted
 from ..stores._protocol import Journal
 
 
+@functools.cache
+def _load_codec() -> Any:
+    from ..stores import _codec  # a run with no store does not load it
+
+    return _codec
+
+
 @ki_protected
 class Writer:
     """Buffers records and commits them. A task that needs a flush, and finds none in progress, writes for all tasks.
@@ -22,9 +30,7 @@ class Writer:
     """
 
     def __init__(self, run: RunState, journal: Journal) -> None:
-        from ..stores import _codec  # a run with no store does not load it
-
-        self._codec = _codec
+        self._codec = _load_codec()
         self._run = run
         self._journal = journal
         self._needs_shield = not getattr(journal.append, "is_uninterruptible", False)  # those of our own stores are

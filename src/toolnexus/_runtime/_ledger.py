@@ -43,7 +43,8 @@ def turn_cap(agent: AgentState) -> int:
     caps, added = [], 0
     above: AgentState | None = agent
     while above:
-        if above is agent or above.kind in GROUPS:
+        has_budget = above.budget is not NO_BUDGET or above.extra is not NO_BUDGET
+        if has_budget and (above is agent or above.kind in GROUPS):
             if above.budget.max_turns is not None:
                 caps.append(above.budget.max_turns)
             added += above.extra.max_turns or 0

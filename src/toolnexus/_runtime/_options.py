@@ -1,5 +1,6 @@
 """The options that `AgentRuntime`, `Agent.run`, `Agent.stream` and `Agent.as_tool` take alike."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -67,9 +68,9 @@ NO_OPTIONS: Mapping[str, Any] = {}
 _WHOLE_RUNTIME = ("store", "run_id", "max_concurrent_turns", "shutdown_ms", "keep_closed")
 
 
-def check_count(name: str, value: Any, least: int) -> Any:
-    kinds = (int, float) if name.endswith("_ms") else int
-    if isinstance(value, bool) or not isinstance(value, kinds) or not value >= least:
+def check_count(name: str, value: Any, least: int = 0) -> Any:
+    is_number = isinstance(value, int) or (isinstance(value, float) and name.endswith("_ms"))
+    if isinstance(value, bool) or not (is_number and value >= least):
         raise ConfigError(f"{name} must be a whole number from {least} up, not {value!r}")
     return value
 
@@ -78,10 +79,10 @@ def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options that are set, each in its checked form. Raises `ConfigError`."""
     checked = {}
     for name, value in given.items():
-        if name not in RunOptions.__optional_keys__:
+        if name not in _CHECKS:
             refuse_unknown("option", given, Options.__struct_fields__)
         if value is not None:
-            checked[name] = _check(name, value)
+            checked[name] = _CHECKS[name](name, value)
     if "llm" in checked and "in_process" in checked:
         raise ConfigError("llm and in_process exclude each other: give one")
     if checked.get("allowances"):
@@ -89,31 +90,32 @@ def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
     return checked
 
 
-def _check(name: str, value: Any) -> Any:
-    match name:
-        case "in_process" | "on_metric" | "wait_for" | "on_budget":
-            return check_callback(name, value)
-        case "max_concurrent_turns" | "max_tool_output_chars":
-            return check_count(name, value, 1)
-        case "inbox_cap" | "shutdown_ms" | "keep_closed":
-            return check_count(name, value, 0)
-        case "llm":
-            return as_llm(value)
-        case "hooks":
-            return check_hooks(value)
-        case "guardrails":
-            return check_guardrails(value)
-        case "budget":
-            return check_budget(value)
-        case "allowances":
-            return check_allowances(value)
-        case "transport":
-            check_transport(value)
-        case "store" if not callable(getattr(value, "open", None)) or hasattr(value, "__fspath__"):
-            raise ConfigError(f"store must be a store, such as SqliteStore(path), not {type(value).__name__}")
-        case "run_id" if not isinstance(value, str) or not value:
-            raise ConfigError(f"run_id must be a string that is not empty, not {value!r}")
-    return value
+def _check_store(name: str, store: Any) -> Any:
+    if not callable(getattr(store, "open", None)) or hasattr(store, "__fspath__"):
+        raise ConfigError(f"store must be a store, such as SqliteStore(path), not {type(store).__name__}")
+    return store
+
+
+def _check_run_id(name: str, run_id: object) -> str:
+    if not isinstance(run_id, str) or not run_id:
+        raise ConfigError(f"run_id must be a string that is not empty, not {run_id!r}")
+    return run_id
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(("in_process", "on_metric", "wait_for", "on_budget"), check_callback),
+    **dict.fromkeys(("inbox_cap", "shutdown_ms", "keep_closed"), check_count),
+    **dict.fromkeys(("max_concurrent_turns", "max_tool_output_chars"), functools.partial(check_count, least=1)),
+    "llm": lambda _, llm: as_llm(llm),
+    "transport": lambda _, transport: check_transport(transport),
+    "hooks": lambda _, hooks: check_hooks(hooks),
+    "guardrails": lambda _, guardrails: check_guardrails(guardrails),
+    "budget": lambda _, budget: check_budget(budget),
+    "allowances": lambda _, allowances: check_allowances(allowances),
+    "deps": lambda _, deps: deps,
+    "store": _check_store,
+    "run_id": _check_run_id,
+}
 
 
 def for_subtree(inherited: Options, given: Mapping[str, Any]) -> Options:

@@ -143,9 +143,8 @@ def _revive(tree: Tree, agent: AgentState, earlier: Cell | None, needs_tools: bo
     definition = (earlier and earlier.definition) or (
         _definition(agent, parent, needs_tools) if agent.is_agent else None
     )
-    cell = tree.add_cell(parent, agent, parent.actor.settings.for_child(definition))
     known = earlier if earlier and agent.has_deps and not earlier.lacks_deps else None
-    cell.deps = (known or parent).deps
+    cell = tree.add_cell(parent, agent, parent.actor.settings.for_child(definition), (known or parent).deps)
     if agent.closed:
         return
     if agent.allowances:

@@ -42,12 +42,9 @@ def spawn(
         record.max_result_chars = parent.options.max_tool_output_chars if background else None
         record.defined = _stored(tighter(definition.budget, given.get("budget", NO_BUDGET)))
     else:
-        record.nonce = nonce
-        record.budget, record.defined, record.has_deps = (
-            given.get("budget"),
-            _stored(definition.budget),
-            "deps" in given,
-        )
+        record.nonce, record.defined = nonce, _stored(definition.budget)
+        if given:
+            record.budget, record.has_deps = given.get("budget"), "deps" in given
     if "allowances" in given:
         check_store_keeps_allowances(parent.tree.options.store)
     child = _add(parent, record, settings, given.get("deps", parent.deps))
@@ -76,8 +73,7 @@ def _stored(budget: Budget) -> Budget | None:
 def _add(parent: Cell, record: Spawned, settings: Settings, deps: Any) -> Cell:
     parent.send(Spawn(record))
     agent = next(reversed(parent.agent.children.values()))
-    child = parent.tree.add_cell(parent, agent, settings)
-    child.deps, child.limits = deps, parent.limits.under(agent, child.record)
+    child = parent.tree.add_cell(parent, agent, settings, deps)
     if parent.tree.listeners:
         call_id = parent.call_id(agent.call) if agent.call and agent.call.number else None
         child.emit(SpawnedEvent(agent.id, agent.name, parent.agent.id, call_id))

@@ -11,8 +11,9 @@ import trio
 from msgspec import field
 
 from .._base._allowance import Allowance, as_stored
+from .._base._budget import NO_BUDGET
 from .._base._records import Drawing, Record
-from .._base._state import AgentState, Call, Mutable, Outcome, RunState
+from .._base._state import AgentState, Call, Mutable, Outcome, RunState, always_tracked
 from .._base._tasks import ki_protected
 from .._turn._definition import AgentDef
 from ..models._resolve import Models
@@ -31,6 +32,7 @@ from ._settings import Settings
 from ._task_group import TaskGroup
 
 
+@always_tracked
 class Cell(Mutable):
     """One handle: its recorded state, its actor, its mailbox, and what the runner holds on the actor's behalf."""
 
@@ -38,14 +40,14 @@ class Cell(Mutable):
     parent: "Cell | None"
     agent: AgentState
     actor: Actor
+    deps: Any
+    limits: Limits
     handle: Any = None  # the host's view of it
-    deps: Any = None
     lacks_deps: bool = False  # it had deps of its own before a restart
     listeners: tuple[Events, ...] = ()
     result: TaskResult[Any] | None = None
 
     # The supervisor's.
-    limits: Limits = NO_LIMITS
     allowances: tuple[Allowance, ...] = ()  # its own; those of its ancestors bind it too
     account: Account | None = None
     meter: Meter | None = None  # its turn's share of the wall clocks
@@ -78,11 +80,12 @@ class Cell(Mutable):
         tree, agent = self.tree, self.agent
         if tree.journal:
             tree.journal.add(agent.id, record)
-        calls = agent.turn.calls if tree.listeners and agent.turn else ()
+        if not tree.listeners:
+            return record.apply(agent)
+        calls = agent.turn.calls if agent.turn else ()
         record.apply(agent)
-        if tree.listeners:
-            for event in events_of(record, calls, agent, self.definition, tree.run_id):
-                self.emit(event)
+        for event in events_of(record, calls, agent, self.definition, tree.run_id):
+            self.emit(event)
 
     def emit(self, event: Event) -> None:
         cell: Cell | None = self
@@ -146,6 +149,7 @@ class Cell(Mutable):
         return self.result
 
 
+@always_tracked
 class ModelPool(Mutable):
     """What the model calls of a runtime share. All conversations with one agent have one pool."""
 
@@ -177,6 +181,7 @@ class Expiry(Mutable):
     declined: dict[str, Cell] = {}  # the top of the chain, by request id
 
 
+@always_tracked
 class Tree(Mutable):
     """One runtime's cells."""
 
@@ -211,14 +216,16 @@ class Tree(Mutable):
         options = self.options
         root = self.restored or AgentState(RunState(), None, "root", "root", "root")
         root.budget = options.budget
-        self.root = self.add_cell(None, root, Settings(options, options.guardrails))
-        self.root.deps, self.root.limits = options.deps, NO_LIMITS.under(root, self.root.record)
+        self.root = self.add_cell(None, root, Settings(options, options.guardrails), options.deps)
         if options.allowances:
             self.root.draw_on(options.allowances)
 
-    def add_cell(self, parent: Cell | None, agent: AgentState, settings: Settings) -> Cell:
+    def add_cell(self, parent: Cell | None, agent: AgentState, settings: Settings, deps: Any) -> Cell:
         owner = owner_of(agent, self.options.store is not None, self.one_call)
-        cell = self.cells[agent.id] = Cell(self, parent, agent, Actor(agent, owner, settings))
+        limits = parent.limits if parent else NO_LIMITS
+        cell = self.cells[agent.id] = Cell(self, parent, agent, Actor(agent, owner, settings), deps, limits)
+        if agent.budget is not NO_BUDGET:
+            cell.limits = limits.under(agent, cell.record)
         return cell
 
     @ki_protected

@@ -42,27 +42,27 @@ async def run_calls(context: TurnContext, turn: Turn) -> bool:
         context.record(Admitted(len(new)))
 
     # More than one round only if an answer comes while siblings still run.
-    while turn.ready and (calls := _take_ready_calls(turn)):
+    while turn.ready:
+        calls, turn.ready = [call for call in turn.ready if call.result is None], ()
         if len(calls) == 1:
             await _run_next(context, turn, iter(calls), False)
-            continue
-        context.busy(len(calls) - 1)
-        try:
-            async with plain_nursery() as nursery:
-                # trio starts tasks in any order. Each takes the next call, so that calls start in theirs.
-                line, name = iter(calls), f"{context.agent.id} call"
-                for started in range(len(calls)):
-                    if started and not started % CALLS_PER_PASS:
-                        await trio.lowlevel.checkpoint()
-                    nursery.start_soon(_run_next, context, turn, line, True, name=name)
-        finally:
-            context.busy(+1)
+        elif calls:
+            await _run_together(context, turn, calls)
     return not turn.calls
 
 
-def _take_ready_calls(turn: Turn) -> list[Call]:
-    ready, turn.ready = [call for call in turn.ready if call.result is None], ()
-    return sorted(ready, key=attrgetter("index")) if len(ready) > 1 else ready
+async def _run_together(context: TurnContext, turn: Turn, calls: list[Call]) -> None:
+    context.busy(len(calls) - 1)
+    try:
+        async with plain_nursery() as nursery:
+            # trio starts tasks in any order. Each takes the next call, so that calls start in theirs.
+            line, name = iter(sorted(calls, key=attrgetter("index"))), f"{context.agent.id} call"
+            for started in range(len(calls)):
+                if started and not started % CALLS_PER_PASS:
+                    await trio.lowlevel.checkpoint()
+                nursery.start_soon(_run_next, context, turn, line, True, name=name)
+    finally:
+        context.busy(+1)
 
 
 def take_output(context: TurnContext, turn: Turn, output: Output) -> None:

@@ -1,5 +1,6 @@
 """One model call: admit it, make it, charge it, and put the reply in the transcript."""
 
+import functools
 import os
 from collections.abc import Awaitable
 from typing import Any
@@ -10,7 +11,7 @@ from .._base._budget import Estimate
 from .._base._errors import ProviderError
 from .._base._messages import Message, Reply, ToolSpec, Usage
 from .._base._records import Delivered, Replied, Spent, Steered
-from .._base._state import ZERO, AgentState, Turn
+from .._base._state import ZERO, AgentState, Mutable, Turn, always_tracked
 from . import _hooks
 from ._calls import take_output
 from ._context import NO_SPAN, TurnContext, as_float, ms_since, no_price, report, span, usage_details
@@ -44,14 +45,15 @@ async def take_step(context: TurnContext, turn: Turn, refused: ProviderError | N
     if context.durable:
         await context.flush()
 
-    call = _ModelCall(context, tools, model, (agent.chars + tool_chars) // CHARS_PER_TOKEN + 1)
+    prompt_tokens = (agent.chars + tool_chars) // CHARS_PER_TOKEN + 1
+    call = _ModelCall(context, agent.messages, tools, model, context.listening, context.needs_price, prompt_tokens)
     try:
         if setup.on_metric:
             reply = await _ask_and_report(context, turn, call, offered)
         elif context.reserves:
-            reply = await context.complete(call, lambda reply: _keep(context, turn, call, reply, offered))
+            reply = await context.complete(call, functools.partial(_keep, context, turn, call, offered))
         else:
-            _keep(context, turn, call, reply := await context.model.complete(call), offered)
+            _keep(context, turn, call, offered, reply := await context.model.complete(call))
     except ProviderError as error:
         if not (hook and too_long < MAX_TOO_LONG and error.reason == "too_long"):
             raise
@@ -88,7 +90,7 @@ async def _ask_and_report(context: TurnContext, turn: Turn, call: "_ModelCall", 
     started, name = trio.current_time(), call.model or context.model.name
     with span(context, {"event": "llm", "model": name}) if context.setup.span else NO_SPAN:
         try:
-            reply = await context.complete(call, lambda reply: _keep(context, turn, call, reply, offered))
+            reply = await context.complete(call, functools.partial(_keep, context, turn, call, offered))
         except (Exception, trio.Cancelled) as error:
             context.enforce()
             cancelled = isinstance(error, trio.Cancelled)
@@ -105,7 +107,7 @@ def _lacks_price(call: "_ModelCall", reply: Reply) -> bool:
     return call.price is None and (reply.usage is None or reply.usage.cost is None)
 
 
-def _keep(context: TurnContext, turn: Turn, call: "_ModelCall", reply: Reply, offered: list[str] | None) -> None:
+def _keep(context: TurnContext, turn: Turn, call: "_ModelCall", offered: list[str] | None, reply: Reply) -> None:
     if context.needs_price and _lacks_price(call, reply):
         context.note_no_price()
     message = reply.message
@@ -146,33 +148,20 @@ def _metric(model: str, status: str, started: float, call: "_ModelCall") -> dict
     }
 
 
-class _ModelCall:
+@always_tracked
+class _ModelCall(Mutable):
     """See `ModelCall`."""
 
-    __slots__ = (
-        "billed",
-        "context",
-        "estimated",
-        "messages",
-        "model",
-        "needs_price",
-        "price",
-        "prompt_tokens",
-        "stream",
-        "tools",
-    )
-
-    def __init__(self, context: TurnContext, tools: list[ToolSpec], model: str | None, prompt_tokens: int) -> None:
-        self.context = context
-        self.messages = context.agent.messages
-        self.tools = tools
-        self.model = model
-        self.stream = context.listening
-        self.prompt_tokens = prompt_tokens  # an estimate
-        self.billed: Usage | None = None  # over all attempts
-        self.needs_price = context.needs_price
-        self.price: Any = None  # of the attempt under way
-        self.estimated = 0  # for those that told no usage
+    context: TurnContext
+    messages: list[Message]
+    tools: list[ToolSpec]
+    model: str | None
+    stream: bool
+    needs_price: bool
+    prompt_tokens: int  # an estimate
+    billed: Usage | None = None  # over all attempts
+    price: Any = None  # of the attempt under way
+    estimated: int = 0  # for the attempts that told no usage
 
     def acquire(self, max_output_tokens: int | None, price: Any = None) -> Awaitable[None]:
         self.price = price

@@ -36,11 +36,12 @@ class InProcessModel:
         self._price = Rates.of(llm.price) if llm else None
 
     def complete(self, call: ModelCall) -> Coroutine[Any, Any, Reply]:
-        messages = []  # copies, so that the function can keep or edit them
-        for message in call.messages:
+        messages = list(map(dict.copy, call.messages))  # so that the function can keep or edit them
+        for message in messages:
             if type(message.get("content")) is list:
                 return self._complete_with_parts(call)
-            messages.append(_public(message) if "native" in message or "is_error" in message else message.copy())
+            if "native" in message or "is_error" in message:
+                _drop_our_keys(message)
         return self._ask(call, messages)
 
     async def _complete_with_parts(self, call: ModelCall) -> Reply:
@@ -51,7 +52,7 @@ class InProcessModel:
         messages = without_refused(call.messages, _UNNAMED, notes)
         while True:
             try:
-                reply = await self._ask(call, _with_media_placed(list(map(_public, messages))))
+                reply = await self._ask(call, _with_media_placed([_drop_our_keys(each.copy()) for each in messages]))
             except Exception as error:
                 for note in suspects(raised_by_function(error), messages):
                     if (fewer := without_refused(call.messages, _UNNAMED, [*notes, note])) != messages:
@@ -106,9 +107,7 @@ class InProcessModel:
         return Reply(message, name, usage)
 
 
-def _public(message: Message) -> Message:
-    """A copy without the keys that are ours."""
-    message = message.copy()
+def _drop_our_keys(message: Message) -> Message:
     message.pop("native", None)
     message.pop("is_error", None)
     return message

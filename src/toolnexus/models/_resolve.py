@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from ._providers import Providers
 
 
-def check_transport(transport: object) -> None:
+def check_transport(transport: object) -> object:
     """Raise `ConfigError` unless this is `None`, `Connections`, an `httpx.AsyncClient` or an object with `post`."""
     if transport is None or isinstance(transport, Connections):
-        return
+        return transport
     kind = type(transport)
     blocking_httpx = any((base.__module__, base.__name__) == ("httpx", "Client") for base in kind.__mro__)
     if blocking_httpx or not callable(getattr(transport, "post", None)):
@@ -24,6 +24,7 @@ def check_transport(transport: object) -> None:
             "transport must be an httpx.AsyncClient or have a method post(url, headers, payload, timeout), "
             f"and {kind.__name__} is neither"
         )
+    return transport
 
 
 def model_name(given: str | None) -> str:

@@ -107,7 +107,10 @@ class Signature:
 
     def prepare(self, args: object) -> dict[str, Any]:
         prepared = copy_object(args) if self._declared is None else self._declared.prepare(args)
-        problems = [f"missing required argument {name!r}" for name in self._required if name not in prepared]
+        problems = []
+        for name in self._required:
+            if name not in prepared:
+                problems.append(f"missing required argument {name!r}")
         for name, value in prepared.items():
             hint = self._hints.get(name) or (None if name in self._reserved else self._rest)
             if hint is None:
