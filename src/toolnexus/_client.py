@@ -116,7 +116,7 @@ class Client:
                 f"toolkit must be a Toolkit from create_toolkit or open_toolkit, not {type(toolkit).__name__}"
             )
         tools: dict[str, Tool] = {tool.name: tool for tool in toolkit.tools()} if toolkit else {}
-        registry = {_NAME: self._definition.with_tools(tools)}
+        registry = {_NAME: attrs.evolve(self._definition, tools=tools)}
         return await run_once(
             registry, _NAME, prompt, self._options, history=check_history(history or ()), attach=attach
         )

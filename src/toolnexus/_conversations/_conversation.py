@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import attrs
 import msgspec
 import trio
 
@@ -161,7 +162,7 @@ class Conversation:
         self.running, cell.deps, cell.lacks_deps = cell, given.get("deps", shared.options.deps), False
         cell.draw_on(tuple(given.get("allowances", ())))
         if tools := {tool.name: tool for tool in given.get("tools", ())}:
-            definition = shared.definition.with_tools(shared.definition.tools | tools)
+            definition = attrs.evolve(shared.definition, tools=shared.definition.tools | tools)
             cell.send(m.Configure(cell.tree.root.actor.settings.for_child(definition)))
         try:
             yield

@@ -104,7 +104,8 @@ def check_guardrails(guardrails: object) -> tuple[Callback, ...]:
     return checked
 
 
-class AgentDef(msgspec.Struct, eq=False):
+@attrs.define(eq=False, repr=False)
+class AgentDef:
     """An entry of a registry: an agent with its system prompt loaded and its team resolved. See `Agent.registry`."""
 
     name: str
@@ -125,13 +126,10 @@ class AgentDef(msgspec.Struct, eq=False):
     source: object = None  # the Agent
     background: bool = False
     max_invalid_outputs: int | None = None
-    _offer: tuple[list[ToolSpec], int] | None = None
+    _offer: tuple[list[ToolSpec], int] | None = attrs.field(default=None, init=False)
 
     def __repr__(self) -> str:
         return f"<AgentDef {self.name}>"
-
-    def with_tools(self, tools: dict[str, Tool]) -> "AgentDef":
-        return msgspec.structs.replace(self, tools=tools, _offer=None)
 
     def offer(self) -> tuple[list[ToolSpec], int]:
         """The tools as a model sees them, and their size in characters."""
