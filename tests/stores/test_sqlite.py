@@ -292,6 +292,8 @@ async def test_a_cancel_during_a_commit_arrives_after_it(path):
 async def test_ctrl_c_during_a_commit_arrives_after_it(path, presses):
     body = """
         import signal, sqlite3, trio.testing
+        seen, trios = [], signal.getsignal(signal.SIGINT)
+        signal.signal(signal.SIGINT, lambda *arguments: (seen.append(1), trios(*arguments)))
         journal, other = await store.open("a"), sqlite3.connect(sys.argv[1], isolation_level=None)
         other.execute("BEGIN IMMEDIATE")
 
@@ -309,11 +311,23 @@ async def test_ctrl_c_during_a_commit_arrives_after_it(path, presses):
             await trio.sleep_forever()
         except KeyboardInterrupt:
             await journal.append([b"2"], status="done", requests={})
-            print("interrupted")
+            print("interrupted", len(seen))
     """
     with process(body, path, presses) as child:
-        assert child.stdout.read().split() == ["written", "interrupted"]
+        assert child.stdout.read().split() == ["written", "interrupted", str(presses)]
     assert await journal_of(SqliteStore(path), "a") == [b"1", b"2"]
+
+
+async def test_the_errors_of_failed_commits_keep_no_file_open(path):
+    await write(SqliteStore(path), "a")
+    sql(path, "CREATE TRIGGER refuse BEFORE INSERT ON toolnexus_batches BEGIN SELECT raise(ABORT, 'no'); END")
+    before, kept = len(os.listdir("/dev/fd")), []
+    async with SqliteStore(path) as store:
+        for _ in range(5):
+            with pytest.raises(StoreError) as caught:
+                await write(store, "a")
+            kept.append(caught)
+    assert len(os.listdir("/dev/fd")) <= before
 
 
 async def test_a_process_that_can_open_no_more_files_still_commits(path):

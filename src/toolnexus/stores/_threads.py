@@ -43,11 +43,7 @@ async def in_batch(work: Callable[[list[Item]], Sequence[T]], item: Item, wakeup
     waiting, call = _waiting.get(None), _Call(item)
     if waiting is None:
         _waiting.set(waiting := {})
-    if wakeups is not None and work not in waiting and (wakeup := _spare(wakeups)):
-        await _run_alone(waiting, work, call, wakeup)
-        if call.error is None:
-            wakeups.append(wakeup)
-    else:
+    if wakeups is None or work in waiting or not await _run_alone(waiting, work, call, wakeups):
         if work in waiting:
             waiting[work].append(call)
         else:
@@ -59,14 +55,9 @@ async def in_batch(work: Callable[[list[Item]], Sequence[T]], item: Item, wakeup
     return result
 
 
-def _spare(wakeups: list[Wakeup]) -> Wakeup | None:
-    try:
-        return wakeups.pop() if wakeups else Wakeup()
-    except (IndexError, OSError):  # another thread was quicker, or the process can open no more files
-        return None
+async def _run_alone(waiting: dict[_Work, list[_Call]], work: _Work, call: _Call, wakeups: list[Wakeup]) -> bool:
+    """Return whether the call has run. It needs a pipe and a thread, and the process may be out of either."""
 
-
-async def _run_alone(waiting: dict[_Work, list[_Call]], work: _Work, call: _Call, wakeup: Wakeup) -> None:
     def run() -> None:
         [call.result] = work([call.item])
 
@@ -74,14 +65,17 @@ async def _run_alone(waiting: dict[_Work, list[_Call]], work: _Work, call: _Call
         call.error = getattr(outcome, "error", None)
         wakeup.send()
 
-    waiting[work] = []
     try:
+        wakeup = wakeups.pop() if wakeups else Wakeup()
         trio.lowlevel.start_thread_soon(run, deliver)
-        await wakeup.wait()
-    except Exception as error:  # the process can have no more threads, or watch no more files
-        call.error = error
+    except (IndexError, OSError, RuntimeError):  # IndexError if another thread was quicker
+        return False
+    waiting[work] = []
+    await wakeup.wait()
+    wakeups.append(wakeup)
     if later := waiting.pop(work):
         _start(waiting, work, later)
+    return True
 
 
 def _start(waiting: dict[_Work, list[_Call]], work: _Work, calls: list[_Call]) -> None:
