@@ -1,5 +1,7 @@
 """Nothing outlives its scope."""
 
+import signal
+
 import pytest
 import trio
 from cast import hang, living_tasks, member, runtime, slow, task
@@ -177,3 +179,20 @@ async def test_a_failing_store_does_not_hide_a_keyboard_interrupt():
             rt.spawn(rt.root, a)
             raise KeyboardInterrupt
     assert store.failed and not store.owned
+
+
+def test_ctrl_c_comes_out_of_a_stream_that_is_cancelled_while_it_opens():
+    async def main():
+        async with runtime(member("a"), [hang]) as rt:
+            with trio.CancelScope() as scope:
+                scope.cancel()
+                trio.lowlevel.enable_ki_protection(lambda: signal.raise_signal(signal.SIGINT))()  # trio holds it
+                async with rt.stream("a", "go"):
+                    pass
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            trio.run(main)
+    finally:
+        signal.signal(signal.SIGINT, previous)

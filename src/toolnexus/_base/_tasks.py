@@ -98,6 +98,21 @@ async def plain_nursery() -> AsyncIterator[trio.Nursery]:
     raise lone  # out here, so that the group does not become its context
 
 
+async def start_task(
+    nursery: trio.Nursery, fn: Callable[..., Awaitable[object]], *args: Any, name: object = None
+) -> None:
+    """`nursery.start`, for use inside a `plain_nursery`, which Ctrl-C then leaves as itself.
+
+    If the new task also raises, even `Cancelled`, trio's own method wraps the two in a `TrioInternalError`.
+    """
+    try:
+        await nursery.start(fn, *args, name=name)
+    except trio.TrioInternalError as error:
+        if isinstance(error.__cause__, BaseExceptionGroup) and error.__cause__.subgroup(KeyboardInterrupt):
+            raise error.__cause__ from None
+        raise
+
+
 def _only_cancelled(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return all(map(_only_cancelled, error.exceptions))

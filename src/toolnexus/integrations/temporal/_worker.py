@@ -33,11 +33,14 @@ async def serve(link: Link, trees: Trees, concurrency: int, grace_ms: float, sta
     """Work until cancelled, then give the running trees their grace."""
     running_trees = trio.CancelScope(shield=True)  # they outlast a cancel of the worker, by their grace
     batches = Batches(link, trees)
+    host: TrioHost
 
-    async def host_trees(task_status: trio.TaskStatus[TrioHost]) -> None:
+    async def host_trees() -> None:
+        nonlocal host
         with running_trees:
             async with trio.open_nursery() as tasks:
-                task_status.started(TrioHost(tasks))
+                host = TrioHost(tasks)
+                nursery.start_soon(work)
                 await batches.keep_jobs_informed()
 
     async def on_trio(
@@ -101,10 +104,8 @@ async def serve(link: Link, trees: Trees, concurrency: int, grace_ms: float, sta
     patience = trio.CancelScope(shield=True)
     with first_error():
         async with trio.open_nursery() as nursery:
-            with trio.CancelScope(shield=True):  # nothing else would stop it, until the `finally` below
-                host: TrioHost = await nursery.start(host_trees)
-            nursery.start_soon(work)
             try:
+                nursery.start_soon(host_trees)  # only the `finally` below can stop it
                 started()
                 await trio.sleep_forever()
             finally:
