@@ -73,6 +73,8 @@ class CtrlC:
 
         if victim and not self.victim:
             self.victim = victim
+            # Python 3.11 crashes if a garbage collection frees the profile function just before a call to it.
+            self._count = count
             sys.setprofile(count)
 
     def _deliver(self, victim):
