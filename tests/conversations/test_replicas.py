@@ -135,6 +135,29 @@ async def test_a_killed_turn_is_carried_on_by_its_own_id_and_ended_by_any_other(
         assert (await chats.send("k", "fatal", message_id="m")).status == ("done" if id == "m" else "interrupted")
 
 
+async def test_a_repeat_carries_on_the_cut_turn_that_took_up_its_deferred_call(store):
+    shop = Shop()
+
+    async def hang(request):
+        shop.hanging.set()
+        await trio.sleep_forever()
+
+    async with serve(shop, store) as chats:
+        request = (await chats.send("k", "pay 5", message_id="1")).pending
+        await chats.send("k", "hello", message_id="2")
+    async with trio.open_nursery() as nursery:
+        with trio.CancelScope() as replica:
+            async with open_conversations(shop.clerk, in_process=hang, store=store) as chats:
+                nursery.start_soon(chats.resume, "k", yes(request))
+                await shop.hanging.wait()
+                replica.cancel()
+    async with serve(shop, store) as chats:
+        carried_on = await chats.send("k", "pay 5", message_id="1")
+        assert carried_on.status == "done" and "paid" in carried_on.text and shop.paid == [5]
+        assert (await chats.result("k", "1")).text == carried_on.text
+        assert (await chats.result("k", "2")).text == "re: hello"
+
+
 async def test_a_turn_that_has_killed_its_process_five_times_ends_with_an_error(tmp_path):
     where = str(tmp_path / "runs.db")
     assert [(await die(where)).returncode for _ in range(5)] == [9] * 5

@@ -23,6 +23,15 @@ STEPS_PER_RUN = 50
 TOP = "root/boss.1"
 
 
+def with_deferred_calls(messages):
+    """The prompts whose turn left a call waiting."""
+    prompt = None
+    for message in messages:
+        prompt = [prompt, *re.findall(r"wake\d+m", user_text([message]))][-1]
+        if message["role"] == "tool" and message["content"].startswith("not finished"):
+            yield prompt
+
+
 class ConversationMachine:
     def __init__(self, seed, seen):
         self.seed, self.seen, self.dice = seed, seen, random.Random(seed)
@@ -41,7 +50,7 @@ class ConversationMachine:
         self.store = FlakyConversation(self.note, oracle.replies.clear, lag, self.cast.allowances) if stored else None
         self.replicas = [None] * (2 if stored else 1)
         self.calls = set()  # the cancel scopes of those under way
-        self.sent, self.acknowledged = [], {}
+        self.sent, self.repeated, self.acknowledged = [], set(), {}
         self.requests, self.decisions = {}, {}
 
     async def run(self, fail):
@@ -141,6 +150,8 @@ class ConversationMachine:
         pick, is_new = self.dice.choice, prompt is None
         if is_new:
             self.sent.append(prompt := f"wake{next(self.oracle.numbers)}m")
+        else:
+            self.repeated.add(prompt)
         how = {
             "if_busy": pick(["queue"] * 5 + ["reject", "interrupt"]),
             "if_pending": pick(["defer"] * 5 + ["decline", "reject"]),
@@ -201,7 +212,9 @@ class ConversationMachine:
         self.seen["deferred"] += any(message["content"].startswith("not finished") for message in messages[-3:])
         prompts, own = re.findall(r"wake\d+m", user_text(messages)), current_wake.get().prompt
         self.require(len(prompts) == len(set(prompts)), "a message had two turns", prompts)
-        self.require(own in (None, *prompts[-1:]), "a turn ran for another message than its caller's", own, prompts)
+        # The turn that takes up a message's deferred calls is that message's too, and a repeat carries it on.
+        is_own = own in (None, *prompts[-1:]) or (own in self.repeated and own in with_deferred_calls(messages))
+        self.require(is_own, "a turn ran for another message than its caller's", own, prompts)
         self.require(set(prompts) >= self.acknowledged.keys(), "an acknowledged message was lost", prompts)
 
     async def drain(self):
