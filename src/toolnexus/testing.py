@@ -13,7 +13,7 @@ import trio
 
 from ._base._callbacks import invoke, on_trio
 from ._base._errors import ConfigError, ProviderError, describe
-from ._base._tasks import plain_nursery, start_task
+from ._base._tasks import plain_nursery, start_and_wait
 from .models._in_process import USAGE_DETAILS
 from .models._wire._openai import FILLER
 from .tools._compactor import replies_in
@@ -170,7 +170,7 @@ async def open_endpoint(
     listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
     endpoint = Endpoint(generate, listeners[0].socket.getsockname()[1], chunk_delay_ms)
     async with plain_nursery() as nursery:
-        await start_task(nursery, trio.serve_listeners, endpoint._serve, listeners)
+        await start_and_wait(nursery, trio.serve_listeners, endpoint._serve, listeners)
         yield endpoint
         nursery.cancel_scope.cancel()
 

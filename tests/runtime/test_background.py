@@ -1,9 +1,13 @@
 import json
+import time
+from unittest import mock
 
 import pytest
 import trio
 from cast import echo, hang, living_tasks, member, nap, results, runtime, slow, task, till, yes
 
+from toolnexus import define_tool, pending
+from toolnexus._turn import _approval
 from toolnexus.agents import Budget, Completion, Verdict, open_conversations
 from toolnexus.stores import SqliteStore
 from toolnexus.testing import ScriptedModel, tool_call
@@ -251,3 +255,23 @@ async def test_a_child_that_was_stopped_in_the_queue_still_gets_its_prompt(autoj
     model = ScriptedModel({"lead": steps, "a": [echo], "b": [slow(5, "ok")]})
     await lead(member("a"), member("b"), budget=Budget(max_concurrent=1)).run("go", in_process=model)
     assert calls_of(model, "a")[0]["messages"][-1]["content"] == "read it\n\ngo on"
+
+
+async def test_a_restored_request_expires_once_the_close_of_a_task_has_set_its_turn_going(tmp_path):
+    @define_tool
+    def ask():
+        return pending(expires_at=time.time() + 1000)
+
+    boss = member("lead", ask, team=[member("a")], background=True)
+    script = {"lead": [start("a"), WAIT, tool_call("ask"), echo], "a": ["<A>"]}
+    options = {"store": SqliteStore(tmp_path / "db"), "run_id": "r"}
+    async with runtime(boss, script, **options) as rt:
+        assert (await rt.wait(rt.wake(rt.spawn(rt.root, "lead"), "go"))).status == "pending"
+    with mock.patch.object(_approval, "wall_clock", return_value=time.time() + 2000):
+        async with runtime(boss, script, **options) as rt, rt.events(rt.get("root/lead.1")) as events:
+            await rt.close(rt.get("root/lead.1/a.1"))
+            with trio.fail_after(10):
+                async for event in events:
+                    if event.type == "done" and event.result.status == "done":
+                        break
+    assert "expired" in event.result.text

@@ -98,7 +98,7 @@ async def plain_nursery() -> AsyncIterator[trio.Nursery]:
     raise lone  # out here, so that the group does not become its context
 
 
-async def start_task(
+async def start_and_wait(
     nursery: trio.Nursery, fn: Callable[..., Awaitable[object]], *args: Any, name: object = None
 ) -> None:
     """`nursery.start`, for use inside a `plain_nursery`, which Ctrl-C then leaves as itself.

@@ -11,7 +11,7 @@ import trio
 
 from .._base._either_loop import on_either_loop, one_shot
 from .._base._errors import HandleStateError
-from .._base._tasks import in_context, ki_protected, plain_nursery, protected_context, start_task
+from .._base._tasks import in_context, ki_protected, plain_nursery, protected_context, start_and_wait
 from ._events import DoneEvent, Event, SpawnedEvent, StateEvent
 from ._expiry import decline_expired
 from ._hosting import run_as_caller
@@ -152,6 +152,6 @@ async def _streaming(run: Streamable) -> AsyncIterator[Stream[Any]]:
         stream._end()
 
     async with plain_nursery() as nursery:
-        await start_task(nursery, produce)
+        await start_and_wait(nursery, produce)
         yield stream
         nursery.cancel_scope.cancel()

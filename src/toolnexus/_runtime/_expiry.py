@@ -19,16 +19,17 @@ MAX_REMEMBERED = 10_000  # expired requests for which a late answer is a no, and
 
 
 def decline_expired(cell: Cell) -> None:
-    """Decline the expired requests of a handle that the host is about to use.
-
-    Restored requests have no timer until then.
-    """
+    """Decline the expired requests of a handle that the host is about to use."""
     turn = cell.agent.turn
     if turn and turn.requests and cell.agent.run.has_expiring_requests:
-        requests = [asking for asking in turn.requests if asking.request.expires_at is not None]
-        _decline(cell.tree, requests)
-        for asking in requests:
-            set_timer(cell.tree, asking)
+        _decline(cell.tree, [asking for asking in turn.requests if asking.request.expires_at is not None])
+        set_timers(cell)
+
+
+def set_timers(cell: Cell) -> None:
+    """Restored requests have no timer until the host uses their handle, or anything else sets its turn going."""
+    for asking in cell.agent.turn.requests if cell.agent.turn else ():
+        set_timer(cell.tree, asking)
 
 
 def _decline(tree: Tree, requests: Iterable[Asking]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 import trio
 
-from .._base._tasks import plain_nursery, protected_context, start_task, uninterrupted
+from .._base._tasks import plain_nursery, protected_context, start_and_wait, uninterrupted
 from ._hosting import abort, open_nursery, serve, wait_until
 from ._journal import Writer
 from ._messages import Unload
@@ -73,7 +73,7 @@ async def _start_tasks(tree: Tree, nursery: trio.Nursery) -> None:
             open_nursery(cell)
             start_on_spawn(cell)
     with trio.CancelScope(shield=True):
-        await start_task(nursery, serve, root, name="root")
+        await start_and_wait(nursery, serve, root, name="root")
 
 
 async def _finish(tree: Tree) -> None:

@@ -24,6 +24,7 @@ from ._actor import CLOSED, ENDING
 from ._background import Background
 from ._clock import Meter
 from ._events import DoneEvent, StateEvent, result_events
+from ._expiry import set_timers
 from ._handle import handle_of
 from ._hosting import Inside, abort, end_job, let_abort_arrive, start_task, wait_closed, wait_until
 from ._spawning import resolve_model
@@ -38,6 +39,8 @@ def _start_turn(cell: Cell, effect: m.StartTurn) -> None:
     cell.tree.jobs += 1
     cell.turn_scope = trio.CancelScope()
     cell.context = effect.wake.context or cell.context
+    if cell.agent.run.has_expiring_requests and not cell.actor.owner.is_turn:
+        set_timers(cell)
     if cell.limits.clocks:
         cell.meter = Meter(cell.limits.clocks)
     if cell.has_caller:
