@@ -75,6 +75,12 @@ class Rig:
         self.check()
         return effects
 
+    def check_that_no_step_is_left(self):
+        """No later message may come. A paused actor's stand-in wakes, which nobody waits for, do not count."""
+        before, (_, *late) = self.key(), self.actor.receive(m.Wait())
+        late = [effect for effect in late if not isinstance(effect, m.Resolve) or effect.wake in self.unresolved]
+        assert (late, self.key()) == ([], before)
+
     def check(self):
         actor, state = self.actor, self.agent
         assert self.slots == (actor.activity >= RUNNING)
@@ -209,6 +215,7 @@ def test_every_message_in_every_state_keeps_the_invariants_and_leaves_a_way_to_c
             except (HandleStateError, InboxFull, SpawnError, UnknownRequest):
                 assert isinstance(message, VERBS) and after.key() == before, "a refusal changed something"
                 continue
+            after.check_that_no_step_is_left()
             if after.key() not in states:
                 states.add(after.key())
                 paths.append((*path, make))

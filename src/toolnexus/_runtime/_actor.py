@@ -138,8 +138,10 @@ class Actor(Mutable):
     @property
     def keeps_work(self) -> bool:
         """Whether the runtime is being left with its work kept for later."""
-        leaving = self.leaving
-        return self.phase == UNLOADING and isinstance(leaving, m.Unload) and (leaving.keep or self.agent.parked)
+        leaving, turn = self.leaving, self.agent.turn
+        if self.phase != UNLOADING or not isinstance(leaving, m.Unload):
+            return False
+        return leaving.keep or bool(turn and turn.parked and not turn.stop)
 
     def offers(self, asking: Asking) -> bool:
         """Whether the host may answer this request. A stopped turn can still open one before it unwinds."""
