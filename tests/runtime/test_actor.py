@@ -86,6 +86,8 @@ class Rig:
         assert self.slots == (actor.activity >= RUNNING)
         assert len(actor.waiting) == len(state.wakes)
         assert all(wake is actor.wake or wake in actor.waiting for wake in self.unresolved), "a wake was forgotten"
+        if (turn := state.turn) and turn.parked and not (turn.stop or actor.owner.is_turn):
+            assert not turn.has_ready_calls(), "after a crash here, nothing would resume the turn"
         assert (actor.state == "closed") == (actor.phase >= FINALISING)
         assert actor.phase < FINALISING or not (state.turn or state.wakes or actor.activity or state.open_children)
         assert self.on_close_runs <= 1 and (actor.phase != CLOSED or self.on_close_runs == state.is_agent)
@@ -173,6 +175,7 @@ MESSAGES = [
     lambda rig: m.TurnEnded(Outcome("done"), reports=True),
     lambda rig: m.TurnEnded(None, reports=True),
     lambda rig: park(rig, reports=True),
+    lambda rig: m.TurnEnded(Outcome("pending"), reports=True) if open_a_call(rig) else None,  # a call may be ready
     lambda rig: m.TurnReported(),
     lambda rig: m.TurnReported(Outcome("error")),
     lambda rig: m.Unblocked(rig.agent.turn.calls[0]) if rig.agent.turn and rig.agent.turn.calls else None,

@@ -342,6 +342,8 @@ class Actor(Mutable):
         self.ended = m.TurnEnded(outcome, partial, message.reports)
         if parks:
             self._record(records.Parked())
+            if turn.has_ready_calls():  # answered as it parked. In the same write, or a crash would leave it parked
+                self._unpark(turn)
         elif outcome is KEPT and not self.owner.is_turn:
             self._record(records.SetAside())
             turn.was_cut = True
