@@ -90,7 +90,7 @@ async def measure(store, prefix):
 def beside_peers(keys, messages_each, ours=("toolnexus",)):
     """Each sample is a new process, and the subjects take turns."""
     samples = {name: [] for name in (*ours, "floor", *PEERS)}
-    for _ in range(5):
+    for _ in range(15):
         for name, found in samples.items():
             command = [interpreter(PEERS.get(name)), "stored.py", name, str(keys), str(messages_each)]
             found.append(float(subprocess.check_output(command, cwd=HERE, env=ENV)))
