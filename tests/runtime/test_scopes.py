@@ -190,9 +190,5 @@ def test_ctrl_c_comes_out_of_a_stream_that_is_cancelled_while_it_opens():
                 async with rt.stream("a", "go"):
                     pass
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            trio.run(main)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        trio.run(main)

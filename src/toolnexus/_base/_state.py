@@ -158,6 +158,11 @@ class Turn(Mutable):
     ready_tasks: Sequence[Call] = ()
     was_cut: bool = False  # it was left unfinished, and has not run since
 
+    @property
+    def is_suspended(self) -> bool:
+        """Whether it is parked and can still go on. A stopped turn stays `parked` until it has ended."""
+        return self.parked and not self.stop
+
     def mark_ready(self, call: Call) -> None:
         if call.ready:
             return

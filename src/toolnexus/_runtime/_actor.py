@@ -141,7 +141,7 @@ class Actor(Mutable):
         leaving, turn = self.leaving, self.agent.turn
         if self.phase != UNLOADING or not isinstance(leaving, m.Unload):
             return False
-        return leaving.keep or bool(turn and turn.parked and not turn.stop)
+        return leaving.keep or bool(turn and turn.is_suspended)
 
     def offers(self, asking: Asking) -> bool:
         """Whether the host may answer this request. A stopped turn can still open one before it unwinds."""
@@ -523,7 +523,7 @@ class Actor(Mutable):
         self.ended, self.activity = None, IDLE
         if turn and turn.has_ready_calls():
             self._unpark(turn)
-        parked = bool(turn and turn.parked and not turn.stop)
+        parked = bool(turn and turn.is_suspended)
         if self.state != "queued":
             self._show("suspended" if parked else "idle")
         if failure or parked or turn is None:
@@ -555,7 +555,7 @@ class Actor(Mutable):
         self.waiting = [m.Wake(context=wake.context) for wake in self.waiting]
 
     def _unpark(self, turn: Turn) -> None:
-        if turn.parked and not turn.stop:
+        if turn.is_suspended:
             self._record(records.Resumed())
             self.wake = self.wake or m.Wake()
             if self.state == "suspended":
@@ -647,7 +647,7 @@ def unknown_request(request_id: str) -> UnknownRequest:
 
 def _are_parked(children: Sequence[AgentState]) -> bool:
     turns = [child.turn for child in children]
-    return bool(turns) and all(turn and turn.parked and not turn.stop and not turn.has_ready_calls() for turn in turns)
+    return bool(turns) and all(turn and turn.is_suspended and not turn.has_ready_calls() for turn in turns)
 
 
 _HANDLERS: Final[dict[type, Callable[[Actor, Any], None]]] = {
