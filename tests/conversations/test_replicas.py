@@ -2,6 +2,7 @@ import sys
 
 import pytest
 import trio
+import trio.testing
 from cast import member, yes
 from shop import Shop, said
 
@@ -156,6 +157,30 @@ async def test_a_repeat_carries_on_the_cut_turn_that_took_up_its_deferred_call(s
         assert carried_on.status == "done" and "paid" in carried_on.text and shop.paid == [5]
         assert (await chats.result("k", "1")).text == carried_on.text
         assert (await chats.result("k", "2")).text == "re: hello"
+
+
+async def test_a_resume_of_two_turns_keeps_the_second_if_the_replica_closes_between_them(store):
+    shop, replica, results = Shop(), trio.CancelScope(), []
+
+    async def close_as_the_turn_ends(metric):
+        if metric["event"] == "run":
+            replica.cancel()
+            await trio.testing.wait_all_tasks_blocked()
+
+    async def resume(chats):
+        results.append(await chats.resume("k", yes(deferred), yes(current)))
+
+    async with serve(shop, store) as chats:
+        deferred = (await chats.send("k", "pay 5")).pending
+        current = (await chats.send("k", "pay 6")).pending
+    async with trio.open_nursery() as nursery:
+        with replica:
+            async with serve(shop, store, on_metric=close_as_the_turn_ends) as chats:
+                nursery.start_soon(resume, chats)
+                await trio.sleep_forever()
+    assert results[0].status == "interrupted" and "the work is kept" in results[0].text and shop.paid == [6]
+    async with serve(shop, store) as chats:
+        assert (await chats.resume("k")).status == "done" and shop.paid == [6, 5]
 
 
 async def test_a_turn_that_has_killed_its_process_five_times_ends_with_an_error(tmp_path):

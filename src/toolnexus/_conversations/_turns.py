@@ -83,6 +83,8 @@ async def run_answers(cell: Cell, answers: Sequence[Answer], budget: Budget, att
         _set_budget(cell, budget)
     result = await _run(cell, lambda: file_answers(cell.tree, answers) if answers else take_up_deferred(cell), attach)
     if cell.actor.deferred_calls_to_take_up() and result.status != "interrupted":  # answers for two turns
+        if cell.actor.phase > OPEN:  # the replica is closing. The answers are stored, and the next call takes them up
+            return cell.make_result(m.KEPT)
         _set_budget(cell, budget)
         result = await _run(cell, lambda: take_up_deferred(cell), None)
     return result
