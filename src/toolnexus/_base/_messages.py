@@ -143,6 +143,10 @@ class Model(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def provider(self) -> str:
+        """Whose model it is, for traces."""
+
     async def complete(self, call: ModelCall) -> Reply:
         """Raise once nothing is left to try. There is no checkpoint after the last `release`."""
 

@@ -84,7 +84,7 @@ class Answer:
 
     If `ok` is false, the call is declined and the model is told the `reason`. If `ok` is true and `args` is given, the
     call runs with those arguments instead. They are validated and checked by the guardrails, and the model is told of
-    the change.
+    the change. `message_id` is your own id for the message that brought the answer, which a store keeps with it.
     """
 
     id: str
@@ -92,6 +92,7 @@ class Answer:
     data: Any = None
     reason: str | None = attrs.field(default=None, validator=_none_or(str))
     args: dict[str, Any] | None = attrs.field(default=None, validator=_none_or(dict), kw_only=True)
+    message_id: str | None = attrs.field(default=None, validator=_none_or(str), kw_only=True, eq=False, repr=False)
 
     @ok.validator
     def _only_a_bool(self, _: object, value: object) -> None:

@@ -27,8 +27,8 @@ def tool_event(context: TurnContext, turn: Turn, call: Call, args: dict[str, Any
 
 async def before_llm(
     hook: Callback, context: TurnContext, turn: Turn, tools: list[ToolSpec], why: dict[str, Any]
-) -> tuple[list[ToolSpec] | None, str | None]:
-    """Apply a new transcript. Return the tools and the model to use in place of the agent's, if any."""
+) -> tuple[list[ToolSpec] | None, str | None, list[Message]]:
+    """Apply a new transcript. Return the tools and the model to use instead, if any, and the messages to send."""
     old = context.agent.messages
     given = copy(old)
     event = _event(context, turn.steps + 1, messages=list(given), tools=copy(tools), model=context.model.name)
@@ -36,7 +36,7 @@ async def before_llm(
     event |= why
     token = hook_context.set(context.context_for_hook())
     try:
-        changes = _changes("before_llm", await invoke(hook, event), "messages", "tools", "model")
+        changes = _changes("before_llm", await invoke(hook, event), "messages", "tools", "model", "context")
     finally:
         hook_context.reset(token)
     try:
@@ -45,9 +45,20 @@ async def before_llm(
         raise ConfigError(f"before_llm returned something that cannot be sent: {error}") from None
     if checked.messages is not None and (new := list(changes["messages"])) != old:
         context.record(Rewrote(_parts(old, given, new)))
+    messages = _with_context(context.agent.messages, checked.context) if checked.context else context.agent.messages
     if checked.tools is None:
-        return None, checked.model
-    return [spec if spec in tools else _sendable(spec) for spec in changes["tools"]], checked.model
+        return None, checked.model, messages
+    return [spec if spec in tools else _sendable(spec) for spec in changes["tools"]], checked.model, messages
+
+
+def _with_context(messages: list[Message], text: str) -> list[Message]:
+    """A copy with the text at the start of the last user message. All before that stays in the provider's cache."""
+    for at in reversed(range(len(messages))):
+        if messages[at]["role"] == "user":
+            said = messages[at]["content"]
+            content = f"{text}\n\n{said}" if isinstance(said, str) else [{"type": "text", "text": text}, *said]
+            return [*messages[:at], {**messages[at], "content": content}, *messages[at + 1 :]]
+    return [*messages, {"role": "user", "content": text}]
 
 
 def _sendable(spec: ToolSpec) -> ToolSpec:
@@ -131,3 +142,4 @@ class _NewRequest(msgspec.Struct):
     messages: list[MessageShape] | None = None
     tools: list[SpecShape] | None = None
     model: str | None = None
+    context: str | None = None

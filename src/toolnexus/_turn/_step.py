@@ -9,7 +9,7 @@ import trio
 
 from .._base._budget import Estimate
 from .._base._errors import ProviderError
-from .._base._messages import Message, Reply, ToolSpec, Usage
+from .._base._messages import Message, Reply, ToolSpec, Usage, size
 from .._base._records import Delivered, Replied, Spent, Steered
 from .._base._state import ZERO, AgentState, Mutable, Turn, always_tracked
 from . import _hooks
@@ -35,9 +35,13 @@ async def take_step(context: TurnContext, turn: Turn, refused: ProviderError | N
         context.record(Delivered())
     tools, tool_chars = setup.definition.offer()
     offered = model = None
+    messages, context_chars = agent.messages, 0
     if hook := setup.hooks.before_llm:
         chars = agent.chars
-        chosen, model = await _hooks.before_llm(hook, context, turn, tools, {"too_long": too_long} if too_long else {})
+        why = {"too_long": too_long} if too_long else {}
+        chosen, model, messages = await _hooks.before_llm(hook, context, turn, tools, why)
+        if messages is not agent.messages:
+            context_chars = sum(map(size, messages)) - agent.chars
         if refused and agent.chars >= chars:
             raise refused
         if chosen is not None:
@@ -45,8 +49,8 @@ async def take_step(context: TurnContext, turn: Turn, refused: ProviderError | N
     if context.durable:
         await context.flush()
 
-    prompt_tokens = (agent.chars + tool_chars) // CHARS_PER_TOKEN + 1
-    call = _ModelCall(context, agent.messages, tools, model, context.listening, context.needs_price, prompt_tokens)
+    prompt_tokens = (agent.chars + context_chars + tool_chars) // CHARS_PER_TOKEN + 1
+    call = _ModelCall(context, messages, tools, model, context.listening, context.needs_price, prompt_tokens)
     try:
         if setup.on_metric:
             reply = await _ask_and_report(context, turn, call, offered)
@@ -88,7 +92,8 @@ def _is_flushed_next(context: TurnContext, turn: Turn) -> bool:
 
 async def _ask_and_report(context: TurnContext, turn: Turn, call: "_ModelCall", offered: list[str] | None) -> Reply:
     started, name = trio.current_time(), call.model or context.model.name
-    with span(context, {"event": "llm", "model": name}) if context.setup.span else NO_SPAN:
+    start = context.setup.span and {"event": "llm", "model": name, "provider": context.model.provider}
+    with span(context, start) if start else NO_SPAN:
         try:
             reply = await context.complete(call, functools.partial(_keep, context, turn, call, offered))
         except (Exception, trio.Cancelled) as error:

@@ -29,6 +29,7 @@ class InProcessModel:
     """Calls the host's function: no stream, and no second attempt unless it refuses media."""
 
     __slots__ = ("_generate", "_max_output_tokens", "_price", "name")
+    provider = "in_process"
 
     def __init__(self, generate: Callable[..., Any], name: str | None, llm: LLM | None) -> None:
         self._generate, self.name = generate, name or _UNNAMED

@@ -17,6 +17,7 @@ from ._gate import Gate
 from ._list_prices import check_can_be_priced, list_price, may_be_listed
 from ._llm import LLM, header_value
 from ._price import priced
+from ._provider_names import provider_name
 from ._warm_up import shared_prefix
 from ._wire import CODECS
 from ._wire._cache import is_marked
@@ -41,6 +42,10 @@ class ProviderModel:
     @property
     def name(self) -> str:
         return self._endpoints[0].model
+
+    @property
+    def provider(self) -> str:
+        return provider_name(self._endpoints[0].url, self._endpoints[0].style)
 
     async def complete(self, call: ModelCall) -> Reply:
         errors: list[ProviderError] = []

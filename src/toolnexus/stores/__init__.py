@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ._open import open_store
     from ._postgres import PostgresStore
     from ._sqlite import SqliteStore
-    from ._views import OpenRequest, RunInfo, RunView, Span, Spend, StoredHandle
+    from ._views import OpenRequest, RunInfo, RunView, Span, Spend, StoredCall, StoredHandle
 else:
     __getattr__, __dir__ = lazy_names(
         __name__,
@@ -18,7 +18,7 @@ else:
             "._open": "open_store",
             "._postgres": "PostgresStore",
             "._sqlite": "SqliteStore",
-            "._views": "OpenRequest RunInfo RunView Span Spend StoredHandle",
+            "._views": "OpenRequest RunInfo RunView Span Spend StoredCall StoredHandle",
         },
     )
 
@@ -34,6 +34,7 @@ __all__ = [
     "SqliteStore",
     "Store",
     "StoreError",
+    "StoredCall",
     "StoredHandle",
     "open_store",
 ]

@@ -9,8 +9,8 @@ import attrs
 from .._base import _records as records
 from .._base._media import text_of
 from .._base._messages import Message
-from .._base._results import Request
-from .._base._state import AgentState, Content, Kind, RunState, State, Status
+from .._base._results import Answer, Request, ToolResult
+from .._base._state import AgentState, Call, Content, Kind, RunState, State, Status
 from ._codec import replay
 from ._titles import title_of
 
@@ -65,8 +65,8 @@ class Span:
     For a turn, `status` is the status of its result. For a tool call, it is "done", "error", "pending" or "unknown".
     `status` and `end` are `None` if the work is still in progress, or was when its process died.
 
-    For a turn, `tokens_before` (including estimates) and `cost_usd_before` are what the handle's subtree had spent when
-    the span began.
+    For a turn, the fields that end in `_before` are what the handle's subtree had spent when the span began, estimates
+    included. `resumed` says that it goes on with a turn that had parked.
     """
 
     start: float
@@ -75,6 +75,20 @@ class Span:
     status: str | None = None
     tokens_before: int = attrs.field(default=0, kw_only=True, eq=False)
     cost_usd_before: Decimal | None = attrs.field(default=None, kw_only=True, eq=False)
+    tool_calls_before: int = attrs.field(default=0, kw_only=True, eq=False)
+    resumed: bool = attrs.field(default=False, kw_only=True, eq=False)
+
+
+@attrs.frozen(kw_only=True)
+class StoredCall:
+    """A tool call: its `ctx.call_id`, the answers that its requests got, and its result once it has one.
+
+    A deferred call has its real result here, where the transcript only says that the call waits.
+    """
+
+    call_id: str
+    answers: tuple[Answer, ...]
+    result: ToolResult | None
 
 
 @attrs.frozen(kw_only=True)
@@ -89,6 +103,7 @@ class StoredHandle:
     price. `usage` has the fields of `TokenUsage`, by name.
 
     `messages` is the transcript as the model last saw it. `history` also has the messages that a compactor removed.
+    `calls` has the handle's own tool calls by their ids in the transcript, and `tool_calls` counts its subtree's.
     """
 
     id: str
@@ -114,6 +129,8 @@ class StoredHandle:
     content: Content | None = attrs.field(default=None, repr=False)
     usage: Mapping[str, int] = attrs.Factory(dict)
     estimated_usd: Decimal = Decimal(0)
+    tool_calls: int = 0
+    calls: Mapping[str, StoredCall] = attrs.field(factory=dict, repr=False)
 
 
 # attrs gives `__init__` a copy of this module's names from before the class, where `get_type_hints` would not find it.
@@ -129,21 +146,28 @@ class RunView(RunInfo):
 
 
 class _Timeline:
-    """One handle's spans."""
+    """One handle's spans, and its tool calls with their answers."""
 
     def __init__(self) -> None:
         self.spans: list[Span] = []
         self.background = False  # the state forgets this when a task is deferred
         self._open: dict[int | None, int] = {}  # places in `spans`, by the call's index, and `None` for the turn
+        self.calls: list[Call] = []
+        self.answers: dict[str, list[Answer]] = {}  # by the call's id
+        self._asked_by: dict[str, str] = {}  # the call's id, by the request's
 
     def note(self, at: float, agent: AgentState, record: records.Record) -> None:
         match record:
             case records.Began() | records.Resumed():
-                tokens = agent.total_tokens + agent.estimated_tokens
-                self._start(None, Span(at, tokens_before=tokens, cost_usd_before=agent.cost_usd))
+                self._start(None, _turn_span(at, agent, resumed=isinstance(record, records.Resumed)))
+            case records.Replied() if agent.turn and record.message.get("tool_calls"):
+                self.calls += agent.turn.calls
+            case records.Answered(answer=answer) if answer.id in self._asked_by:
+                self.answers.setdefault(self._asked_by[answer.id], []).append(answer)
             case records.Started(call=call) if agent.turn:
                 self._start(call, Span(at, agent.turn.calls[call].name))
-            case records.Asked(call=call):
+            case records.Asked(call=call) if agent.turn:
+                self._asked_by[record.request.id] = agent.turn.calls[call].id
                 self._end(call, at, "pending")
             case records.Finished(call=call, result=result):
                 self._end(call, at, "unknown" if result == records.UNKNOWN else "error" if result.is_error else "done")
@@ -164,6 +188,16 @@ class _Timeline:
             self.spans[place] = attrs.evolve(self.spans[place], end=at, status=status)
 
 
+def _turn_span(at: float, agent: AgentState, *, resumed: bool) -> Span:
+    return Span(
+        at,
+        tokens_before=agent.total_tokens + agent.estimated_tokens,
+        cost_usd_before=None if agent.cost_usd is None else agent.cost_usd + agent.estimated_usd,
+        tool_calls_before=agent.tool_calls,
+        resumed=resumed,
+    )
+
+
 def view(info: RunInfo, lines: Iterable[bytes]) -> RunView:
     """Apply the records as a restore would, and freeze what comes of it."""
     root = AgentState(RunState(), None, "root", "root", "root")
@@ -176,12 +210,13 @@ def view(info: RunInfo, lines: Iterable[bytes]) -> RunView:
     agents = list(root.subtree())
     frozen: dict[str, StoredHandle] = {}
     for agent in reversed(agents):
-        frozen[agent.id] = _freeze(agent, timelines[agent.id], tuple(frozen[id] for id in agent.children))
+        children = tuple(frozen[id] for id in agent.children)
+        frozen[agent.id] = _freeze(info.run_id, agent, timelines[agent.id], children)
     info = attrs.evolve(info, title=next((title_of(a.prompt) for a in agents if a.prompt is not None), None))
     return RunView(**attrs.asdict(info), root=frozen[root.id], handles=tuple(frozen[a.id] for a in agents[1:]))
 
 
-def _freeze(agent: AgentState, timeline: _Timeline, children: tuple[StoredHandle, ...]) -> StoredHandle:
+def _freeze(run_id: str, agent: AgentState, timeline: _Timeline, children: tuple[StoredHandle, ...]) -> StoredHandle:
     outcome, calls = agent.outcome, [*agent.deferred, *(agent.turn.calls if agent.turn else ())]
     return StoredHandle(
         id=agent.id,
@@ -213,6 +248,15 @@ def _freeze(agent: AgentState, timeline: _Timeline, children: tuple[StoredHandle
             "reasoning_tokens": agent.reasoning_tokens,
         },
         estimated_usd=agent.estimated_usd,
+        tool_calls=agent.tool_calls,
+        calls={
+            call.id: StoredCall(
+                call_id=call.unique_id(run_id, agent),
+                answers=tuple(timeline.answers.get(call.id, ())),
+                result=call.result,
+            )
+            for call in timeline.calls
+        },
     )
 
 
