@@ -96,6 +96,8 @@ def test_a_template_fills_fields_once_and_leaves_other_braces(read):
         ("a.csv", "id,prompt\n7,a\n8,b\n 7.0 ,c", {"key": "ID"}, "lines 2 and 4 have the same key, '7'"),
         ("a.csv", "id,prompt\n7,a\n,b", {"key": "id"}, "line 3 has no key under 'id'"),
         ("a.csv", "id,prompt\n7,a", {"key": "uid"}, "no field 'uid'.*did you mean 'id'"),
+        ("a.txt", "a", {"encoding": "ansi-ish"}, "--encoding ansi-ish is unknown"),
+        ("a.txt", "abc", {"encoding": "utf-16"}, "it is not utf-16"),
         ("a.xls", "anything", {}, "save it as .xlsx"),
         ("a.jsonl", '{"prompt": "a"}\n{"promt": "b"}', {}, "line 2 has no field 'prompt'"),
         ("a.json", '["a",\n["b"]]', {}, "line 2 is neither an object nor a string"),
@@ -158,7 +160,7 @@ def test_a_row_of_data_is_not_taken_for_totals_or_units(read, content):
     assert read("a.csv", content) == [line.split(",")[0] for line in content.splitlines()[1:]]
 
 
-def workbook(formats=(), **sheets):
+def workbook(formats=(), edit=lambda sheet: None, **sheets):
     book = pytest.importorskip("openpyxl").Workbook()
     for title, rows in sheets.items():
         sheet = book.create_sheet(title)
@@ -166,6 +168,7 @@ def workbook(formats=(), **sheets):
             sheet.append(row)
         for cell, number_format in formats:
             sheet[cell].number_format = number_format
+        edit(sheet)
     book.save(file := io.BytesIO())
     return file.getvalue()
 
@@ -183,3 +186,52 @@ def test_of_two_sheets_that_fit_the_user_names_one(read):
     assert read("a.xlsx", book, sheet="april") == ["b"]
     with pytest.raises(ConfigError, match=r"is no \.xlsx workbook, or is damaged"):
         read("a.xlsx", book[:-100])
+
+
+@pytest.mark.parametrize(
+    ("number_format", "seen"),
+    [
+        ("[$€-407]#,##0", "€1200.5"),
+        ('"$"#,##0.00_);[Red]\\("$"#,##0.00\\)', "$1200.5"),
+        ('_-* #,##0\\ "kr"_-;\\-* #,##0\\ "kr"_-', "1200.5 kr"),
+        ("[$USD]\\ #,##0", "USD 1200.5"),
+        ("#,##0 £", "1200.5 £"),
+        ('General" kg"', "1200.5 kg"),
+        ('$0.0,"k"', "$1200.5"),
+        ("[$-409]#,##0.00", "1200.5"),
+        ("0.00E+00", "1200.5"),
+    ],
+)
+def test_an_amount_keeps_its_currency_or_unit(read, number_format, seen):
+    assert read("a.xlsx", workbook([("A2", number_format)], Data=[["prompt"], [1200.5]])) == [seen]
+
+
+def test_a_hidden_row_is_skipped_unless_all_are_wanted(read):
+    def hide(sheet):
+        sheet.row_dimensions[2].hidden = True
+
+    book = workbook(edit=hide, Data=[["prompt"], ["a"], ["b"]])
+    assert read("a.xlsx", book) == [(2, "it is hidden, as by a filter"), "b"]
+    assert read("a.xlsx", book, skip=False) == ["a", "b"]
+
+
+def test_a_merged_cell_counts_for_each_row_that_has_data_of_its_own(read):
+    rows = [["name", "city"], ["A", "Oslo"], ["B"], [], ["C"]]
+    book = workbook(edit=lambda sheet: sheet.merge_cells("B2:B4"), Data=rows)
+    assert read("a.xlsx", book, template="{name} {city}") == ["A Oslo", "B Oslo", (5, "it has nothing under 'city'")]
+
+
+def test_a_row_that_needs_a_formula_with_no_saved_result_is_skipped(read):
+    book = workbook(Data=[["prompt", "n"], ["a", "=1+1"], ['="b"']])
+    sent, (row, reason) = read("a.xlsx", book, skip=False)
+    assert (sent, row) == ("a", 3) and "formula under 'prompt' has no saved result" in reason
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.csv", "id;prompt\r\n1;Köln €\r\n"), ("a.json", '["Köln €"]'), ("a.txt", "Köln €")]
+)
+def test_text_in_another_encoding_is_read_once_that_is_named(read, name, text, encoding):
+    with pytest.raises(ConfigError, match=f"--encoding {encoding}"):
+        read(name, text.encode(encoding))
+    assert read(name, text.encode(encoding), encoding=encoding) == ["Köln €"]

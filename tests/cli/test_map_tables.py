@@ -197,6 +197,20 @@ async def test_a_workbook_keeps_its_sheets_formulas_and_formats(bench):
     ]
 
 
+async def test_an_excel_table_grows_to_hold_the_answers(bench):
+    openpyxl = pytest.importorskip("openpyxl")
+    book = openpyxl.Workbook()
+    for row in ["name", "city"], ["acme", "Oslo", "a note beside the table"]:
+        book.active.append(row)
+    book.active.add_table(openpyxl.worksheet.table.Table(displayName="Firms", ref="A1:B2"))
+    book.save(bench.folder / "in.xlsx")
+    await bench.run("map", "firms.toml", "in.xlsx", "--column=name", "--out=out.xlsx")
+    sheet = openpyxl.load_workbook(bench.folder / "out.xlsx").active
+    table = sheet.tables["Firms"]
+    assert table.ref == table.autoFilter.ref == sheet.dimensions == "A1:H2"
+    assert table.column_names == list(next(sheet.values)) and table.column_names[2:4] == ["Column3", "text"]
+
+
 async def test_json_records_become_a_table_or_lines_with_input_and_output(bench):
     bench.write("firms.toml", TEAM + TYPED)
     bench.write("in.json", '[{"name": "a", "tags": [1, 2]}, {"note": "=x", "name": "b"}]')

@@ -26,7 +26,8 @@ from ._job import Job
 @click.option("--key", metavar="COLUMN", help="The column that names each row. Else its prompt does.")
 @click.option("--format", type=click.Choice(["text", "jsonl", "csv", "xlsx"]), help="Else FILE's extension decides.")
 @click.option("--sheet", metavar="NAME", help="The sheet of a workbook. Else the one that has the columns.")
-@click.option("--no-skip", "skip", flag_value=False, default=True, help="Send rows with empty cells, totals or units.")
+@click.option("--encoding", metavar="NAME", help="Of a text file, such as cp1252 or utf-16.  [default: utf-8]")
+@click.option("--no-skip", "skip", flag_value=False, default=True, help="Send hidden, partly empty and total rows too.")
 @attach_option
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="Run only the first N rows.")
 @click.option("--dry-run", is_flag=True, help="Show the first prompts and the least cost, and call no model.")

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from decimal import Decimal
-from typing import IO, Any
+from typing import Any, TextIO
 
 from ... import ConfigError
 from .._text import clean
@@ -20,7 +20,7 @@ _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 _NEEDS_QUOTES = re.compile(r'[,;\t|"\r\n]')  # every separator, since a spreadsheet may split at another than ours
 
 
-def read_csv(file: IO[str], layout: Layout, wanted: Collection[str]) -> Iterator[Row]:
+def read_csv(file: TextIO, layout: Layout, wanted: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(MAX_CHARS)
     lines = checked_lines(file, layout)
     head = list(itertools.islice(lines, HEADER_WITHIN))

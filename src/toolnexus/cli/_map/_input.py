@@ -17,13 +17,16 @@ from typing import IO
 import attrs
 
 from ... import ConfigError
+from .._text import plain_key
 from ._csv import read_csv
-from ._lines import read_json, read_text
-from ._rows import Layout, Row, as_text, find_column
+from ._lines import NAME_THE_ENCODING, read_json, read_text
+from ._rows import Layout, Row, as_text, find_column, unsaved_headings
 from ._skipping import is_empty, with_doubts
 
 FORMATS = {".csv": "csv", ".tsv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".xlsx": "xlsx"}
 OTHER_SPREADSHEETS = (".xls", ".xlsm", ".xlsb", ".ods", ".numbers")
+
+SAVE_FORMULAS = "open the workbook in a spreadsheet program, and save it"
 
 # {name}, or {{name}} for those very characters. Other braces, as in a sample of JSON, are plain text.
 _FIELD = re.compile(r"\{(\{[^{}\"':\n]+\})\}|\{([^{}\"':\n]+)\}")
@@ -44,6 +47,7 @@ class Reading:
     key: str | None = None
     format: str | None = None
     sheet: str | None = None
+    encoding: str | None = None
     skip: bool = True
 
     def fields(self) -> list[str]:
@@ -170,18 +174,29 @@ def _read(file: IO[bytes], found: Input, reading: Reading) -> Generator[Row, Non
     if format == "xlsx":
         from ._xlsx import read_xlsx
 
+        if reading.encoding is not None:
+            raise ConfigError("a workbook knows its own encoding: leave out --encoding")
         shutil.copyfileobj(file, found.workbook)  # the results go into the workbook as it is now
         yield from read_xlsx(found.workbook, found.layout, wanted, reading.sheet)
         return
     if reading.sheet is not None:
         raise ConfigError("it is no .xlsx workbook, so it has no --sheet")
     read = {"csv": read_csv, "jsonl": read_json}.get(format or "", read_text)
-    with io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="" if format == "csv" else None) as text:
-        yield from read(text, found.layout, wanted)
+    encoding = reading.encoding or "UTF-8"
+    found.layout.has_bom = plain_key(encoding) != "utf8"  # the results are UTF-8, which Excel reads only after one
+    try:
+        text = io.TextIOWrapper(file, encoding, "surrogateescape", newline="" if format == "csv" else None)
+    except LookupError:
+        raise ConfigError(f"--encoding {encoding} is unknown: write a name such as cp1252 or utf-16") from None
+    try:
+        with text:
+            yield from read(text, found.layout, wanted)
+    except UnicodeError:
+        raise ConfigError(f"it is not {encoding}: {NAME_THE_ENCODING}") from None
 
 
 def _entries(rows: Iterable[Row], layout: Layout, reading: Reading, wanted: list[str]) -> Iterator[Entry]:
-    index = 0
+    index, needed = 0, [*wanted, *filter(None, [reading.key])]
     for row, doubt in with_doubts(rows):
         if row.fields is None:
             yield Entry(row)
@@ -189,13 +204,18 @@ def _entries(rows: Iterable[Row], layout: Layout, reading: Reading, wanted: list
         entry, where = Entry(row, index), f"{layout.unit} {row.number}"
         texts = {name: _field(row, name, layout, where) for name in wanted}
         empty = [name for name, text in texts.items() if is_empty(text)]
-        if doubt and reading.skip and layout.header and len(layout.columns) > 1:
+        unsaved = [name for name in unsaved_headings(row, layout) if plain_key(name) in map(plain_key, needed)]
+        if row.is_hidden and reading.skip:
+            entry.skipped = "it is hidden, as by a filter"
+        elif unsaved:
+            entry.skipped = f"its formula under {unsaved[0]!r} has no saved result: {SAVE_FORMULAS}"
+        elif doubt and reading.skip and layout.header and len(layout.columns) > 1:
             entry.skipped = doubt
         elif empty and (reading.skip or not any(texts.values())):
             entry.skipped = f"it has nothing under {' and '.join(map(repr, empty))}"
         else:
             entry.prompt = _fill(reading.template, texts)
-        if reading.key is not None and not (doubt and entry.skipped == doubt):
+        if reading.key is not None and (entry.prompt or not (doubt or unsaved or row.is_hidden)):
             entry.key = unicodedata.normalize("NFC", _field(row, reading.key, layout, where).strip())
             entry.key = re.sub(
                 r"^(\d+)\.0$", r"\1", entry.key

@@ -23,7 +23,7 @@ from .._text import count, one_line
 from ._brake import Brake
 from ._dry_run import print_plan
 from ._fit import Fit
-from ._input import Input
+from ._input import SAVE_FORMULAS, Input
 from ._results import Results
 from ._table import table_for
 from ._tally import Tally, open_tally
@@ -64,6 +64,7 @@ class Job:
             results.read_earlier(overwrite=self.overwrite, restart=self.restart)
             _report_rows_above_header(source)
             _report_skipped(source)
+            _report_unsaved_formulas(source)
             # With no --store, version 0.1 asked every row again, and scripts that pass --overwrite count on that.
             restart = self.restart or (self.overwrite and self.is_default_store and results.kept == source.prompts)
             if restart:
@@ -207,6 +208,13 @@ def _report_skipped(source: Input) -> None:
             note(f"  {source.layout.unit} {entry.row.number}: {entry.skipped}", "yellow")
         if skipped > SKIPPED_SHOWN:
             note(f"  and {skipped - SKIPPED_SHOWN:,} more, which have the status skipped in the results", "yellow")
+
+
+def _report_unsaved_formulas(source: Input) -> None:
+    rows = (entry.row for entry, _ in source.all() if entry.row.unsaved) if source.layout.sheet else iter(())
+    if first := next(rows, None):
+        number = count(len(first.unsaved) + sum(len(row.unsaved) for row in rows), "formula")
+        note(f"No result is saved with {number}, the first in row {first.number}: {SAVE_FORMULAS}.", "yellow")
 
 
 def _warn_of_another_soul(agent: Agent[Any], item: MapItem[Any]) -> None:

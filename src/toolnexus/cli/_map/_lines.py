@@ -3,35 +3,40 @@
 import json
 import re
 from collections.abc import Collection, Iterator
-from typing import IO, Any
+from typing import Any, TextIO
 
 from ... import ConfigError
 from .._text import plain_key
 from ._rows import MAX_CHARS, Layout, Row
 
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # bytes that are not UTF-8 are read as these surrogates
+NAME_THE_ENCODING = (
+    "save the file as UTF-8, or name its encoding. "
+    "Excel on Windows writes CSV that needs --encoding cp1252, and Unicode Text that needs --encoding utf-16"
+)
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # bytes that cannot be decoded are read as these surrogates
 _SPACE = re.compile(r"(?:[\s\ufeff]+|```\w*|(?://|#)[^\n]*\n)*")  # with byte order marks, code fences and comments
 _decode = json.JSONDecoder(parse_constant=lambda _: None).raw_decode  # pandas writes an empty cell as NaN
 
 
-def checked_lines(file: IO[str], layout: Layout) -> Iterator[str]:
+def checked_lines(file: TextIO, layout: Layout) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_CHARS + 1), ""), 1):
-        _check_text(line, number)
+        _check_text(file, line, number)
         if len(line) > MAX_CHARS:
             raise ConfigError(f"line {number} has over {MAX_CHARS:,} characters")
         if number == 1:
-            layout.has_bom, layout.line_end = line.startswith("\ufeff"), line[len(line.rstrip("\r\n")) :] or "\n"
+            layout.has_bom |= line.startswith("\ufeff")
+            layout.line_end = line[len(line.rstrip("\r\n")) :] or "\n"
         yield line.removeprefix("\ufeff")  # also where files were joined
 
 
-def _check_text(text: str, first_line: int) -> None:
+def _check_text(file: TextIO, text: str, first_line: int) -> None:
     if bad := _NOT_TEXT.search(text):
         number = first_line + text.count("\n", 0, bad.start())
-        fault = "has a NUL byte, so it is damaged or not UTF-8" if bad[0] == "\0" else "is not UTF-8"
-        raise ConfigError(f"line {number} {fault}: save the file as UTF-8 text, or a sheet as CSV UTF-8")
+        fault = "has a NUL byte, so it is damaged or not" if bad[0] == "\0" else "is not"
+        raise ConfigError(f"line {number} {fault} {file.encoding}: {NAME_THE_ENCODING}")
 
 
-def read_text(file: IO[str], layout: Layout, wanted: Collection[str]) -> Iterator[Row]:
+def read_text(file: TextIO, layout: Layout, wanted: Collection[str]) -> Iterator[Row]:
     for name in wanted:
         if plain_key(name) != "prompt":
             raise ConfigError(
@@ -44,7 +49,7 @@ def read_text(file: IO[str], layout: Layout, wanted: Collection[str]) -> Iterato
             yield Row(number, fields={"prompt": line})
 
 
-def read_json(file: IO[str], layout: Layout, wanted: Collection[str]) -> Iterator[Row]:
+def read_json(file: TextIO, layout: Layout, wanted: Collection[str]) -> Iterator[Row]:
     """JSON Lines, or an array. A record is an object, or a string that stands for `{"prompt": ...}`."""
     columns: dict[str, None] = {}
     for number, record in _JsonScanner(file).records():
@@ -59,7 +64,7 @@ def read_json(file: IO[str], layout: Layout, wanted: Collection[str]) -> Iterato
 class _JsonScanner:
     """Goes through a file of any size a record at a time, with the longest record that is allowed always in view."""
 
-    def __init__(self, file: IO[str]) -> None:
+    def __init__(self, file: TextIO) -> None:
         self._file, self._text, self._at, self._line = file, "", 0, 1
         self._has_more = True
 
@@ -98,7 +103,7 @@ class _JsonScanner:
         while True:
             if self._has_more and len(self._text) - self._at <= MAX_CHARS:
                 more, rest = self._file.read(MAX_CHARS + 2**20), self._text[self._at :]
-                _check_text(more, self._line + rest.count("\n"))
+                _check_text(self._file, more, self._line + rest.count("\n"))
                 self._text, self._at, self._has_more = rest + more, 0, len(more) > MAX_CHARS
             space = _SPACE.match(self._text, self._at)
             if not (space and space[0]):

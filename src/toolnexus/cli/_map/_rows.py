@@ -21,6 +21,8 @@ class Row:
     cells: Sequence[Any] = ()  # by column. A JSON record has only its fields
     fields: dict[str, Any] | None = None
     raw: str | None = None  # of a CSV row: its text as it stands in the file, less the line end
+    is_hidden: bool = False
+    unsaved: Sequence[int] = ()  # the columns, from 1, that have a formula with no saved result
 
 
 @attrs.define
@@ -101,11 +103,22 @@ def under_header(rows: Iterable[Row], layout: Layout, wanted: Collection[str]) -
                 hint = f"put text with {layout.separator!r} in quotes"
                 raise ConfigError(f"line {row.number} has more cells than the header: {hint}")
             # Joined files repeat their header, and a table copied from a chat ends with its fence.
-            elif "".join(texts) not in ("", "```") and texts[: len(names)] != layout.columns:
+            elif ("".join(texts) not in ("", "```") or _needs_unsaved(row, layout, wanted)) and texts[
+                : len(names)
+            ] != layout.columns:
                 cells = [*row.cells, *[""] * (len(names) - len(row.cells))]
                 named = zip(names, cells, layout.columns, strict=False)
                 row.fields = {name: cell for name, cell, heading in named if heading or cell}
         yield row
+
+
+def unsaved_headings(row: Row, layout: Layout) -> list[str]:
+    """The headings of the row's formulas that have no saved result."""
+    return [layout.columns[column - 1] for column in row.unsaved if column <= len(layout.columns)]
+
+
+def _needs_unsaved(row: Row, layout: Layout, wanted: Collection[str]) -> bool:
+    return any(plain_key(name) in map(plain_key, wanted) for name in unsaved_headings(row, layout))
 
 
 def _unique(names: list[str]) -> list[str]:

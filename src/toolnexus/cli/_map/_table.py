@@ -48,7 +48,7 @@ class Table:
         if self.path.exists() and not self.path.is_file():
             raise ConfigError(f"--out {path} is not a file")
         if self._suffix == ".xlsx":
-            from ._xlsx import check_fits
+            from ._xlsx_writing import check_fits
 
             check_fits(source.entries + 1, source.layout.width + len(self.columns))
 
@@ -79,7 +79,7 @@ class Table:
             is_tsv = self._source.suffix == ".tsv" and layout.separator == "\t"
             write_csv(path, self._rows(), layout, "," if is_tsv else layout.separator or ",")
         else:
-            from ._xlsx import extend_xlsx, write_xlsx
+            from ._xlsx_writing import extend_xlsx, write_xlsx
 
             if layout.sheet:
                 extend_xlsx(path, self._rows(), layout, self._source.workbook)
