@@ -3,6 +3,7 @@ import base64
 import contextlib
 import dataclasses
 import functools
+import json
 import socket
 import subprocess
 import sys
@@ -28,7 +29,6 @@ from toolnexus import (
 )
 from toolnexus.agents import AgentRuntime, Allowance, Budget, TokenUsage, agent
 from toolnexus.integrations.temporal import _workflows, open_cluster
-from toolnexus.integrations.temporal._old_map import OldMapWorkflow
 from toolnexus.integrations.temporal._workflows import MapWorkflow, RunWorkflow
 from toolnexus.stores import PostgresStore, SqliteStore
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
@@ -36,7 +36,7 @@ from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
 pytestmark = pytest.mark.slow
 
 PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes([0, 0, 0, 9] * 2) + bytes(100)
-WORKFLOWS = [RunWorkflow, MapWorkflow, OldMapWorkflow]
+WORKFLOWS = [RunWorkflow, MapWorkflow]
 
 
 class Desk:
@@ -360,25 +360,9 @@ async def test_items_go_in_batches_and_share_connections(servers, cluster, worki
     assert endpoint.connections <= 2 <= batches < 20
 
 
-async def test_the_history_of_a_job_of_the_first_release_replays():
-    recorded = await trio.Path(__file__).with_name("released_job.json").read_text()
-    await replay([WorkflowHistory.from_json("toolnexus/map/j", recorded)])
-
-
-async def test_a_job_of_the_first_release_goes_on_in_batches_under_what_is_left_of_its_cap(servers, cluster, working):
-    def job(**caps):
-        return cluster.map(clerk, ["Go."] * 6, job="j", concurrency=2, budget=Budget(**caps))
-
-    async with job():  # this stores the prompts, and starts nothing, for want of a worker
-        await servers.ask(lambda client: client.get_workflow_handle(f"{servers.task_queue}/map/j").terminate())
-    plan = {"job": "j", "count": 6, "concurrency": 2, "retries": 0, "caps": {"max_tokens": 100}}
-    where = {"id": f"{servers.task_queue}/map/j", "task_queue": servers.task_queue, "memo": {"plan": plan}}
-    await servers.ask(lambda client: client.start_workflow("toolnexus.map", {"plan": plan, "spent": 40}, **where))
-    async with job(max_tokens=100) as results, working(["ok"]) as model:
-        assert [item.result.text async for item in results] == ["ok"] * 4
-    assert (results.limit, len(model.requests)) == ("maxTokens", 4)
-    assert (await servers.describe("map/j")).workflow_type == "toolnexus.job"
-    await replay(await servers.histories("map/j"))
+async def test_the_workflows_of_the_last_release_replay():
+    recorded = json.loads(await trio.Path(__file__).with_name("released_workflows.json").read_text())
+    await replay([WorkflowHistory.from_json(name, history) for name, history in recorded.items()])
 
 
 async def test_a_parked_item_goes_on_under_its_jobs_budget(cluster, working, desk):

@@ -119,7 +119,7 @@ class Cluster:
             if index is None:
                 await self._link.result(workflow_id, str)
             else:
-                job_limit = (await self._link.result(workflow_id, Progress)).limit_reached()
+                job_limit = (await self._link.result(workflow_id, Progress)).limit
         return result_of(self._store, agent.registry(), view, job_limit)
 
     async def run(

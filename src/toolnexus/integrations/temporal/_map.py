@@ -81,7 +81,7 @@ class JobResults(Generic[OutputT]):
         if execution is None or not is_running(execution):
             progress = await link.result(workflow_id, Progress)
             self._take(max(progress.next, self._begun), set())
-            self.limit, self._over = progress.limit_reached(), True
+            self.limit, self._over = progress.limit, True
         elif (seen := (execution.run_id, execution.history_length)) != self._last_seen:
             # Only a worker can answer a query, and there may be none just now.
             with contextlib.suppress(ToolnexusError), trio.move_on_after(5):

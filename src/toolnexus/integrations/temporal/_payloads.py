@@ -9,18 +9,14 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Assignment:
-    """A run for a worker to continue. Only the first release's jobs set `caps` and `retries`."""
+    """A run for a worker to continue."""
 
     run_id: str
-    caps: dict[str, int] = field(default_factory=dict)
-    retries: int = 0
 
 
 @dataclass
 class Report:
     status: str
-    spent: int = 0  # this and `upgrade` are for the first release's jobs
-    upgrade: bool = False
 
 
 @dataclass
@@ -39,14 +35,13 @@ class Plan:
 class Progress:
     """How far a job has come. Its size follows the concurrency, and not the number of items.
 
-    Every item before `next` has a result, except those in `waiting`, `batches` and `unsettled`. A range of items is
+    Every item before `next` has a result, except those in `waiting` and `batches`. A range of items is
     `[start, stop]`, without `stop` itself.
     """
 
     plan: Plan
     spent: int  # tokens that the job's items have spent and its allowance does not know of
     next: int = 0
-    unsettled: list[int] = field(default_factory=list)  # the first release's form of `waiting`
     spent_usd: str = "0"  # as `spent`
     waiting: list[list[int]] = field(default_factory=list)
     batches: dict[str, list[int]] = field(default_factory=dict)  # by key, what each has left
@@ -54,11 +49,7 @@ class Progress:
 
     def unfinished(self) -> set[int]:
         ranges = itertools.starmap(range, [*self.waiting, *self.batches.values()])
-        return set(self.unsettled).union(*ranges)
-
-    def limit_reached(self) -> str | None:
-        """The cap that stopped a job that has ended. The first release left items unsettled only for lack of tokens."""
-        return self.limit or ("maxTokens" if self.unsettled else None)
+        return set().union(*ranges)
 
 
 @dataclass

@@ -58,15 +58,6 @@ class Trees:
         options["allowances"] = [*([allowance] if allowance else ()), *(self._options.get("allowances") or ())]
         return bool(await self._in_runtime(run_id, options, work))
 
-    async def survey(self, run_ids: list[str]) -> list[int | None]:
-        """For `OldMapWorkflow`: the tokens that each run has spent, or `None` for one with nothing to do."""
-        views = [await self._read(run_id) for run_id in run_ids]
-        return [spent(view).tokens if needs_a_worker(view) else None for view in views]
-
-    async def ask_for_upgrade(self, assignment: Assignment) -> Report:
-        """For `OldMapWorkflow`, in place of `advance`."""
-        return Report("paused", spent(await self._read(assignment.run_id)).tokens, upgrade=True)
-
     async def _in_runtime(
         self, run_id: str, options: RunOptions, work: Callable[[AgentRuntime, Handle], Awaitable[Any]]
     ) -> Any:

@@ -17,7 +17,6 @@ from ..._base._asyncio import TrioHost
 from ...stores import StoreError
 from ._batches import Batches
 from ._link import Link, first_error
-from ._old_map import OLD_MAP, OldMapWorkflow
 from ._payloads import Assignment, Batch, BatchReport, Report
 from ._trees import Trees
 from ._workflows import HEARTBEAT_TIMEOUT, BatchWorkflow, MapWorkflow, RunWorkflow
@@ -61,8 +60,7 @@ async def serve(link: Link, trees: Trees, concurrency: int, grace_ms: float, sta
 
     @activity.defn(name="toolnexus.advance")
     async def advance(assignment: Assignment) -> Report:
-        is_old_job = activity.info().workflow_type == OLD_MAP
-        return await on_trio(functools.partial(trees.ask_for_upgrade if is_old_job else trees.advance, assignment))
+        return await on_trio(functools.partial(trees.advance, assignment))
 
     @activity.defn(name="toolnexus.batch")
     async def run_batch(batch: Batch) -> BatchReport:
@@ -78,16 +76,12 @@ async def serve(link: Link, trees: Trees, concurrency: int, grace_ms: float, sta
             heartbeat()
             raise
 
-    @activity.defn(name="toolnexus.survey")
-    async def survey(run_ids: list[str]) -> list[int | None]:
-        return await on_trio(functools.partial(trees.survey, run_ids))
-
     async def new_worker() -> Worker:
         return Worker(
             link.client,
             task_queue=link.task_queue,
-            workflows=[RunWorkflow, MapWorkflow, BatchWorkflow, OldMapWorkflow],
-            activities=[advance, run_batch, survey],
+            workflows=[RunWorkflow, MapWorkflow, BatchWorkflow],
+            activities=[advance, run_batch],
             max_concurrent_activities=concurrency,
             graceful_shutdown_timeout=timedelta(milliseconds=grace_ms),
             max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),

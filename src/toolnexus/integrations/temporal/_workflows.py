@@ -30,7 +30,7 @@ MAX_STARTS = 50  # batches in one workflow task
 MAX_HISTORY = 1000  # events. A worker that takes a job over has to replay them all
 
 
-async def run_activity(name: str, argument: object, returns: Any) -> Any:
+async def _run_activity(name: str, argument: object, returns: Any) -> Any:
     return await workflow.execute_activity(
         name,
         argument,
@@ -42,7 +42,7 @@ async def run_activity(name: str, argument: object, returns: Any) -> Any:
     )
 
 
-def stop_if_cancelled() -> None:
+def _stop_if_cancelled() -> None:
     """Raise if the workflow was cancelled. An activity that ends just as it is cancelled swallows the cancellation."""
     if (task := asyncio.current_task()) and task.cancelling():
         raise asyncio.CancelledError
@@ -58,10 +58,10 @@ class RunWorkflow:
     async def run(self, run_id: str, recheck: int = FIRST_RECHECK) -> str:
         while True:
             self._woken = False
-            report: Report = await run_activity("toolnexus.advance", Assignment(run_id), Report)
+            report: Report = await _run_activity("toolnexus.advance", Assignment(run_id), Report)
             if report.status != "pending" and not self._woken:
                 return report.status
-            stop_if_cancelled()
+            _stop_if_cancelled()
             # An answer can reach the store with no signal after it, so look again now and then.
             with contextlib.suppress(TimeoutError):
                 await workflow.wait_condition(lambda: self._woken, timeout=recheck)
@@ -81,7 +81,7 @@ class BatchWorkflow:
     @workflow.run
     async def run(self, batch: Batch) -> None:
         try:
-            report: BatchReport = await run_activity("toolnexus.batch", batch, BatchReport)
+            report: BatchReport = await _run_activity("toolnexus.batch", batch, BatchReport)
         except (ActivityError, asyncio.CancelledError) as error:
             cause = error.__cause__
             report = BatchReport(batch.key, batch.start, batch.stop, error="a batch was cancelled")
@@ -113,9 +113,6 @@ class MapWorkflow:
     def __init__(self, progress: Progress) -> None:
         self._state = progress
         self._failure: BaseException | None = None
-        for index in progress.unsettled:
-            self._put_back(index, index + 1)
-        progress.unsettled = []
 
     @workflow.run
     async def run(self, progress: Progress) -> Progress:
