@@ -13,7 +13,7 @@ from ...agents import AgentRuntime, Allowance, Budget, Handle, RunOptions, TaskR
 from ...stores import RunLocked, RunView, StoreError
 from ._payloads import Assignment, Plan, Report
 from ._prompts import as_prompt
-from ._runs import ReadableStore, Registry, needs_a_worker, once_unlocked, spent, top_of
+from ._runs import ReadableStore, Registry, once_unlocked, top_of
 
 
 class Trees:
