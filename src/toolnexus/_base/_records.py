@@ -338,6 +338,31 @@ class Rejected(Record, tag="rejected"):
         agent.say({"role": "user", "content": self.reason})
 
 
+class AskedAgain(Record, tag="again"):
+    """The reply was empty, so the model is asked once more, with this `text`."""
+
+    text: str
+
+    def apply(self, agent: AgentState) -> None:
+        turn = turn_of(agent)
+        turn.final, turn.asked_again_at = False, turn.steps + 1
+        agent.say({"role": "user", "content": self.text})
+
+
+class Refused(Record, tag="refused"):
+    """The messages at these `places` of the transcript are marked as refused. With no `cause`, they lose the mark."""
+
+    places: list[int]
+    cause: str | None = None
+
+    def apply(self, agent: AgentState) -> None:
+        messages = agent.messages.copy()  # the history shares the messages, and stays as it is
+        for at in self.places:
+            unmarked = {key: value for key, value in messages[at].items() if key != "refused"}
+            messages[at] = unmarked | {"refused": self.cause} if self.cause else unmarked
+        agent.replace_transcript(messages)
+
+
 class Admitted(Record, tag="admitted"):
     """The next `count` open calls are counted, and may run. `refused` says that the rest may not."""
 

@@ -132,6 +132,7 @@ class Conversation:
         runtime = Resumer(shared.face, self.key)
         tree = Tree(runtime, shared.registry, shared.options, EFFECTS, True, self.key, shared.pool, root)
         tree.thread = threading.get_ident()
+        tree.root.actor.settings.children_compact = True
         return tree
 
     def agent(self) -> Cell | None:

@@ -15,6 +15,7 @@ class Settings(Struct):
     wait_for: Callback | None = None  # the nearest agent's own
     setup: Setup | None = None  # `None` for the root, a map, and a restored agent whose definition is not known yet
     latest_child: "Settings | None" = None  # cached, so that identical children of a fan-out share one object
+    children_compact: bool = False  # by default; their own children do not inherit this
 
     def for_child(
         self, definition: AgentDef | None, given: Mapping[str, Any] = NO_OPTIONS, can_park: bool = True
@@ -43,6 +44,7 @@ class Settings(Struct):
             can_park,
             options.max_tool_output_chars,
             options.shutdown_ms,
+            compacts=self.children_compact,
         )
         if child.setup.on_metric:
             child.setup.span = getattr(child.setup.on_metric, "span", None)

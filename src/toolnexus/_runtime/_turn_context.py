@@ -61,6 +61,10 @@ class CellContext:
         )
 
     @property
+    def deps(self) -> Any:
+        return self._cell.deps
+
+    @property
     def listening(self) -> bool:
         return bool(self._cell.tree.listeners) and any(cell.listeners for cell in self._cell.lineage())
 

@@ -35,6 +35,9 @@ class TurnContext(Protocol):
     def agent(self) -> AgentState: ...
 
     @property
+    def deps(self) -> Any: ...
+
+    @property
     def listening(self) -> bool: ...
 
     @property

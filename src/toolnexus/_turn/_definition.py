@@ -162,4 +162,5 @@ class Setup(msgspec.Struct):
     max_tool_output_chars: int
     shutdown_ms: float
     span: Callback | None = None  # `on_metric.span`, if it has one
+    compacts: bool = False  # without a hook for that, as a conversation's agent does
     model: Model | None = None  # from the first turn on

@@ -98,7 +98,7 @@ async def after_tool(
 
 
 def _event(context: TurnContext, number: int, **fields: Any) -> dict[str, Any]:
-    return {**fields, "turn": number, "agent": context.agent.name, "handle_id": context.agent.id}
+    return {**fields, "turn": number, "deps": context.deps, **context.label()}
 
 
 def _changes(hook: str, returned: object, *keys: str) -> dict[str, Any]:
