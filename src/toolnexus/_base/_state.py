@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from operator import attrgetter
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -30,19 +30,6 @@ class Mutable(msgspec.Struct, eq=False):
     """An object with an identity. A Struct is made in C, several times faster than any class with an `__init__`."""
 
     __repr__ = object.__repr__
-
-
-M = TypeVar("M", bound=type[Mutable])
-
-
-def always_tracked(cls: M) -> M:
-    """Make assignments to a class's fields five times faster. Each instance must be made with a container in it.
-
-    msgspec checks at each assignment whether the garbage collector has to start tracking the object. One that holds a
-    list, a dict or another `Mutable` from the start is tracked already.
-    """
-    cls.__setattr__, cls.__delattr__ = object.__setattr__, object.__delattr__  # type: ignore[method-assign]
-    return cls
 
 
 class Outcome(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -116,7 +103,6 @@ class Asking(Mutable):
         return self.copy
 
 
-@always_tracked
 class Turn(Mutable):
     """One wake's work so far. A parked turn is nothing more than this."""
 
@@ -142,6 +128,7 @@ class Turn(Mutable):
     requests: Sequence[Asking] = ()  # its own open ones and those of the turns that it delegated, in call order
 
     invalid_outputs: int = 0
+    asked_again_at: int = 0  # the step that makes up for an empty reply
     crashes: int = 0  # how often a process has died in it, since a tool last gave a result
     set_aside: bool = False  # it was paused on purpose, by leaving the runtime
     late: bool = False  # `calls` are deferred calls, whose results the model gets as inbox items
@@ -195,7 +182,6 @@ class Receipt(msgspec.Struct, omit_defaults=True):
     usage: Usage
 
 
-@always_tracked
 class RunState(Mutable):
     """What the agents of one run share."""
 
@@ -239,7 +225,6 @@ class RunState(Mutable):
             self.changed[known.id] = request
 
 
-@always_tracked
 class AgentState(Mutable):
     """One handle of the tree."""
 

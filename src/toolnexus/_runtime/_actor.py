@@ -46,7 +46,7 @@ from typing import Any, Final
 
 from .._base import _records as records
 from .._base._errors import HandleStateError, InboxFull, SpawnError, UnknownRequest
-from .._base._state import AgentState, Asking, Call, Mutable, Outcome, State, Turn, always_tracked
+from .._base._state import AgentState, Asking, Call, Mutable, Outcome, State, Turn
 from . import _messages as m
 from ._ledger import check_room_for_child
 from ._messages import INTERRUPTED, KEPT
@@ -67,7 +67,6 @@ TRANSITIONS: Final[dict[State, set[State]]] = {
 }
 
 
-@always_tracked
 class Actor(Mutable):
     """The state machine of one handle. Other code may read its fields, but only `receive` changes them."""
 

@@ -13,7 +13,7 @@ from msgspec import field
 from .._base._allowance import Allowance, as_stored
 from .._base._budget import NO_BUDGET
 from .._base._records import Drawing, Record
-from .._base._state import AgentState, Call, Mutable, Outcome, RunState, always_tracked
+from .._base._state import AgentState, Call, Mutable, Outcome, RunState
 from .._base._tasks import ki_protected
 from .._turn._definition import AgentDef
 from ..models._resolve import Models
@@ -32,7 +32,6 @@ from ._settings import Settings
 from ._task_group import TaskGroup
 
 
-@always_tracked
 class Cell(Mutable):
     """One handle: its recorded state, its actor, its mailbox, and what the runner holds on the actor's behalf."""
 
@@ -149,7 +148,6 @@ class Cell(Mutable):
         return self.result
 
 
-@always_tracked
 class ModelPool(Mutable):
     """What the model calls of a runtime share. All conversations with one agent have one pool."""
 
@@ -181,7 +179,6 @@ class Expiry(Mutable):
     declined: dict[str, Cell] = {}  # the top of the chain, by request id
 
 
-@always_tracked
 class Tree(Mutable):
     """One runtime's cells."""
 

@@ -11,7 +11,7 @@ from .._base._budget import Estimate
 from .._base._errors import ProviderError
 from .._base._messages import Message, Reply, ToolSpec, Usage, size
 from .._base._records import Delivered, Replied, Spent, Steered
-from .._base._state import ZERO, AgentState, Mutable, Turn, always_tracked
+from .._base._state import ZERO, AgentState, Mutable, Turn
 from . import _hooks
 from ._calls import take_output
 from ._context import NO_SPAN, TurnContext, as_float, ms_since, no_price, report, span, usage_details
@@ -153,7 +153,6 @@ def _metric(model: str, status: str, started: float, call: "_ModelCall") -> dict
     }
 
 
-@always_tracked
 class _ModelCall(Mutable):
     """See `ModelCall`."""
 
