@@ -128,7 +128,8 @@ async def test_a_key_function_is_asked_for_each_attempt_and_a_401_is_tried_again
     settings = llm(style, api_key=later if is_async else lambda: next(keys), retry_base_ms=0)
     assert [(await SUBJECT.run("go", llm=settings, transport=script)).status for _ in range(2)] == ["done", "error"]
     name, prefix = ("x-api-key", "") if style == "anthropic" else ("authorization", "Bearer ")
-    assert [request.headers[name] for request in script.requests] == [f"{prefix}token-{n}" for n in range(4)]
+    assert [request.headers[name] for request in script.requests[:4]] == [f"{prefix}token-{n}" for n in range(4)]
+    assert len(script.requests) == 4 + (style == "anthropic")  # which also tries a bearer token
 
 
 async def test_a_key_from_a_function_is_in_no_error():

@@ -63,7 +63,7 @@ def test_mistral_gets_ids_of_nine_letters_and_digits():
         {"role": "assistant", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "toolu_01", "content": "r"},
     ]
-    asked, result = request("openai", messages, model="mistral-small-latest")["messages"]
+    _, asked, result = request("openai", messages, model="mistral-small-latest")["messages"]
     assert re.fullmatch("[a-z0-9]{9}", result["tool_call_id"])
     assert (asked["tool_calls"][0]["id"], result["content"]) == (result["tool_call_id"], "r")
 

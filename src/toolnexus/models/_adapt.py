@@ -18,7 +18,16 @@ from ._failure import REFUSALS, Failure
 from ._refused_media import NEW, suspects
 from ._wire import CODECS
 from ._wire._json import encode
-from ._wire._quirks import NO_NEW_MEDIA, NO_OLD_MEDIA, QUIRKS, TOOLS_AS_RESPONSES, TOOLS_WITHOUT_REASONING, Quirk
+from ._wire._quirks import (
+    ALTERNATING_ROLES,
+    BEARER_TOKEN,
+    NO_NEW_MEDIA,
+    NO_OLD_MEDIA,
+    QUIRKS,
+    TOOLS_AS_RESPONSES,
+    TOOLS_WITHOUT_REASONING,
+    Quirk,
+)
 from ._wire._responses import from_chat_params
 from ._wire._transcript import Ask, note_left_out
 
@@ -48,6 +57,13 @@ class Draft:
                 return True
         return False
 
+    def move_key(self, refused: Post) -> bool:
+        """Try the other header for the key of an `api_key` function. Returns false if there is none left to try."""
+        if refused.endpoint.style != "anthropic" or BEARER_TOKEN in self._switched:
+            return False
+        self._switched[BEARER_TOKEN] = not refused.bearer
+        return True
+
     def accepted(self, post: Post, reply: Reply) -> None:
         """Remember what worked: for the model in `known`, and for the conversation in the reply."""
         self._known.update((quirk, on) for quirk, on in self._switched.items() if quirk.lasting)
@@ -64,6 +80,8 @@ class Draft:
                         yield {quirk: True}
                     if quirk.off.search(text):
                         yield {quirk: False}
+        elif failure.status == 500 and ALTERNATING_ROLES.on.search(failure.said):  # llama.cpp, when a template raises
+            yield {ALTERNATING_ROLES: True}
         # A gateway may pass on the advice to use the Responses API, and yet not have it, or not for these parameters.
         moved = refused.endpoint.style != self._endpoint.style
         unserved = failure.status in (400, 401, 403, 404, 405, 422, 501) and not failure.too_long
@@ -82,6 +100,7 @@ class Draft:
                     endpoint = endpoint.as_responses()
                     changes |= {"provider": endpoint.shown, "params": from_chat_params(ask.params)}
                 ask = attrs.evolve(ask, **changes)
-            return Post(endpoint, encode(CODECS[endpoint.style].request(ask)), ask.stream)
+            bearer = endpoint.style != "anthropic" or ask.has(BEARER_TOKEN)
+            return Post(endpoint, encode(CODECS[endpoint.style].request(ask)), ask.stream, bearer)
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
             raise Failure(f"the messages and tools make no valid request: {describe(error)}") from error

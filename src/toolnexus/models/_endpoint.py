@@ -70,9 +70,8 @@ class Endpoint:
             error.__cause__ = failure.__cause__ if self._redacted(chain) == chain else None
         return error
 
-    def with_key(self, key: str) -> "Endpoint":
-        """For one attempt, with what an `api_key` function gave."""
-        return attrs.evolve(self, headers=_key_header(self.style, key) | self.headers)
+    def with_key(self, key: str, bearer: bool) -> "Endpoint":
+        return attrs.evolve(self, headers=_key_header(key, bearer) | self.headers)
 
     def as_responses(self) -> "Endpoint":
         """The Responses API beside this endpoint for chat completions."""
@@ -159,10 +158,10 @@ def _style(llm: LLM, model: str) -> Style:
     return "anthropic" if anthropic else "openai"
 
 
-def _key_header(style: Style, key: str) -> dict[str, str]:
+def _key_header(key: str, bearer: bool) -> dict[str, str]:
     if not key:
         return {}
-    return {"x-api-key": key} if style == "anthropic" else {"authorization": f"Bearer {key}"}
+    return {"authorization": f"Bearer {key}"} if bearer else {"x-api-key": key}
 
 
 def _endpoint(llm: LLM, model: str, style: Style) -> Endpoint:
@@ -181,7 +180,7 @@ def _endpoint(llm: LLM, model: str, style: Style) -> Endpoint:
     headers = {"content-type": "application/json"}
     if style == "anthropic":
         headers["anthropic-version"] = "2023-06-01"
-    headers |= _key_header(style, key)
+    headers |= _key_header(key, style != "anthropic")
     password = unquote(parts.password or "")
     if parts.username or password:
         login = f"{unquote(parts.username or '')}:{password}"

@@ -25,6 +25,11 @@ class Post:
     endpoint: Endpoint
     body: bytes
     stream: bool
+    bearer: bool = True  # the key from an `api_key` function goes in `Authorization`, and not in `x-api-key`
+
+    def with_key(self, key: str) -> "Post":
+        """For one attempt, with what an `api_key` function gave, if there is one."""
+        return attrs.evolve(self, endpoint=self.endpoint.with_key(key, self.bearer)) if key else self
 
     @property
     def timeout(self) -> float:
@@ -56,7 +61,7 @@ class PostExchange:
     async def send(self, request: Post, reader: Reader) -> None:
         endpoint = request.endpoint
         headers = {_usual(name): value for name, value in endpoint.headers.items()}
-        arguments = endpoint.url, headers, decode(request.body), request.timeout
+        arguments = endpoint.url, headers, json.loads(request.body), request.timeout
         reader.received = 0
         # The transport is told the timeout and keeps it. It is only held to one that the user set.
         with trio.move_on_after(request.timeout if endpoint.llm.timeout_ms else math.inf) as scope:

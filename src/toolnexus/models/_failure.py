@@ -42,11 +42,13 @@ _TOO_LONG = re.compile(
     r"context.(length|window|size|limit)|(prompt|input|conversation|messages?)( is| are|_| was)? ?too.(long|large)"
     r"|(token count|input tokens|(input|prompt) length).{0,40}exceed|too many (input|prompt|total text) (tokens|bytes)"
     r"|max(imum)?.(prompt|input|model|sequence).len|prompt exceeds|exceeded model token limit|range of input length"
-    r"|reduce the length of the (messages|prompt)|too many tokens(?!, please wait)|request.(body )?too.large"
+    r"|reduce the length of the (messages|prompt)|too many tokens|request.(body )?too.large"
     r"|string_above_max_length|tokens_limit_reached|exceeds? the (model's )?(max(imum)? )?(input )?token limit"
     r"|inputs.{0,40}must (be <=|have less than)",
     re.IGNORECASE,
 )
+# A limit on tokens for a span of time is often worded like a full context.
+_THROTTLED = re.compile(r"per.(second|minute|hour|day)|\bTP[MD]\b|rate.?limit|throttl|please wait", re.IGNORECASE)
 _MEDIA = re.compile(
     r"image|\bpdf|document\b|\bfile(?! not found)|media.type|\bmime|multi.?modal|\bvision", re.IGNORECASE
 )
@@ -87,7 +89,10 @@ class Failure(ProviderError):
 
     @property
     def too_long(self) -> bool:
-        return self.reason == "too_long" or self.status == 413 or bool(_TOO_LONG.search(f"{self.said} {self.code}"))
+        if self.reason == "too_long" or self.status == 413:
+            return True
+        text = f"{self.said} {self.code}"
+        return self.status != 429 and bool(_TOO_LONG.search(text)) and not _THROTTLED.search(text)
 
     @property
     def blames_media(self) -> bool:
@@ -170,6 +175,7 @@ def reported(body: object, problem: str = "the provider reported an error") -> F
         problem, said=said, code=" ".join(map(str, codes))[:200], status=next(filter(None, statuses), None)
     )
     failure.retry = _passing(failure)
+    failure.wait = _retry_delay(error.get("details"))
     return failure
 
 
@@ -181,7 +187,7 @@ def refused(status: int, headers: Mapping[str, str], body: object) -> Failure:
     failure = reported(body, f"HTTP {status}")
     failure.status = status
     failure.retry = _passing(failure, headers.get("x-should-retry", "").lower())
-    failure.wait = _retry_after(headers)
+    failure.wait = _retry_after(headers) or failure.wait
     return failure
 
 
@@ -218,6 +224,14 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
         with suppress(KeyError, ValueError, OverflowError):
             if 0 < (seconds := parse(headers[name])) < math.inf:
                 return float(seconds)
+    return None
+
+
+def _retry_delay(details: object) -> float | None:
+    """The wait in Google's `RetryInfo`, such as "3.2s"."""
+    for detail in details if isinstance(details, list) else ():
+        if isinstance(detail, dict) and re.fullmatch(r"\d{1,9}(\.\d+)?s", delay := str(detail.get("retryDelay"))):
+            return float(delay[:-1])
     return None
 
 

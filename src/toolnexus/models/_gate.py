@@ -5,11 +5,12 @@ The slot and the reservation come last, so that a call holds neither while the e
 
 from collections.abc import Hashable
 
-from .._base._messages import CHARS_PER_TOKEN, ModelCall, Price, Usage, size
+from .._base._messages import CHARS_PER_TOKEN, ModelCall, Usage, size
 from ._endpoint import Endpoint
 from ._limits import Limits, Ticket
 from ._pace import Pace
 from ._shared import process_registry
+from ._tariff import Tariff
 
 _CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
@@ -17,9 +18,9 @@ _CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 class Gate:
     """Admits the attempts of one model call to one endpoint. `place` names the limits shared with other calls."""
 
-    def __init__(self, call: ModelCall, endpoint: Endpoint, place: Hashable, price: Price | None) -> None:
+    def __init__(self, call: ModelCall, endpoint: Endpoint, place: Hashable, tariff: Tariff) -> None:
         llm = self.llm = endpoint.llm
-        self.price, self._call = price, call
+        self.tariff, self._call = tariff, call
         self._cap = next(
             (cap for name in _CAPS if type(cap := llm.request_params.get(name)) is int), llm.max_output_tokens
         )
@@ -44,7 +45,7 @@ class Gate:
                     )
                 await self.pace.wait()
                 slowdowns = self.pace.slowdowns
-                await call.acquire(self._cap, self.price)
+                await call.acquire(self._cap, self.tariff.expected)
                 acquired = True
                 # After a slowdown, the turn was given at a pace that no longer holds.
                 if self.pace.slowdowns == slowdowns and (

@@ -14,6 +14,7 @@ from .._base._text import encodable
 from ._list_prices import list_price, may_be_listed
 from ._llm import LLM
 from ._price import Rates, dollars, priced
+from ._think import OPEN, split_thought
 
 _KEYS = frozenset({"content", "tool_calls", "reasoning", "usage"})
 _TOTALS = frozenset({"prompt_tokens", "completion_tokens", "total_tokens", "cost"})
@@ -99,6 +100,10 @@ class InProcessModel:
                 raise ProviderError(f"the in-process model returned a malformed reply: {error}") from error
             if received > MAX_REPLY_BYTES:
                 raise ProviderError(f"the reply is larger than the limit of {MAX_REPLY_BYTES >> 20} MiB")
+            if OPEN in (content := message["content"] or ""):
+                thought, content = split_thought(content)
+                message["content"] = content or (None if "tool_calls" in message else "")
+                reasoning = (reasoning or "") + thought
             if reasoning and call.stream:
                 call.on_reasoning(encodable(reasoning))
             if usage and usage.cost is None and may_be_listed("", name):

@@ -1,4 +1,4 @@
-"""What a call costs: as the provider reports it, else at the `LLM`'s price, else at the list price."""
+"""Amounts of dollars, an `LLM`'s own rates, and what a reply says about its price."""
 
 from collections.abc import Mapping
 from decimal import Decimal
@@ -42,6 +42,22 @@ class Rates(msgspec.Struct, frozen=True):
         if read or written:
             total = EXACT.fma(self.cache_read, read, EXACT.fma(self.cache_write, written, total))
         return EXACT.divide(total, 1_000_000)
+
+
+class Charge(msgspec.Struct, frozen=True):
+    """A part of a reply that one model made. `model` is empty for the model that answered."""
+
+    model: str
+    usage: Usage
+    extras: Mapping[str, int] = {}  # what else is billed, in the units of genai-prices, such as `web_searches`
+
+
+class Bill(msgspec.Struct):
+    """All that a reply says about its price, besides its tokens."""
+
+    model: str = ""  # that answered
+    terms: dict[str, str] = {}  # its `service_tier` and `speed`
+    charges: list[Charge] = []  # none if its `Usage` says it all
 
 
 def checked_price(value: Mapping[str, float | Decimal] | None) -> Mapping[str, Decimal] | None:

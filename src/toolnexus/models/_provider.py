@@ -8,16 +8,16 @@ import trio
 
 from .._base._callbacks import invoke, logger
 from .._base._errors import ProviderError, describe
-from .._base._messages import ModelCall, Price, Reply
+from .._base._messages import ModelCall, Reply
 from ._adapt import Draft, Switches
+from ._cut_prompt import check_prompt_was_read
 from ._endpoint import Endpoint
 from ._exchange import Exchange, Post
 from ._failure import Failure
 from ._gate import Gate
-from ._list_prices import check_can_be_priced, list_price, may_be_listed
 from ._llm import LLM, header_value
-from ._price import priced
 from ._provider_names import provider_name
+from ._tariff import Tariff
 from ._warm_up import shared_prefix
 from ._wire import CODECS
 from ._wire._cache import is_marked
@@ -50,17 +50,18 @@ class ProviderModel:
     async def complete(self, call: ModelCall) -> Reply:
         errors: list[ProviderError] = []
         models = [call.model or self.name, *(endpoint.model for endpoint in self._endpoints[1:])]
-        prices: list[Price | None] = [endpoint.price for endpoint in self._endpoints]
+        tariffs = list(map(Tariff, self._endpoints, models))
         if call.needs_price:  # of the fallbacks too, and not only once the first model is down
-            prices = [await _needed_price(*each) for each in zip(self._endpoints, models, strict=True)]
+            for tariff in tariffs:
+                await tariff.require()
         tried: list[tuple[str, str]] = []
-        for endpoint, model, price in zip(self._endpoints, models, prices, strict=True):
+        for endpoint, model, tariff in zip(self._endpoints, models, tariffs, strict=True):
             if errors:
                 logger.warning("falling back to %s after: %s", model, errors[-1])
                 call.on_retry(errors[-1], 0.0)
             place = endpoint.shown, model
             # A fallback to the same model at the same address is another account, with limits of its own.
-            gate = Gate(call, endpoint, (*place, tried.count(place)), price)
+            gate = Gate(call, endpoint, (*place, tried.count(place)), tariff)
             tried.append(place)
             try:
                 return await self._ask(call, endpoint, model, gate)
@@ -119,8 +120,11 @@ class ProviderModel:
                     if failure.status == 200:  # some of an answer may have been streamed
                         call.on_retry(post.endpoint.explain(failure, model), 0.0)
                     continue
-                if key and failure.status == 401 and not failures:  # the token may have expired on the way
-                    failure.retry = True
+                if key and failure.status == 401:
+                    if not failures and llm.retries:  # the token may have expired on the way
+                        failure.retry = True
+                    elif draft.move_key(post):
+                        continue
                 delay = _delay(failure, failures, llm)
                 if failure.status == 429:
                     pace.refused(attempts[-1], delay)
@@ -148,19 +152,23 @@ class ProviderModel:
         reader.on_begun = on_begun
         reply = None
         try:
-            await self._exchange.send(attrs.evolve(post, endpoint=endpoint.with_key(key)) if key else post, reader)
+            await self._exchange.send(post.with_key(key), reader)
             reply = reader.reply(model)
             if on_begun:
                 on_begun()
-            if not gate.price and reply.usage and reply.usage.cost is None and may_be_listed(endpoint.shown, model):
-                gate.price = await list_price(endpoint.shown, model)
+            if reply.usage:
+                if reply.usage.cost is None:
+                    await gate.tariff.prepare(reader.bill)
+                check_prompt_was_read(call, reply.usage.prompt_tokens, endpoint.shown, reader.fingerprint)
             return reply
         except Failure as failure:
+            if reply and post.stream:  # what was streamed is no answer
+                call.on_retry(endpoint.explain(failure, model), 0.0)
             if failure.said and not reader.received:  # an error or a page in place of a reply is not billed
                 reader.received = None
             raise
         finally:
-            usage = priced(reply.usage if reply else reader.usage, gate.price)
+            usage = gate.tariff.priced(reply.usage if reply else reader.usage, reader.bill)
             if reply:
                 reply.usage = usage
             gate.leave(usage, None if usage and usage.total_tokens else reader.received)
@@ -174,14 +182,6 @@ def _all_failed(errors: list[ProviderError]) -> ProviderError:
     reasons = [error.reason for error in errors]
     reason = "too_long" if "too_long" in reasons else reasons[0] if all(reasons) else None
     return ProviderError(" Then the fallback failed: ".join(map(str, errors)), status=errors[-1].status, reason=reason)
-
-
-async def _needed_price(endpoint: Endpoint, model: str) -> Price | None:
-    """`None` for a model whose replies may yet tell their cost. Raises `ConfigError` if they are known not to."""
-    price = endpoint.price or await list_price(endpoint.shown, model)
-    if price is None:
-        check_can_be_priced(endpoint.url, model)
-    return price
 
 
 async def _fresh_key(get_key: Callable[[], object], post: Post) -> str:

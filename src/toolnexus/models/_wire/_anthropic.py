@@ -5,7 +5,9 @@ from contextlib import suppress
 import attrs
 
 from ..._base._media import shown_after_result
+from ..._base._messages import Usage
 from .._failure import Failure, reported
+from .._price import Charge
 from ._cache import is_marked, mark_messages
 from ._json import Json, arguments, count, decode, index, obj, objects, string
 from ._parts import for_anthropic
@@ -134,6 +136,7 @@ class MessagesReader(Reader):
         self._read_message(body)
 
     def _read_message(self, message: Json) -> None:
+        self._note_terms(message)
         content = message.get("content")
         for block in objects([{"type": "text", "text": content}] if isinstance(content, str) else content):
             self._start(block)
@@ -233,12 +236,43 @@ class MessagesReader(Reader):
     def _tokens(self) -> Tokens:
         if self._opened and not (self.finished or self.ended):
             return Tokens()  # the counts that open a stream leave out all that was written before it was cut
-        bills = [self._counts]
-        if isinstance(iterations := self._counts.get("iterations"), list):
-            bills += [step for step in iterations if isinstance(step, dict) and step.get("type") not in _IN_THE_TOTAL]
-        fresh, output, read, written = (
-            sum(count(bill.get(name)) for bill in bills)
-            for name in ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-        )
+        total = sum(map(_usage, self._steps(inside=False)), _usage(self._counts))
         thinking = count(self._detail("output_tokens_details", "thinking_tokens"))
-        return Tokens(fresh + read + written, output, read, written, thinking)
+        read, written = total.cache_read_tokens, total.cache_write_tokens
+        return Tokens(total.prompt_tokens, total.completion_tokens, read, written, thinking)
+
+    def _steps(self, *, inside: bool) -> list[Json]:
+        """The iterations that the top-level counts include, or those that they leave out."""
+        listed = self._counts.get("iterations")
+        found = [step for step in listed if isinstance(step, dict)] if isinstance(listed, list) else []
+        return [step for step in found if (step.get("type") in _IN_THE_TOTAL) == inside]
+
+    def _charges(self) -> list[Charge]:
+        own, inside = [self._counts], self._steps(inside=True)
+        if any(map(self._other_model, inside)) and sum(map(_usage, inside), Usage()) == _usage(self._counts):
+            own = inside  # the server fell back from one model to another
+        charges = [
+            Charge(self._other_model(step), _usage(step), _written_for_an_hour(step))
+            for step in (*own, *self._steps(inside=False))
+        ]
+        if searches := count(self._detail("server_tool_use", "web_search_requests")):
+            charges.append(Charge("", Usage(), {"web_searches": searches}))
+        return charges
+
+    def _other_model(self, step: Json) -> str:
+        model = step.get("model")
+        return model if isinstance(model, str) and model != self._model else ""
+
+
+def _usage(counts: Json) -> Usage:
+    fresh, output, read, written = (
+        count(counts.get(name))
+        for name in ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+    )
+    return Usage.reported(fresh + read + written, output, 0, read, written)
+
+
+def _written_for_an_hour(counts: Json) -> dict[str, int]:
+    lifetimes = counts.get("cache_creation")
+    tokens = count(lifetimes.get("ephemeral_1h_input_tokens")) if isinstance(lifetimes, dict) else 0
+    return {"cache_write_1h_tokens": min(tokens, _usage(counts).cache_write_tokens)} if tokens else {}

@@ -10,7 +10,22 @@ from .._failure import Failure, excerpt
 T = TypeVar("T")
 Json = dict[str, Any]
 
-_decode = msgspec.json.Decoder().decode
+
+class _Number(float):
+    """A number with a fraction, and the digits that it was written with, which a `Decimal` argument needs."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def _as_float(value: object) -> float:
+    if not isinstance(value, _Number):
+        raise TypeError(f"a value of type {type(value).__name__} cannot be written as JSON")
+    return float(value)
+
+
+_decode = msgspec.json.Decoder(float_hook=_Number).decode
+_encode = msgspec.json.Encoder(enc_hook=_as_float).encode
 
 
 class NotJson(Failure):
@@ -24,7 +39,7 @@ def decode(data: str | bytes) -> Any:
         pass  # msgspec is fast, and refuses what servers do send: NaN, or the half of a surrogate pair in a delta
     text = data if isinstance(data, str) else data.decode("utf-8-sig", "replace")
     try:
-        return json.loads(text)
+        return json.loads(text, parse_float=_Number)
     except RecursionError:
         raise too_deep() from None
     except ValueError as error:
@@ -37,9 +52,14 @@ def too_deep() -> Failure:
 
 def encode(value: object) -> bytes:
     try:
-        return msgspec.json.encode(value)
+        return _encode(value)
     except UnicodeEncodeError:
         return mend(json.dumps(value, ensure_ascii=False)).encode()
+
+
+def storable(value: Json) -> Json:
+    """A copy of what `decode` gave, in plain JSON values."""
+    return msgspec.json.decode(encode(value), type=Json)
 
 
 def mend(text: str) -> str:
@@ -78,4 +98,12 @@ def count(value: object) -> int:
 
 def arguments(value: object) -> str:
     """A call's arguments as text, however they came."""
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return "" if value is None else value if isinstance(value, str) else _as_written(value)
+
+
+def _as_written(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join([f"{_as_written(str(key))}: {_as_written(item)}" for key, item in value.items()]) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_as_written, value)) + "]"
+    return value.text if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)

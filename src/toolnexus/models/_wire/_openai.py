@@ -6,11 +6,16 @@ import attrs
 
 from ..._base._media import shown_after_result
 from .._failure import Failure, reported
+from .._think import CLOSE, OPEN, split_thought
+from ._alternation import alternating
 from ._cache import is_marked, mark_chat
 from ._json import Json, arguments, count, decode, index, obj, objects, string
+from ._parts import pdf_as_image
 from ._quirks import (
+    ALTERNATING_ROLES,
     NEWER_CAP,
     NO_STREAM_OPTIONS,
+    PDF_AS_IMAGE,
     REASONING_ON_EVERY_ANSWER,
     SHORT_IDS,
     SIGNED_CALLS,
@@ -36,6 +41,8 @@ def request(ask: Ask) -> Json:
         if messages and messages[-1]["role"] == "tool":
             # Mistral refuses anything else after a result, and it can be behind any gateway.
             messages.append({"role": "assistant", "content": FILLER})
+        if isinstance(content, list) and ask.has(PDF_AS_IMAGE):
+            content = list(map(pdf_as_image, content))
         messages.append({"role": role, "content": content})
 
     for step in steps(ask, _SHORT_ID if ask.has(SHORT_IDS) else PORTABLE_ID):
@@ -46,6 +53,8 @@ def request(ask: Ask) -> Json:
             messages += ({"role": "tool", "tool_call_id": call.id, "content": call.result} for call in step.calls)
             if media := [part for call in step.calls if call.parts for part in shown_after_result(call.id, call.parts)]:
                 add_prompt("user", media)
+    if ask.has(ALTERNATING_ROLES):
+        messages = alternating(messages)
     if ask.has(REASONING_ON_EVERY_ANSWER):
         for message in messages:
             if message["role"] == "assistant":
@@ -65,6 +74,8 @@ def request(ask: Ask) -> Json:
 
 def _assistant(answer: ModelStep, signed: bool) -> Json:
     message = {"role": "assistant", "content": answer.text or None, **answer.native.get("fields", {})}
+    if thought := answer.native.get("thought"):
+        message["content"] = f"{OPEN}{thought}{CLOSE}\n\n{answer.text}"
     extras = answer.native.get("calls", [])
     if len(extras) != len(answer.calls):
         extras = [{}] * len(answer.calls)
@@ -130,8 +141,9 @@ class ChatReader(Reader):
         groq = obj(body["x_groq"]) if "x_groq" in body else None
         if groq:
             self._count(groq.get("usage"))
-        if usage := body.get("usage"):
+        if (usage := body.get("usage")) or not self._model:
             self._count(usage)
+            self._note_terms(body)
         choice: Json
         choices = body.get("choices")
         if not (type(choices) is list and len(choices) == 1 and type(choice := choices[0]) is dict):
@@ -237,6 +249,8 @@ class ChatReader(Reader):
         if self._extra:
             fields["extra_content"] = self._extra
         native: Json = {"fields": fields} if fields else {}
+        if calls and (thought := split_thought("".join(self._text))[0]):  # the model needs it to go on from the results
+            native["thought"] = thought
         if any(call.extra for call in calls):
             native["calls"] = [{"extra_content": call.extra} if call.extra else {} for call in calls]
         return [(call.id, call.name, "".join(call.arguments)) for call in calls], native

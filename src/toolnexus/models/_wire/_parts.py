@@ -19,6 +19,12 @@ def for_anthropic(part: Json) -> Json:
     return {"type": kind_of(part), "source": source}
 
 
+def pdf_as_image(part: Json) -> Json:
+    """Gemini's chat API has no `file` part."""
+    is_pdf = part.get("type") == "file" and url_of(part)
+    return {"type": "image_url", "image_url": {"url": url_of(part)}} if is_pdf else part
+
+
 def for_responses(part: Json) -> Json:
     match part.get("type"):
         case "text":

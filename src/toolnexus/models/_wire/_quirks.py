@@ -56,6 +56,16 @@ SIGNED_CALLS = Quirk(
     on=r"missing.{0,20}thought.?signature",
     off=_unknown("extra_content"),
 )
+ALTERNATING_ROLES = Quirk(
+    "user and assistant messages strictly in turn",
+    guess=r"(mis|mix|magis|codes|devs|minis|pix)tral|gemma",
+    on=r"roles?.{0,40}(must|should) alternate|successive user or assistant|system message must be at the beginning",
+)
+PDF_AS_IMAGE = Quirk(
+    "a PDF in an image_url part",
+    guess=r"//(generativelanguage|[\w-]*aiplatform)\.googleapis\.com/",
+    on=r"invalid content part type: file",
+)
 TOOLS_AS_RESPONSES = Quirk(
     "the Responses API for requests with tools",
     on=r"tools.{0,300}\buse (the )?(/v1/responses|responses api)",
@@ -94,6 +104,8 @@ NO_CACHE_MARKS = Quirk(
     # A system prompt that bears a mark is a list of blocks, where some servers take only a string.
     on=r"cache.?control|prompt.cach|\bsystem\b.{0,80}\bstr(ing)?\b|\bstr(ing)?\b.{0,80}\bsystem\b",
 )
+# A 401 does not say which header was wanted, so `Draft.move_key` tries the other.
+BEARER_TOKEN = Quirk("the key of an `api_key` function as a bearer token", guess=r"\.azure\.com/")
 # Refusals of media have too many wordings for a pattern, so `_adapt.py` tries these two after all the others.
 NO_NEW_MEDIA = Quirk("none of the media that came since the last answer", lasting=False)
 NO_OLD_MEDIA = Quirk("none of the media from before the last answer", lasting=False)
@@ -105,6 +117,8 @@ QUIRKS = (
     SHORT_IDS,
     REASONING_ON_EVERY_ANSWER,
     SIGNED_CALLS,
+    ALTERNATING_ROLES,
+    PDF_AS_IMAGE,
     TOOLS_AS_RESPONSES,
     TOOLS_WITHOUT_REASONING,
     NO_OLD_REASONING,

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from ..._base._messages import EXACT, Message, Reply, Stop, Usage
 from .._failure import Failure, reported
-from .._price import dollars
-from ._json import Json, count, decode, encode, mend, obj, string, too_deep
+from .._price import Bill, Charge, dollars
+from .._think import ThinkFilter, split_thought
+from ._json import Json, count, decode, mend, obj, storable, string, too_deep
 from ._transcript import PORTABLE_ID
 
 CallParts = tuple[str, str, str]  # id, name, arguments
@@ -45,6 +46,10 @@ _BROKEN_OFF = (
 )
 # Only after these may a reply be empty: the model had nothing to say. After any other, its answer was lost.
 _NATURAL_ENDS = ("stop", "end_turn", "stop_sequence", "eos", "eos_token", "end", "complete", "completed")
+
+_TERMS = frozenset({"model", "system_fingerprint", "service_tier", "speed"})
+_MAX_NAME = 256
+_TICKS_PER_DOLLAR = 10**10
 
 
 class Tokens(NamedTuple):
@@ -90,14 +95,17 @@ class Reader(ABC):
         self._provider = provider
         self._on_text = _Deltas(on_text) if on_text else None
         self._on_reasoning = _Deltas(on_reasoning) if on_reasoning else None
+        self._filter = ThinkFilter(self._think, self._on_text.add) if self._on_text else None
         self._held_reasoning: list[str] | None = None  # of a reply that came whole, to be passed on in one piece
         self._stop: Stop = "end"
         self._counts: Json = {}
+        self._model = self.fingerprint = ""  # as the reply names them
+        self._terms: dict[str, str] = {}
         self._text: list[str] = []
 
     def whole(self, body: object) -> None:
         """Read a reply that was not streamed."""
-        self._on_text, self._held_reasoning = None, []
+        self._filter, self._held_reasoning = None, []
         if not isinstance(body, dict):
             raise reported(body, "the reply is not a JSON object")
         try:
@@ -140,6 +148,8 @@ class Reader(ABC):
                 raise Failure(f"the reply is empty, and ended with the reason {self._odd_reason!r}", retry=True)
             if not self.finished:
                 raise Failure("the stream ended with neither a reply nor a finish reason", retry=True)
+        if self._filter:
+            self._filter.end()
         if self._on_reasoning and self._held_reasoning:
             self._on_reasoning.add("".join(self._held_reasoning))
         for deltas in filter(None, (self._on_reasoning, self._on_text)):
@@ -154,7 +164,28 @@ class Reader(ABC):
         usage = Usage.reported(prompt, completion, total, cache_read, cache_write, reasoning, self._cost())
         return usage if usage.total_tokens or usage.cost else None
 
+    @property
+    def bill(self) -> Bill:
+        return Bill(self._model, self._terms, self._charges())
+
+    def _charges(self) -> list[Charge]:
+        """The parts of the reply that have prices of their own, if its tokens are not all there is to pay."""
+        return []
+
+    def _note_terms(self, holder: Json) -> None:
+        """Note what a reply, or its usage, says of the model and the tier that served it."""
+        for name in _TERMS.intersection(holder):
+            if (value := holder[name]) and isinstance(value, str):
+                if name == "model":
+                    self._model = value[:_MAX_NAME]
+                elif name == "system_fingerprint":
+                    self.fingerprint = value
+                else:
+                    self._terms[name] = value
+
     def _cost(self) -> Decimal | None:
+        if ticks := count(self._counts.get("cost_in_usd_ticks")):  # xAI's
+            return EXACT.divide(ticks, _TICKS_PER_DOLLAR)
         cost = dollars(self._counts.get("cost"))
         if cost is None or self._counts.get("is_byok") is not True:
             return cost
@@ -168,7 +199,9 @@ class Reader(ABC):
 
     def _message(self) -> Message:
         calls, native = self._assemble()
-        text = mend("".join(self._text))
+        thought, text = split_thought(mend("".join(self._text)))
+        if not self._filter:
+            self._think(thought)
         message: Message = {"role": "assistant", "content": text or (None if calls else "")}
         if calls:
             message["tool_calls"] = [
@@ -183,7 +216,7 @@ class Reader(ABC):
             native["paused"] = True
         # An unusual id goes back as it is to its maker only, so the maker is noted.
         if native or any(call_id and not PORTABLE_ID.fullmatch(call_id) for call_id, _, _ in calls):
-            message["native"] = decode(encode({"provider": self._provider, **native}))
+            message["native"] = storable({"provider": self._provider, **native})
         return message
 
     def _say(self, delta: str) -> None:
@@ -192,8 +225,8 @@ class Reader(ABC):
         self._text.append(delta)
         self.received = (self.received or 0) + len(delta)
         self.progress += 1
-        if self._on_text:
-            self._on_text.add(delta)
+        if self._filter:
+            self._filter.add(delta)
 
     def _think(self, delta: object) -> None:
         """Pass on a piece of the reasoning that the provider shows."""
@@ -222,6 +255,7 @@ class Reader(ABC):
     def _count(self, usage: Any) -> None:
         """Counts are cumulative, and a later event may leave some out."""
         if isinstance(usage, dict):
+            self._note_terms(usage)
             self._counts.update((name, value) for name, value in usage.items() if value or (name, value) == ("cost", 0))
 
     @abstractmethod

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._failure import Failure, reported
+from .._price import Charge
 from ._json import Json, arguments, count, index, obj, objects, string
 from ._parts import for_responses
 from ._reader import CallParts, Listener, Reader, Tokens
@@ -154,6 +155,7 @@ class ResponsesReader(Reader):
 
     def _read_response(self, response: Json, status: str) -> None:
         self._count(response.get("usage"))
+        self._note_terms(response)
         if response.get("error"):
             raise reported({"error": response["error"]})
         reason = obj(response.get("incomplete_details")).get("reason")
@@ -197,6 +199,14 @@ class ResponsesReader(Reader):
             kept.pop()
         return calls, {"items": kept} if kept else {}
 
+    def _charges(self) -> list[Charge]:
+        items = max(self._output, list(self._streamed.values()), key=len)
+        searches = {
+            "web_searches": sum(map(_is_web_search, items)),
+            "storage_searches": sum(item.get("type") == "file_search_call" for item in items),
+        }
+        return [Charge("", usage, searches)] if any(searches.values()) and (usage := self.usage) else []
+
     def _tokens(self) -> Tokens:
         return Tokens(
             count(self._counts.get("input_tokens")),
@@ -205,6 +215,12 @@ class ResponsesReader(Reader):
             count(self._detail("input_tokens_details", "cache_write_tokens")),
             count(self._detail("output_tokens_details", "reasoning_tokens")),
         )
+
+
+def _is_web_search(item: Json) -> bool:
+    """Opening a page, or looking in one, is a call of the same type, and has no fee."""
+    action = item.get("action")
+    return item.get("type") == "web_search_call" and (not isinstance(action, dict) or action.get("type") == "search")
 
 
 def _place(event: Json, item_id: object) -> int | str:

@@ -156,7 +156,7 @@ def _reasoning_from(ask: Ask) -> int:
 
 def _without_reasoning(native: Json) -> Json:
     # All of a response's items go, since the others are refused without the reasoning that led to them.
-    kept = {key: value for key, value in native.items() if key not in ("fields", "calls", "items")}
+    kept = {key: value for key, value in native.items() if key not in ("fields", "calls", "items", "thought")}
     if "blocks" in kept:
         kept["blocks"] = [block for block in kept["blocks"] if block["type"] not in THINKING]
     return kept

@@ -1,0 +1,75 @@
+"""What one model call costs: as the provider reports it, else at the `LLM`'s price, else at the list price."""
+
+import functools
+import re
+from decimal import Decimal
+
+import msgspec
+
+from .._base._messages import EXACT, Price, Usage
+from ._endpoint import Endpoint
+from ._list_prices import ListPrice, check_can_be_priced, list_price, may_be_listed
+from ._price import Bill, Charge
+
+
+class Tariff:
+    """The prices for the attempts of one model call to one endpoint.
+
+    Before an attempt, only the request says what it will cost. Afterwards the reply's `Bill` outranks the request.
+    """
+
+    def __init__(self, endpoint: Endpoint, model: str) -> None:
+        self._endpoint, self._model, self._own = endpoint, model, endpoint.price
+        self._listed: dict[str, ListPrice | None] = {}  # by model
+
+    @property
+    def expected(self) -> Price | None:
+        """The price to reserve by, if there is one yet."""
+        return self if self._own or self._listed.get(self._model) else None
+
+    def cost(self, usage: Usage) -> Decimal:
+        """See `Price`."""
+        lifetime = self._endpoint.llm.request_params.get("cache_control")
+        for_an_hour = isinstance(lifetime, dict) and lifetime.get("ttl") == "1h"
+        extras = {"cache_write_1h_tokens": usage.cache_write_tokens} if for_an_hour else {}
+        return self._cost_of(Charge("", usage, extras), Bill()) or Decimal(0)
+
+    async def require(self) -> None:
+        """Look the price up for a cap in dollars. Raises `ConfigError` if no reply will tell the cost either."""
+        if not self._own and not await self._look_up(self._model):
+            check_can_be_priced(self._endpoint.url, self._model)
+
+    async def prepare(self, bill: Bill) -> None:
+        """Look up the list prices that `priced` will need. There is no checkpoint once they are known."""
+        others = [charge.model for charge in bill.charges if charge.model]
+        for model in others if self._own else (self._model, bill.model, *others):
+            if model and may_be_listed(self._endpoint.shown, model):
+                await self._look_up(model)
+
+    def priced(self, usage: Usage | None, bill: Bill) -> Usage | None:
+        """The usage with its cost, unless the provider has told that, or a part of it has no price."""
+        if usage is None or usage.cost is not None or not (self._own or self._listed):
+            return usage
+        costs = [self._cost_of(charge, bill) for charge in bill.charges or [Charge("", usage)]]
+        known = [cost for cost in costs if cost is not None]
+        return msgspec.structs.replace(usage, cost=functools.reduce(EXACT.add, known)) if known == costs else usage
+
+    async def _look_up(self, model: str) -> ListPrice | None:
+        self._listed[model] = await list_price(self._endpoint.shown, model)
+        return self._listed[model]
+
+    def _cost_of(self, charge: Charge, bill: Bill) -> Decimal | None:
+        listed = self._listed.get(charge.model)
+        if self._own and not listed:
+            return self._own.cost(charge.usage)
+        listed = listed or self._price_of_answerer(bill.model)
+        params = self._endpoint.llm.request_params
+        asked = {name: params[name] for name in ("service_tier", "speed") if isinstance(params.get(name), str)}
+        return listed.cost(charge.usage, asked | bill.terms, charge.extras) if listed else None
+
+    def _price_of_answerer(self, named: str) -> ListPrice | None:
+        """The reply's model, unless the request's name is that model's with a seller or a region before it."""
+        asked = self._listed.get(self._model)
+        if asked and re.search(rf"[./]{re.escape(named)}(-v\d[\d:]*)?$", self._model):
+            return asked
+        return self._listed.get(named) or asked
