@@ -48,7 +48,7 @@ def forget_the_start(record, agent):
 
 
 def forget_what_is_held(claim, *_):
-    claim.held = None
+    claim._is_held = False
 
 
 def give_a_call_back(record, agent):
@@ -75,7 +75,7 @@ FAULTS = {  # what goes wrong: (the function's owner, its name, what makes the f
     "A state changes with no event": (Actor, "receive", without(messages.StateChanged)),
     "A stopped turn leaves its children": (Actor, "_dismiss_delegates", gives(None)),
     "max_concurrent admits any number": (_ledger.Slots, "_has_room", gives(True)),
-    "A call reserves no tokens": (_ledger.Claim, "likely", gives(_ledger.Estimate(0))),
+    "A call reserves no tokens": (_ledger.Quote, "reservation", gives(0)),
     "A reservation is never given back": (_ledger.Claim, "release", preceded_by(forget_what_is_held)),
     "No limit is looked at before a model call": (_turn_context.CellContext, "admit_step", lambda real: nothing),
     "max_tool_calls allows more": (records.Admitted, "apply", followed_by(give_a_call_back)),

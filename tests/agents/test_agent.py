@@ -138,14 +138,14 @@ async def test_as_tool_refuses_options_of_a_whole_runtime_when_it_joins_one():
     assert (await tool.execute({"prompt": ""})).output == "alone"
 
 
-async def test_a_run_inside_a_tool_is_separate():
+async def test_a_run_inside_a_tool_counts_in_the_callers_result():
     @define_tool
     async def consult() -> str:
         return (await member("inner").run("go", in_process=model)).text
 
     model = ScriptedModel({"outer": [tool_call("consult"), echo], "inner": ["advice"]})
     result = await member("outer", consult).run("go", in_process=model)
-    assert (result.text, result.total_tokens) == ("advice", 30)
+    assert (result.text, result.total_tokens) == ("advice", 45)
 
 
 async def test_the_completion_gate_sends_a_failure_back_and_sees_all_calls():

@@ -152,7 +152,7 @@ class Accounts:
         """At rest. They also hold estimates, for calls that were cut."""
         for each in allowances:
             self.require(each.tokens >= self.drawn <= each.cost_usd / TOKEN_PRICE, "an allowance missed a bill", each)
-            self.require(not each._books.in_flight, "an allowance kept a reservation", each)
+            self.require(not each._books.current().held, "an allowance kept a reservation", each)
 
     def after_crash(self, views):
         """Spend that was not yet durable may be gone, and no other."""
@@ -161,5 +161,6 @@ class Accounts:
             kept = self.saved[view.id] <= view.tokens <= self.billed[view.id]
             self.require(kept, "a restart lost spend that was durable, or made some up", view)
             self.billed[view.id], self.own[view.id] = view.tokens, view.own_tokens
+            self.estimated[view.id] = view.estimated_tokens  # with the calls that were in flight
         self.replies.clear()
         self.given = {view.id: self.given[view.id] for view in views if view.id in self.given}

@@ -46,10 +46,10 @@ async def test_two_hundred_children_overshoot_a_token_cap_by_one_call_at_most(co
     assert cap <= result.total_tokens == 15 + cost * (len(model.requests) - 1) <= cap + cost
 
 
-async def test_calls_under_a_roomy_cap_run_together_after_the_first(autojump_clock):
+async def test_calls_under_a_far_cap_run_together_from_the_first(autojump_clock):
     model = ScriptedModel({"boss": [[task("w")] * 20, "ok"], "w": [slow(1, "ok")]})
     await member("boss", team=[member("w")], budget=Budget(max_tokens=10**6)).run("go", in_process=model)
-    assert trio.current_time() == 2
+    assert trio.current_time() == 1
 
 
 async def test_runs_that_share_no_cap_do_not_wait_for_each_others_first_reply(autojump_clock):

@@ -17,8 +17,8 @@ CENT = Decimal("0.01")
 class Till:
     """A model that takes a second and a cent for each call. A lead hands out `children` tasks."""
 
-    def __init__(self, children=0, cost=0.01):
-        self.children, self.cost = children, cost
+    def __init__(self, children=0, cost=0.01, output=5):
+        self.children, self.cost, self.output = children, cost, output
         self.calls = self.in_flight = self.most_at_once = 0
 
     async def model(self, request):
@@ -29,7 +29,7 @@ class Till:
             await trio.sleep(1)
         finally:
             self.in_flight -= 1
-        usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15, "cost": self.cost}
+        usage = {"prompt_tokens": 10, "completion_tokens": self.output, "cost": self.cost}
         if request["model"] == "lead" and len(request["messages"]) == 1:
             return {"tool_calls": [task("reader")] * self.children, "usage": usage}
         return {"content": "ok", "usage": usage}
@@ -41,7 +41,7 @@ def team():
 
 @pytest.mark.parametrize("cap", [0.005, 0.1, 2.505])
 async def test_a_thousand_children_under_a_dollar_cap_overshoot_by_one_call_at_most(autojump_clock, cap):
-    till = Till(1000)
+    till = Till(1000, output=990)
     result = await team().run("go", in_process=till.model, budget=Budget(max_cost_usd=cap), max_concurrent_turns=1000)
     assert (result.status, result.limit, result.cost_usd) == ("incomplete", "maxCost", till.calls * CENT)
     assert Decimal(str(cap)) <= result.cost_usd < Decimal(str(cap)) + CENT
@@ -105,9 +105,9 @@ def test_a_cap_that_is_no_amount_is_refused(cap):
         Allowance("a", max_cost_usd=cap)
 
 
-@pytest.mark.parametrize("caps", [{"max_cost_usd": 0.505}, {"max_tokens": 760}], ids=["dollars", "tokens"])
+@pytest.mark.parametrize("caps", [{"max_cost_usd": 0.505}, {"max_tokens": 50_500}], ids=["dollars", "tokens"])
 async def test_two_hundred_runs_share_an_allowance(autojump_clock, caps):
-    till, tenant, results = Till(), Allowance("acme", **caps), []
+    till, tenant, results = Till(output=990), Allowance("acme", **caps), []
 
     async def run():
         results.append(await member("a").run("go", in_process=till.model, allowances=[tenant]))
@@ -115,11 +115,11 @@ async def test_two_hundred_runs_share_an_allowance(autojump_clock, caps):
     async with trio.open_nursery() as nursery:
         for _ in range(200):
             nursery.start_soon(run)
-    assert (till.calls, tenant.cost_usd, tenant.tokens) == (51, 51 * CENT, 765)
+    assert (till.calls, tenant.cost_usd, tenant.tokens) == (51, 51 * CENT, 51_000)
     stopped = [result for result in results if result.status != "done"]
     assert len(stopped) == 149 and {(each.status, each.limit) for each in stopped} == {("incomplete", "allowance")}
     assert "acme" in stopped[0].text
-    assert till.most_at_once > 3 or "max_tokens" in caps
+    assert till.most_at_once > 3
 
 
 async def test_every_way_to_run_draws_on_an_allowance(autojump_clock):

@@ -7,11 +7,17 @@ import pytest
 import trio
 from stores.kit import process
 
-from toolnexus._base._allowance import InMemory
+from toolnexus._base._allowance import Claim, InMemory
+from toolnexus._base._quote import CostHistory, Demand, Quote, Rates
 from toolnexus.agents import Allowance, agent
 from toolnexus.stores import Spend, open_store
 
 CENT = Decimal("0.01")
+
+
+def claim(allowances, prompt=1, output=1, usd_per_token=None):
+    rates = usd_per_token and Rates(usd_per_token, usd_per_token)
+    return Claim(allowances, Quote(Demand(prompt, output, rates), [CostHistory()]))
 
 
 async def test_a_store_keeps_the_books_as_memory_does(store):
@@ -26,9 +32,9 @@ async def test_a_store_keeps_the_books_as_memory_does(store):
             await store._settle(ours, *cost)
             continue
         some = dice.sample(caps, dice.randint(1, 2))
-        size = dice.choice([None, 10, 50, 400]), dice.choice([None, CENT, CENT, 70 * CENT])
-        claims = [(each.name, each.max_tokens, each.max_cost_usd, *size) for each in some]
-        theirs, ours = await (books := InMemory(some))._reserve(claims), await store._reserve(claims)
+        size = dice.choice([5, 50, 200]), dice.choice([None, 5, 200]), dice.choice([None, CENT / 10, CENT])
+        theirs = await (books := InMemory(some))._reserve(claim(some, *size))
+        ours = await store._reserve(claim(some, *size))
         if theirs is None or isinstance(theirs, str):
             assert ours == theirs
             seen.add(type(theirs))
@@ -53,20 +59,41 @@ async def test_sums_are_exact_and_outlast_the_runs(store, where):
     async with open_store(where) as other:
         assert await other.spent("acme") == Spend(30, Decimal("0.3"))
     with decimal.localcontext(prec=2):
-        await store._settle(await store._reserve([("acme", None, None, 1, None)]), 10**30, Decimal("1e-30"))
+        await store._settle(await store._reserve(claim([Allowance("acme", max_tokens=99)])), 10**30, Decimal("1e-30"))
     assert await store.spent("acme") == Spend(2**63 - 1, Decimal("0.300000000000000000000000000001"))
 
 
-async def test_a_dead_process_holds_no_reservation(store, where):
-    claims = [("acme", 100, None, None, None)]
-    with process(f"await store._reserve({claims}); print('held'); sys.stdin.readline()", where) as owner:
-        assert owner.stdout.readline() == "held\n"
-        assert await store._reserve(claims) is None
+HANGS_IN_A_CALL = """
+    from toolnexus.agents import Allowance, agent
+
+    async def model(request):
+        print(request["max_output_tokens"])
+        await trio.sleep_forever()
+
+    await agent("a", does="a").run("", in_process=model, store=store, allowances=[Allowance("acme", max_tokens=9000)])
+"""
+
+
+async def test_a_call_in_flight_at_a_kill_is_charged_its_estimate(store, where):
+    with process(HANGS_IN_A_CALL, where) as owner:
+        estimate = int(owner.stdout.readline()) + 5  # and the prompt
+        assert await store.spent("acme") == Spend()
     with trio.fail_after(20):
-        while not (reservation := await store._reserve(claims)):
-            pass
+        while await store.spent("acme") != Spend(estimate):  # noqa: ASYNC110
+            await trio.sleep(0.02)
+    reservation = await store._reserve(claim([Allowance("acme", max_tokens=9000)], output=4500))
     await store._settle(reservation, 5, CENT)
-    assert await store.spent("acme") == Spend(5, CENT)
+    assert await store.spent("acme") == Spend(estimate + 5, CENT)
+
+
+async def test_a_call_that_was_taken_for_lost_swaps_its_estimate_for_its_bill(store):
+    tenant = [Allowance("acme", max_tokens=1000)]
+    reservation = await store._reserve(claim(tenant, output=999))
+    await store._unlock(reservation.session, reservation.lock)  # as when the server restarts
+    assert await store._reserve(claim(tenant)) == "acme"
+    assert await store._in_lock_thread("open", lambda: store._acquire(reservation.lock, create=False))
+    await store._settle(reservation, 30, CENT)
+    assert await store.spent("acme") == Spend(30, CENT)
 
 
 FIFTY_RUNS = """
@@ -96,7 +123,7 @@ async def test_200_runs_in_four_processes_overshoot_by_one_call_at_most(store, w
     with contextlib.ExitStack() as stack:
         children = [stack.enter_context(process(FIFTY_RUNS, where, 0.05)) for _ in range(4 - with_a_kill)]
         assert all(child.stdout.readline() == "ready\n" for child in children)
-        if with_a_kill:  # its first call is of unknown size, so it has the whole allowance to itself
+        if with_a_kill:  # its first call is of unknown size, so no other first call can start
             victim = stack.enter_context(process(FIFTY_RUNS, where, 3600))
             victim.stdin.write("go\n")
             assert [victim.stdout.readline() for _ in range(2)] == ["ready\n", "call\n"]
@@ -111,4 +138,5 @@ async def test_200_runs_in_four_processes_overshoot_by_one_call_at_most(store, w
         lines = [line for child in children for line in child.communicate(timeout=60)[0].split()]
     stopped = 50 * len(children) - 101
     assert sorted(lines) == ["allowance"] * stopped + ["call"] * 101 + ["done"] * 101
-    assert await store.spent("acme") == Spend(1010, 101 * CENT)
+    spent = await store.spent("acme")
+    assert (spent.cost_usd, spent.tokens > 1010) == (101 * CENT, with_a_kill)

@@ -7,32 +7,39 @@ from typing import Any
 
 import attrs
 
-from ._budget import Budget
+from ._budget import Budget, Estimate
 from ._errors import ConfigError
 from ._messages import EXACT
+from ._quote import Quote, Room
 
-# What a model call asks of one allowance: its name, its two caps, and the likely tokens and dollars, if known.
-Claim = tuple[str, int | None, Decimal | None, int | None, Decimal | None]
+SHARERS = 32  # the calls that are assumed to draw on an allowance at once, since no process can count them
 
 _mutex = threading.Lock()  # over all allowances in memory, so that a claim on several is all or none
 
 
-@attrs.define
-class _Books:
+@attrs.define(eq=False)
+class Books:
+    """What has been spent of one allowance, and what its calls in flight hold."""
+
     tokens: int = 0
     cost_usd: Decimal = Decimal(0)
-    reserved_tokens: int = 0
-    reserved_usd: Decimal = Decimal(0)
-    in_flight: int = 0
-    exclusive: bool = False  # a call of unknown size is in flight. It may pass the cap, so there is only one
+    held: list[Estimate] = attrs.Factory(list)
+    histories: dict[Any, Any] = attrs.Factory(dict)  # what its calls have cost, if no store keeps it
+    merged_into: "Books | None" = None
+
+    def current(self) -> "Books":
+        books = self
+        while books.merged_into:
+            books = books.merged_into
+        return books
 
 
 class Allowance:
     """A cap on tokens or dollars that any number of runs share. Pass it to each run as `allowances=[...]`.
 
     With a store, the spend is saved under `name` for all processes, and `store.spent(name)` reads it. Without a store,
-    the spend is kept in this object, as `tokens` and `cost_usd`. A run that finds the allowance used up ends
-    `incomplete`.
+    the spend is kept in this object, as `tokens` and `cost_usd`, and objects of one name become one allowance when they
+    meet in a runtime or an app. A run that finds the allowance used up ends `incomplete`.
     """
 
     def __init__(
@@ -47,8 +54,7 @@ class Allowance:
         if max_cost_usd is None and max_tokens is None:
             raise ConfigError(f"the allowance {name!r} caps nothing: give max_cost_usd or max_tokens")
         self.name, self.max_cost_usd, self.max_tokens = name, caps.max_cost_usd, caps.max_tokens
-        self._books = _Books()
-        self._prices: dict[Any, Any] = {}  # what its calls have cost, if no store keeps it
+        self._books = Books()
 
     def __repr__(self) -> str:
         return f"Allowance({self.name!r}, max_cost_usd={self.max_cost_usd}, max_tokens={self.max_tokens})"
@@ -56,12 +62,12 @@ class Allowance:
     @property
     def tokens(self) -> int:
         """The tokens spent so far by runs without a store."""
-        return self._books.tokens
+        return self._books.current().tokens
 
     @property
     def cost_usd(self) -> Decimal:
         """The dollars spent so far by runs without a store."""
-        return self._books.cost_usd
+        return self._books.current().cost_usd
 
 
 def check_allowances(given: Any) -> tuple[Allowance, ...]:
@@ -70,57 +76,78 @@ def check_allowances(given: Any) -> tuple[Allowance, ...]:
     return tuple(given)
 
 
+def join_by_name(allowance: Allowance, known: dict[str, Books]) -> None:
+    """Make the allowance one with the first of its name in `known`. What each has spent is added up."""
+    with _mutex:
+        own = allowance._books.current()
+        first = known.setdefault(allowance.name, own).current()
+        if own is not first:
+            first.tokens += own.tokens
+            first.cost_usd = EXACT.add(first.cost_usd, own.cost_usd)
+            first.held += own.held
+            own.merged_into = first
+
+
+class Claim:
+    """What one attempt asks of its allowances. A claim that fits has its `limit`, and its `holds` for each."""
+
+    def __init__(self, allowances: Sequence[Allowance], quote: Quote) -> None:
+        self.allowances, self.quote = allowances, quote
+        self.limit = 0
+        self.holds: list[Estimate] = []
+
+    def check(self, all_books: Sequence[Books]) -> str | bool:
+        """Return the name of an allowance that is used up, or else whether the calls in flight leave room in all."""
+        quote, rooms = self.quote, list(map(_rooms, self.allowances, all_books))
+        for allowance, its_rooms in zip(self.allowances, rooms, strict=True):
+            if any(room.left <= 0 or quote.is_too_small(room) for room in its_rooms):
+                return allowance.name
+        self.limit, self.holds = quote.limit_within([room for its_rooms in rooms for room in its_rooms]), []
+        most = quote.at_most(self.limit)
+        for books, its_rooms in zip(all_books, rooms, strict=True):
+            tokens, usd = most.tokens, most.usd or Decimal(0)
+            for room in its_rooms:
+                amount = quote.reservation(self.limit, room)
+                held = sum((hold.usd or 0) if room.in_dollars else hold.tokens for hold in books.held)
+                if books.held and held + amount > room.left:
+                    return False
+                tokens, usd = (tokens, Decimal(amount)) if room.in_dollars else (int(amount), usd)
+            self.holds.append(Estimate(tokens, usd))
+        return True
+
+
+def _rooms(allowance: Allowance, books: Books) -> list[Room]:
+    rooms = []
+    if allowance.max_tokens is not None:
+        rooms.append(Room(allowance.max_tokens - books.tokens, False, SHARERS))
+    if allowance.max_cost_usd is not None:
+        rooms.append(Room(EXACT.subtract(allowance.max_cost_usd, books.cost_usd), True, SHARERS))
+    return rooms
+
+
 class InMemory:
     """Tracks spend in the `Allowance` objects themselves. A store has the same two methods."""
 
     def __init__(self, allowances: Sequence[Allowance]) -> None:
-        self._all = [allowance._books for allowance in allowances]
+        self._books = {allowance.name: allowance._books for allowance in allowances}
 
-    async def _reserve(self, claims: Sequence[Claim]) -> object:
+    async def _reserve(self, claim: Claim) -> str | Claim | None:
         """Return a reservation, or the name of a used-up allowance, or `None` if calls in flight leave no room."""
         with _mutex:
-            for books, (name, max_tokens, max_usd, _, _) in zip(self._all, claims, strict=True):
-                if _passes(books.tokens + 1, max_tokens) or (max_usd is not None and books.cost_usd >= max_usd):
-                    return name
-            if not all(map(_has_room, self._all, claims)):
-                return None
-            for books, claim in zip(self._all, claims, strict=True):
-                _hold(books, claim, +1)
-        return claims
+            all_books = [self._books[allowance.name].current() for allowance in claim.allowances]
+            if (verdict := claim.check(all_books)) is not True:
+                return verdict or None
+            for books, hold in zip(all_books, claim.holds, strict=True):
+                books.held.append(hold)
+        return claim
 
-    async def _settle(self, reservation: Any, tokens: int, cost_usd: Decimal) -> None:
+    async def _settle(self, reservation: Claim, tokens: int, cost_usd: Decimal) -> None:
         with _mutex:
-            for books, claim in zip(self._all, reservation, strict=True):
-                _hold(books, claim, -1)
+            for allowance, hold in zip(reservation.allowances, reservation.holds, strict=True):
+                books = self._books[allowance.name].current()
+                books.held.remove(hold)
                 books.tokens += tokens
                 books.cost_usd = EXACT.add(books.cost_usd, cost_usd)
-
-
-def _passes(amount: int | Decimal, most: int | Decimal | None) -> bool:
-    return most is not None and amount > most
-
-
-def _is_unknown(claim: Claim) -> bool:
-    _, _, max_usd, tokens, usd = claim
-    return tokens is None or (usd is None and max_usd is not None)
-
-
-def _has_room(books: _Books, claim: Claim) -> bool:
-    _, max_tokens, max_usd, tokens, usd = claim
-    return not books.in_flight or not (
-        (books.exclusive and _is_unknown(claim))
-        or _passes(books.tokens + books.reserved_tokens + (tokens or 0), max_tokens)
-        or _passes(books.cost_usd + books.reserved_usd + (usd or 0), max_usd)
-    )
-
-
-def _hold(books: _Books, claim: Claim, sign: int) -> None:
-    *_, tokens, usd = claim
-    books.in_flight += sign
-    books.reserved_tokens += sign * (tokens or 0)
-    books.reserved_usd = EXACT.fma(sign, usd or 0, books.reserved_usd)
-    if _is_unknown(claim):
-        books.exclusive = sign > 0
 
 
 def check_store_keeps_allowances(store: object) -> None:

@@ -84,4 +84,3 @@ class Estimate(msgspec.Struct, frozen=True, gc=False):
 
     tokens: int
     usd: Decimal | None = None
-    bounded: bool = False  # by `max_output_tokens`

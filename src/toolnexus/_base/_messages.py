@@ -103,6 +103,7 @@ class Reply(msgspec.Struct):
     model: str
     usage: Usage | None = None
     stop: Stop = "end"
+    limit: int = 0  # the output limit from `ModelCall.acquire`, if the request had it
 
 
 class ModelCall(Protocol):
@@ -114,10 +115,12 @@ class ModelCall(Protocol):
     stream: bool  # somebody listens, so deltas are wanted
     needs_price: bool  # a cap in dollars is in force
 
-    def acquire(self, max_output_tokens: int | None, price: Price | None = None) -> Awaitable[None]:
+    def acquire(self, max_output_tokens: int | None, price: Price | None = None, thinking: int = 0) -> Awaitable[int]:
         """Wait for room in the budget and for a model slot. Comes before each attempt.
 
-        `price` is for reserving and estimating. A `usage` that is given to `release` has its cost already.
+        Returns the output limit that the budget sets for the request, or 0. `thinking` is the tokens that the provider
+        sets aside out of any limit. `price` is for reserving and estimating: a `usage` that is given to `release` has
+        its cost already.
         """
 
     def release(self, usage: Usage | None = None, received: int | None = None) -> None:

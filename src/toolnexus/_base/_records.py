@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from ._budget import NO_BUDGET, Budget, added, fields_set, tighter
+from ._budget import NO_BUDGET, Budget, Estimate, added, fields_set, tighter
 from ._changes import (
     count_working,
     filed,
@@ -293,6 +293,40 @@ class Spent(Record, tag="spent"):
                 payer.estimated_tokens += self.estimated
                 if self.estimated_usd:
                     payer.estimated_usd = EXACT.add(payer.estimated_usd, self.estimated_usd)
+            payer = payer.parent
+
+
+class InFlight(Record, tag="inflight"):
+    """A model call with this estimate leaves. When it ends, the same amounts are recorded with a minus."""
+
+    tokens: int
+    usd: Decimal = ZERO
+
+    def apply(self, agent: AgentState) -> None:
+        before = agent.in_flight or Estimate(0)
+        tokens = before.tokens + self.tokens
+        agent.in_flight = Estimate(tokens, EXACT.add(before.usd or ZERO, self.usd)) if tokens else None
+
+
+class NestedWork(Record, tag="nested"):
+    """What a run inside one of the agent's tools has used. It counts as a child's would."""
+
+    usage: Usage | None = None
+    estimated: int = 0
+    estimated_usd: Decimal = ZERO
+    unbilled: bool = False
+    tool_calls: int = 0
+    runs: int = 0
+
+    def apply(self, agent: AgentState) -> None:
+        own_tokens = agent.own_tokens
+        Spent(self.usage, self.estimated, self.estimated_usd).apply(agent)
+        agent.own_tokens = own_tokens
+        agent.spawned += self.runs
+        payer: AgentState | None = agent
+        while payer:
+            payer.tool_calls += self.tool_calls
+            payer.unpriced |= self.unbilled
             payer = payer.parent
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 import msgspec
 
-from ._budget import NO_BUDGET, Budget
+from ._budget import NO_BUDGET, Budget, Estimate
 from ._inbox import InboxItem
 from ._messages import Message, Usage, size
 from ._results import Answer, Request, ToolResult, for_host
@@ -271,6 +271,7 @@ class AgentState(Mutable):
     numbered: int = 0  # calls
     turns: int = 0
     own_tokens: int = 0
+    in_flight: Estimate | None = None  # of its model calls under way; kept only under a cap, with a store
     # The rest count the subtree.
     prompt_tokens: int = 0
     completion_tokens: int = 0

@@ -6,13 +6,13 @@ from typing import Any
 
 import trio
 
-from .._base._allowance import Allowance, Claim, InMemory
+from .._base._allowance import Allowance, Claim, InMemory, join_by_name
 from .._base._budget import Budget, Estimate, tighter
+from .._base._quote import CostHistory, Quote
 from .._base._tasks import ki_protected, uninterrupted
-from ._ledger import Price
 from ._tree import Cell
 
-MAX_PRICES = 10_000
+MAX_HISTORIES = 10_000
 POLL_SECONDS = 0.02  # another process or thread that frees room cannot wake us
 
 
@@ -22,56 +22,67 @@ class _Shared:
     def __init__(self) -> None:
         self.lines: dict[tuple[str, ...], trio.Lock] = {}  # only the first in a line asks the books
         self.settled = trio.Event()
-        self.prices: dict[Any, Price] = {}  # for allowances that a store keeps, the oldest first
+        self.histories: dict[Any, CostHistory] = {}  # for allowances that a store keeps, the least recent first
 
 
 _shared: trio.lowlevel.RunVar[_Shared | None] = trio.lowlevel.RunVar("toolnexus allowances")
 
 
-def allowances_of(cell: Cell) -> list[Allowance]:
-    """Its own and its ancestors', each once."""
-    stored = cell.tree.options.store is not None
-    found: dict[object, Allowance] = {}
-    for allowance in (each for above in cell.lineage() for each in above.allowances):
-        key = allowance.name if stored else allowance
-        if other := found.get(key):  # two caps on one name
-            met = tighter(
-                *(Budget(max_cost_usd=it.max_cost_usd, max_tokens=it.max_tokens) for it in (allowance, other))
-            )
-            if other is not allowance:
-                allowance = Allowance(other.name, max_cost_usd=met.max_cost_usd, max_tokens=met.max_tokens)
-        found[key] = allowance
-    return list(found.values())
+def drawers_for(cells: Sequence[Cell]) -> list["Drawer"]:
+    """For the allowances of these cells and their ancestors, each name once: a drawer for each place that keeps any."""
+    found: dict[Any, dict[str, Allowance]] = {}
+    known = cells[0].tree.pool.allowances
+    for cell in cells:
+        store = cell.tree.options.store
+        for allowance in (each for above in cell.lineage() for each in above.allowances):
+            if store is None:
+                join_by_name(allowance, known)
+            by_name = found.setdefault(store, {})
+            by_name[allowance.name] = _tighter(by_name.get(allowance.name, allowance), allowance)
+    return [Drawer(store, list(by_name.values())) for store, by_name in found.items()]
+
+
+def _tighter(one: Allowance, other: Allowance) -> Allowance:
+    if one is other:
+        return one
+    caps = tighter(*(Budget(max_cost_usd=each.max_cost_usd, max_tokens=each.max_tokens) for each in (one, other)))
+    both = Allowance(one.name, max_cost_usd=caps.max_cost_usd, max_tokens=caps.max_tokens)
+    both._books = one._books
+    return both
 
 
 class Drawer:
-    """One turn's reservations against the allowances of its handle and ancestors."""
+    """One turn's reservations against the allowances that one store keeps, or that are in memory."""
 
-    nursery: trio.Nursery | None = None  # around a model call, for `release`, which cannot wait
-
-    def __init__(self, cell: Cell, allowances: Sequence[Allowance]) -> None:
+    def __init__(self, store: Any, allowances: Sequence[Allowance]) -> None:
         self.allowances = allowances
-        self._books: Any = cell.tree.options.store or InMemory(allowances)
-        options = cell.options
-        function = getattr(options.in_process, "__qualname__", None)
-        self._caller = cell.agent.name, function, options.llm and options.llm.base_url
+        self._is_stored = store is not None
+        self._keeper: Any = store or InMemory(allowances)
         self._reservation: object = None
         self._shared = _shared.get(None) or _Shared()
         _shared.set(self._shared)
 
-    async def reserve(self, model: str, estimate: Estimate) -> str | None:
+    def histories(self, caller: object) -> list[CostHistory]:
+        """One for each allowance, so that a new user's first call learns from the others of the same tenant."""
+        found = []
+        for allowance in self.allowances:
+            kept = self._shared.histories if self._is_stored else allowance._books.current().histories
+            key = allowance.name, caller
+            kept[key] = history = kept.pop(key, None) or CostHistory()
+            found.append(history)
+            if len(kept) > MAX_HISTORIES:
+                del kept[next(iter(kept))]
+        return found
+
+    async def reserve(self, quote: Quote) -> str | None:
         """Wait for room in all of the allowances. Return the name of a used-up allowance, if any."""
         shared, names = self._shared, tuple(allowance.name for allowance in self.allowances)
-        prices = self.allowances[0]._prices if isinstance(self._books, InMemory) else shared.prices
-        self._price = prices.setdefault((names, model, *self._caller), Price())
-        if len(prices) > MAX_PRICES:
-            del prices[next(iter(prices))]
-        line = shared.lines.setdefault(names, trio.Lock())
+        claim, line = Claim(self.allowances, quote), shared.lines.setdefault(names, trio.Lock())
         try:
             async with line:
                 while self._reservation is None:
                     settled = shared.settled
-                    await uninterrupted(self._ask, estimate)
+                    await uninterrupted(self._ask, claim)
                     if isinstance(spent := self._reservation, str):
                         self._reservation = None
                         return spent
@@ -81,30 +92,22 @@ class Drawer:
         finally:
             if not line.locked():
                 shared.lines.pop(names, None)
+        quote.limit = claim.limit
         return None
 
-    async def _ask(self, estimate: Estimate) -> None:
-        likely = self._price.likely(estimate)
-        tokens = likely.tokens if self._price.knows_tokens(estimate) else None
-        usd = likely.usd if self._price.knows_usd(estimate) else None
-        claims: list[Claim] = [(each.name, each.max_tokens, each.max_cost_usd, tokens, usd) for each in self.allowances]
-        self._reservation = await self._books._reserve(claims)
+    async def _ask(self, claim: Claim) -> None:
+        self._reservation = await self._keeper._reserve(claim)
 
-    def likely_usd(self) -> Decimal | None:
-        return self._price.usd
-
-    def release(self, charged: Estimate | None) -> None:
+    def release(self, charged: Estimate | None, nursery: trio.Nursery) -> None:
         reservation, self._reservation = self._reservation, None
         if reservation is not None and not isinstance(reservation, str):
-            assert self.nursery is not None
-            self._price.note(charged)
-            self.nursery.start_soon(self._settle, reservation, charged or Estimate(0))
+            nursery.start_soon(self._settle, reservation, charged or Estimate(0))
 
     @ki_protected
     async def _settle(self, reservation: object, charged: Estimate) -> None:
         with trio.CancelScope(shield=True):
             try:
-                await self._books._settle(reservation, charged.tokens, charged.usd or Decimal(0))
+                await self._keeper._settle(reservation, charged.tokens, charged.usd or Decimal(0))
             finally:
                 self._shared.settled.set()
                 self._shared.settled = trio.Event()

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import attrs
 
 from .._base._messages import Usage
-from .._base._records import Asked, Finished, Record, Replied, Spent
+from .._base._records import Asked, Finished, NestedWork, Record, Replied, Spent
 from .._base._results import Request, ToolResult, for_host
 from .._base._state import AgentState, Call, State
 from .._turn._arguments import shown
@@ -150,7 +150,7 @@ def events_of(
     """The events that a record stands for, once it is applied. `calls` were the turn's before that."""
     who = agent.id, agent.name
     match record:
-        case Spent():
+        case Spent() | NestedWork() if type(record) is Spent or record.usage or record.estimated:
             usage = record.usage or Usage()
             yield UsageEvent(
                 *who,

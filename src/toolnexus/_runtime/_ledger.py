@@ -1,21 +1,21 @@
 """The budget ledger. It has no I/O and no tasks: the supervisor does the waiting and the stopping.
 
-Before a model call, a `Claim` reserves its likely cost in every pool above it, in all or in none. Tokens and dollars
-are two units of that one reservation: a pool counts one of them. A claim that does
-not fit waits in the first pool that has no room, and is looked at again only when that pool gets some. So ten
-thousand waiting calls cost no more each than ten, and one cap never holds up the calls under another.
+Before a model call, a `Claim` reserves the most that the call can cost under every cap above it, under all or none.
+Tokens and dollars are two units of that one reservation: a cap counts one of them. A claim that does not fit waits at
+the first cap that has no room, and is looked at again only when that cap gets some. So ten thousand waiting calls cost
+no more each than ten, and one cap never holds up the calls under another.
 """
 
 import heapq
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from decimal import Decimal
 from typing import Any, Generic, Literal, TypeVar
 
 import attrs
 
-from .._base._budget import NO_BUDGET, Budget, Estimate
+from .._base._budget import NO_BUDGET, Budget
 from .._base._errors import SpawnError
+from .._base._quote import Amount, Quote, Room
 from .._base._state import GROUPS, AgentState, Mutable
 
 T = TypeVar("T")
@@ -27,7 +27,6 @@ Field = Literal[
 DEFAULT_TURNS = 20
 DEFAULT_CONCURRENT = 32
 DEFAULT_DEPTH = 5
-MAX_GROWTH = 10  # with no price, a call reserves at most this many times the dearest so far
 
 
 def cap(agent: AgentState, field: Field, default: Any = None) -> Any:
@@ -83,6 +82,18 @@ def _too_deep(parent: AgentState) -> int | None:
     return default if levels > default and not is_set else None
 
 
+def levels_left(parent: AgentState) -> int | None:
+    """The levels of agents that a `max_depth` still allows under `parent`, if any is set."""
+    levels, found = 0, []
+    above: AgentState | None = parent
+    while above:
+        levels += above.kind not in GROUPS
+        if above.budget.max_depth is not None:
+            found.append(above.budget.max_depth + (above.extra.max_depth or 0) - levels)
+        above = above.parent
+    return min(found, default=None)
+
+
 class Slots(Mutable, Generic[T]):
     """The room under one handle's `max_concurrent`. Waiters are let in by their time of arrival."""
 
@@ -110,67 +121,15 @@ class Slots(Mutable, Generic[T]):
         return most is None or self.taken < most
 
 
-class Price:
-    """The cost of the most expensive call so far for one agent definition, in tokens and in dollars."""
-
-    tokens: int | None = None
-    usd: Decimal | None = None
-    usd_per_token = Decimal(0)
-
-    def note(self, charged: Estimate | None) -> None:
-        if charged:
-            self.tokens = max(charged.tokens, self.tokens or 0)
-        if charged and charged.usd is not None:
-            self.usd = max(charged.usd, self.usd or Decimal(0))
-            self.usd_per_token = max(charged.usd / (charged.tokens or 1), self.usd_per_token)
-
-    def likely(self, estimate: Estimate) -> Estimate:
-        tokens, usd = max(estimate.tokens, self.tokens or 0), estimate.usd
-        if usd is None and self.usd is not None:  # the model has no price, and reports each call's cost
-            usd = min(self.usd_per_token * tokens, self.usd * MAX_GROWTH)
-        return Estimate(tokens, usd if self.usd is None else max(usd or self.usd, self.usd))
-
-    def knows_tokens(self, estimate: Estimate) -> bool:
-        return estimate.bounded or self.tokens is not None
-
-    def knows_usd(self, estimate: Estimate) -> bool:
-        return self.usd is not None or (estimate.usd is not None and self.knows_tokens(estimate))
-
-
-class Pool:
-    def __init__(self) -> None:
-        self.calls = 0  # in flight
-        self.reserved: Any = 0  # by those calls
-        self.waiting: deque[Claim] = deque()
-
-    def share(self, cost: Estimate) -> Any:
-        """What such a call takes of this pool."""
-        return 0
-
-    def fits(self, claim: "Claim") -> bool:
-        raise NotImplementedError
-
-    def is_spent(self) -> bool:
-        return False
-
-    def admit_waiting(self) -> None:
-        while self.waiting:
-            claim = self.waiting[0]
-            if claim.on_grant and not self.fits(claim):
-                return
-            self.waiting.popleft()
-            if claim.on_grant and claim.reserve(self):
-                claim.on_grant()
-
-
-class Cap(Pool):
+class Cap:
     """The room under one handle's `max_tokens`, or under its `max_cost_usd`."""
 
     def __init__(self, owner: AgentState, in_dollars: bool) -> None:
-        super().__init__()
         self.owner, self.in_dollars = owner, in_dollars
         self.limit = "maxCost" if in_dollars else "maxTokens"
-        self.probes: dict[Price, Probe] = {}
+        self.calls = 0  # in flight
+        self.reserved: Amount = 0  # by those calls
+        self.waiting: deque[Claim] = deque()
 
     def spent(self) -> Any:
         owner = self.owner
@@ -181,70 +140,76 @@ class Cap(Pool):
     def left(self) -> Any:
         return cap(self.owner, "max_cost_usd" if self.in_dollars else "max_tokens") - self.spent()
 
-    def share(self, cost: Estimate) -> Any:
-        return cost.usd or 0 if self.in_dollars else cost.tokens
-
-    def fits(self, claim: "Claim") -> bool:
-        # When the cap is used up, every claim is granted as `void`, so that its turn learns of the limit and stops.
-        return not self.calls or self.reserved + self.share(claim.likely()) <= self.left() or self.is_spent()
-
     def is_spent(self) -> bool:
         return bool(self.left() <= 0)
 
+    def room_for(self, agent: AgentState) -> Room:
+        """Each handle between the agent and the cap is taken to divide its part among its children."""
+        sharers = 1 + agent.open_children
+        while agent is not self.owner and agent.parent:
+            agent = agent.parent
+            sharers *= max(agent.open_children, DEFAULT_CONCURRENT if agent.kind == "map" else 1)
+            if agent.turn and agent.turn.active_tasks:  # it works beside them
+                sharers *= 2
+        return Room(self.left(), self.in_dollars, sharers)
 
-class Probe(Pool):
-    """Lets the calls that share a cap run one at a time, until their price is known."""
-
-    def fits(self, claim: "Claim") -> bool:
-        return claim.is_known() or not self.calls
+    def admit_waiting(self) -> None:
+        while self.waiting:
+            claim = self.waiting[0]
+            if claim.on_grant and self in claim.measure():
+                return
+            self.waiting.popleft()
+            if claim.on_grant and claim.reserve(has_waited=True):
+                claim.on_grant()
 
 
 class Claim:
     """One attempt's reservation."""
 
-    held: Estimate | None = None
-    void = False  # it passed a pool that was spent, so it has no room even if more has been added since
     on_grant: Callable[[], None] | None = None  # set while it waits
+    void = False  # it passed a cap that was spent, so it has no room even if more has been added since
+    too_small: Cap | None = None  # a cap under which a reply that was cut gets no more room
 
-    def __init__(self, caps: Sequence[Cap], price: Price, estimate: Estimate) -> None:
-        self.pools: Sequence[Pool] = caps
-        self.price, self.estimate = price, estimate
-        self._in_dollars = any(pool.in_dollars for pool in caps)
-        if not self.is_known():
-            # With no price at all, nothing can be reserved, so even calls of different agents go one at a time.
-            unpriced = self._in_dollars and estimate.usd is None
-            self.pools = [caps[0].probes.setdefault(_NO_PRICE if unpriced else price, Probe()), *caps]
+    def __init__(self, caps: Sequence[Cap], agent: AgentState, quote: Quote) -> None:
+        self._caps, self._agent, self._quote = caps, agent, quote
+        self._limit = 0
+        self._amounts: dict[Cap, Amount] = {}
+        self._is_held = False
 
-    def is_known(self) -> bool:
-        return self.price.knows_usd(self.estimate) if self._in_dollars else self.price.knows_tokens(self.estimate)
+    def measure(self) -> list[Cap]:
+        """Size the reservation for the room that there is now. Return the caps under which it does not fit."""
+        quote, rooms = self._quote, {each: each.room_for(self._agent) for each in self._caps}
+        self._limit = quote.limit_within(list(rooms.values()))
+        self._amounts = {each: quote.reservation(self._limit, room) for each, room in rooms.items()}
+        self.too_small = next((each for each, room in rooms.items() if quote.is_too_small(room)), None)
+        # Under a cap that is used up, every claim is granted as `void`, so that its turn learns of the limit and stops.
+        return [
+            each for each, room in rooms.items() if each.calls and 0 < room.left < each.reserved + self._amounts[each]
+        ]
 
-    def likely(self) -> Estimate:
-        return self.price.likely(self.estimate)
-
-    def reserve(self, first_in: Pool | None = None) -> bool:
-        """Reserve in every pool, or else join the queue of the one that has no room."""
-        for pool in self.pools:
+    def reserve(self, has_waited: bool = False) -> bool:
+        """Reserve under every cap, or else join the queue of the one that has no room."""
+        full = self.measure()
+        for each in self._caps:
             # A newcomer takes its place in a queue; one that has waited its turn elsewhere need not wait twice.
-            if not pool.fits(self) or (first_in is None and pool.waiting):
-                pool.waiting.append(self)
+            if each in full or (each.waiting and not has_waited):
+                each.waiting.append(self)
                 return False
-        self.held = self.likely()
-        for pool in self.pools:
-            pool.calls += 1
-            pool.reserved += pool.share(self.held)
-            self.void |= pool.is_spent()
+        self._is_held = True
+        for each, amount in self._amounts.items():
+            each.calls += 1
+            each.reserved += amount
+            self.void |= each.is_spent()
+        if not (self.void or self.too_small):
+            self._quote.limit = self._limit
         return True
 
-    def release(self, charged: Estimate | None = None) -> None:
+    def release(self) -> None:
         """Give the reservation back, or stop waiting for it."""
-        held, self.held, self.on_grant = self.held, None, None
-        self.price.note(charged)
-        if held:
-            for pool in self.pools:
-                pool.calls -= 1
-                pool.reserved = pool.reserved - pool.share(held) if pool.calls else 0
-        for pool in self.pools:
-            pool.admit_waiting()
-
-
-_NO_PRICE = Price()
+        was_held, self._is_held, self.on_grant = self._is_held, False, None
+        if was_held:
+            for each, amount in self._amounts.items():
+                each.calls -= 1
+                each.reserved = each.reserved - amount if each.calls else 0
+        for each in self._caps:
+            each.admit_waiting()

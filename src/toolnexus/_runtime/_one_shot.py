@@ -16,6 +16,7 @@ from .._turn._definition import AgentDef
 from ._calling import call
 from ._lifetime import let_ctrl_c_out, shut, wait_until_quiet
 from ._messages import Close, Resume, Wake
+from ._nesting import OuterCall, enclosing_call, nested_in
 from ._options import NO_OPTIONS, Options
 from ._restoring import restore
 from ._result import TaskResult
@@ -36,16 +37,33 @@ async def run_once(
     history: list[Message] | None = None,
     keep_parked: bool = True,
     attach: Callable[[Cell], None] | None = None,
+    detached: bool = False,
+    outer_call: OuterCall | None = None,
 ) -> TaskResult[Any]:
     """Run one agent in a new runtime.
 
-    `options` have been checked; their budget caps the root, and `budget` the agent.
+    `options` have been checked; their budget caps the root, and `budget` the agent. Inside a tool, the run counts
+    against the tool's agent, unless it is `detached`.
     """
+    if outer := enclosing_call():
+        async with nested_in(outer, options, detached) as (options, outer_call):
+            return await run_once(
+                registry,
+                name,
+                prompt,
+                options,
+                budget=budget,
+                history=history,
+                keep_parked=keep_parked,
+                attach=attach,
+                outer_call=outer_call,
+            )
     content, definition = to_content(prompt), registry[name]
     if options.get("keep_closed") == 0:  # a stored run's result is that of its closed agent
         options = {**options, "keep_closed": 1}
     runtime = AgentRuntime._for_one_call(registry, Options(**options))
     tree = runtime._tree
+    tree.pool.outer_call = outer_call
     await trio.lowlevel.checkpoint_if_cancelled()
     try:
         if tree.options.store:
@@ -87,12 +105,22 @@ async def _finish(tree: Tree) -> None:
 
 @ki_protected
 async def resume_once(
-    registry: dict[str, AgentDef], answers: Sequence[Answer], options: Mapping[str, Any], budget: Budget | None
+    registry: dict[str, AgentDef],
+    answers: Sequence[Answer],
+    options: Mapping[str, Any],
+    budget: Budget | None,
+    detached: bool = False,
+    outer_call: OuterCall | None = None,
 ) -> TaskResult[Any]:
     """Answer requests of a stored run. `budget` binds the agents at the top of their chains."""
+    if outer := enclosing_call():
+        async with nested_in(outer, options, detached) as (options, outer_call):
+            return await resume_once(registry, answers, options, budget, outer_call=outer_call)
     runtime = AgentRuntime._for_one_call(registry, Options(**options))
     tree = runtime._tree
+    tree.pool.outer_call = outer_call
     async with runtime:
+        await trio.lowlevel.checkpoint_if_cancelled()  # a cancel has begun to unload it, so it would refuse the answers
         for answer in answers:
             if budget and (asking := tree.root.agent.run.requests.get(getattr(answer, "id", ""))):
                 _tighten(tree.cells[asking.agent.id].top(), budget)

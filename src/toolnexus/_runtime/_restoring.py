@@ -20,6 +20,7 @@ from ._actor import Actor
 from ._journal import Writer
 from ._messages import Recover
 from ._spawning import update_budget
+from ._spending import charge_lost_calls
 from ._supervisor import attach_limits
 from ._tree import Cell, Tree
 
@@ -118,6 +119,7 @@ async def revive_all(tree: Tree, earlier: Tree | None = None, needs_tools: bool 
     for cell in tree.cells.values():
         if cell.definition and not (cell.agent.closed or cell.agent.call):  # a tool call does this as it enters again
             update_budget(cell, cell.definition)
+    charge_lost_calls(tree)
     attach_limits(tree.root)
     reactivate(tree)
 

@@ -1,5 +1,7 @@
 """The supervisor: it holds turns to their budgets, and stops a subtree that has run out by sending `LimitReached`."""
 
+from collections.abc import Callable
+
 import trio
 
 from .._base._budget import Budget
@@ -9,7 +11,7 @@ from .._base._state import AgentState, Turn
 from .._base._tasks import ki_protected
 from . import _messages as m
 from ._clock import WallClock
-from ._ledger import Field, Slots, cap, turn_cap
+from ._ledger import Cap, Field, Slots, cap, turn_cap
 from ._limits import NO_LIMITS, Account
 from ._tree import Cell
 
@@ -87,18 +89,24 @@ def run_out(cell: Cell) -> tuple[AgentState, str, float] | None:
     return None
 
 
-async def limit_reached(cell: Cell) -> str | None:
+async def limit_reached(cell: Cell, spare: Cell | None = None) -> str | None:
     """The limit on tokens, money or time that stops this handle, once `on_budget` has had its say."""
     while found := run_out(cell):
         agent, limit, spent = found
         owner = cell.tree.cells[agent.id]
         if not await _negotiate(owner, limit, spent, cap(agent, _FIELDS[limit]), cell):
-            _stop_subtree(owner, limit)
+            _stop_subtree(owner, limit, spare)
             return limit
     return None
 
 
-async def _halt(cell: Cell, limit: str, text: str = "") -> None:
+async def ask_for_more(cell: Cell, pool: Cap) -> bool:
+    """Ask `on_budget` about a cap that is not used up, but has no room for a reply. Return whether to try again."""
+    owner = cell.tree.cells[pool.owner.id]
+    return await _negotiate(owner, pool.limit, pool.spent(), cap(pool.owner, _FIELDS[pool.limit]), cell)
+
+
+async def halt(cell: Cell, limit: str, text: str = "") -> None:
     """End the turn that calls this."""
     cell.send(m.LimitReached(limit, True, text))
     await trio.lowlevel.checkpoint()
@@ -106,47 +114,54 @@ async def _halt(cell: Cell, limit: str, text: str = "") -> None:
 
 async def admit_step(cell: Cell, turn: Turn) -> None:
     if limit := await limit_reached(cell):
-        await _halt(cell, limit)
+        await halt(cell, limit)
     out_of_calls = any(owner.out_of_calls for owner in cell.limits.call_caps)
     if turn.refused or (out_of_calls and not cell.actor.is_due_a_reply(turn)):
-        await _halt(cell, "maxToolCalls")
+        await halt(cell, "maxToolCalls")
     while turn.steps >= (most := turn_cap(cell.agent)):
         if not await _negotiate(cell, "maxTurns", turn.steps, most, cell):
             account_of(cell).declined -= {"maxTurns"}  # this one is per wake, so the next asks again
-            await _halt(cell, "maxTurns")
+            await halt(cell, "maxTurns")
 
 
 async def admit_calls(cell: Cell, wanted: int) -> None:
     if not wanted and any(link.turn and link.turn.late for link in cell.agent.delegation_chain()):
         return  # a deferred call was admitted long ago. What was spent since must not use up its approval
     if limit := await limit_reached(cell):
-        await _halt(cell, limit)
+        await halt(cell, limit)
+    if await count_calls(cell, wanted, lambda count: cell.record(Admitted(count))):
+        cell.record(Admitted(0, refused=True))
+
+
+async def count_calls(cell: Cell, wanted: int, admit: Callable[[int], None]) -> int:
+    """`admit` as many tool calls as the caps above the cell allow, which must count them. Return how many are left."""
     while wanted:
         room, tightest = wanted, None
         for agent in cell.limits.call_caps:
             if (left := cap(agent, "max_tool_calls") - agent.tool_calls) < room:
                 room, tightest = max(left, 0), agent
         if room:
-            cell.record(Admitted(room))
+            admit(room)
             wanted -= room
         if tightest:
             owner = cell.tree.cells[tightest.id]
             if not await _negotiate(owner, "maxToolCalls", tightest.tool_calls, cap(tightest, "max_tool_calls"), cell):
-                cell.record(Admitted(0, refused=True))
                 if not tightest.out_of_calls:
                     owner.record(OutOfCalls())
                     _stop_subtree(owner, "maxToolCalls")
-                return
+                break
+    return wanted
 
 
-async def stop_for_allowance(cell: Cell, name: str) -> None:
+async def stop_for_allowance(cell: Cell, name: str, only_own_turn: bool) -> None:
     """Stop the handles that use the allowance in this turn's run or map. Other runs stop at their next model call."""
     *lineage, root = cell.lineage()
     holders = [each for each in (*lineage, root) if any(allowance.name == name for allowance in each.allowances)]
     top = lineage[-1] if not holders or holders[-1] is root else holders[-1]
     stop = m.LimitReached("allowance", text=f"the allowance {name!r} is spent")
-    _send_to_subtree(top, stop)
-    await _halt(cell, stop.limit, stop.text)
+    if not only_own_turn:
+        _send_to_subtree(top, stop)
+    await halt(cell, stop.limit, stop.text)
 
 
 def enforce_spend(cell: Cell) -> None:

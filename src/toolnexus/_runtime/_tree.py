@@ -10,8 +10,9 @@ from typing import Any
 import trio
 from msgspec import field
 
-from .._base._allowance import Allowance, as_stored
+from .._base._allowance import Allowance, Books, as_stored
 from .._base._budget import NO_BUDGET
+from .._base._quote import CostHistory
 from .._base._records import Drawing, Record
 from .._base._state import AgentState, Call, Mutable, Outcome, RunState
 from .._base._tasks import ki_protected
@@ -21,7 +22,7 @@ from ._actor import Actor
 from ._clock import Meter
 from ._events import Event, events_of
 from ._journal import Writer
-from ._ledger import Price, Slots
+from ._ledger import Slots
 from ._limits import NO_LIMITS, Account, Limits
 from ._listener import Events
 from ._messages import Message, Wait, Wake
@@ -154,9 +155,15 @@ class ModelPool(Mutable):
     free_slots: int  # of `max_concurrent_turns`. A `trio.Semaphore` would cost each call a pass of the scheduler
     waiting: trio.lowlevel.ParkingLot | None = None  # whoever is woken here has been handed a slot
     models: Models = field(default_factory=Models)
-    prices: dict[str, Price] = {}  # by agent
+    prices: dict[object, CostHistory] = {}  # by agent and model
+    allowances: dict[str, Books] = {}  # by name, if no store keeps them
+    outer_call: Any = None  # the `OuterCall` that pays for them, if the runtime is inside a tool
 
-    async def wait_for_slot(self) -> None:
+    async def take_slot(self) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self.free_slots:
+            self.free_slots -= 1
+            return
         if self.waiting is None:
             self.waiting = trio.lowlevel.ParkingLot()
         await self.waiting.park()

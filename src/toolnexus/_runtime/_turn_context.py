@@ -1,6 +1,5 @@
 """The runtime as one turn sees it. `_turn/_context.py` says what each method is for."""
 
-import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from decimal import Decimal
 from typing import Any
@@ -9,22 +8,23 @@ import trio
 
 from .._base._budget import Estimate
 from .._base._context import ToolContext
-from .._base._messages import Model, ModelCall, Reply
+from .._base._messages import Model, ModelCall, Reply, Usage
+from .._base._quote import Demand
 from .._base._results import Request, ToolResult
 from .._base._state import AgentState, Call, Outcome, Turn
-from .._base._tasks import plain_nursery, uninterrupted
-from .._turn._context import as_float, ms_since, no_price
+from .._base._tasks import uninterrupted
+from .._turn._context import as_float, ms_since
 from ..tools import Tool
-from . import _supervisor
-from ._allowances import Drawer, allowances_of
+from . import _nesting, _supervisor
 from ._background import Background
 from ._delegation import Delegation
 from ._events import ReasoningEvent, RetryEvent, TextEvent
 from ._expiry import set_timer
 from ._hosting import wait_closed
-from ._ledger import Claim, Price, turn_cap
-from ._limits import NO_LIMITS, Account
+from ._ledger import turn_cap
+from ._limits import NO_LIMITS
 from ._messages import INTERRUPTED, AwaitingAnswer, Close
+from ._spending import Spending
 from ._tree import Cell
 
 _NO_CONTEXT = ToolContext()
@@ -33,7 +33,7 @@ _NO_CONTEXT = ToolContext()
 class CellContext:
     __slots__ = (
         *("agent", "turn", "setup", "model", "durable", "deltas", "began", "record", "background", "needs_price"),
-        *("reserves", "capped", "turn_cap", "_cell", "_started", "_claim", "_drawer", "_asking"),
+        *("reserves", "capped", "turn_cap", "_cell", "_started", "_spending", "_asking"),
     )
     model: Model
 
@@ -49,16 +49,15 @@ class CellContext:
         self._started = trio.current_time() if setup.on_metric else 0.0
         self.capped = cell.limits is not NO_LIMITS
         self.turn_cap = turn_cap(cell.agent)
-        self._claim: Claim | None = None
         self._asking = 0
         self.background: Background | None = None
-        allowances = allowances_of(cell) if cell.tree.has_allowances else ()
-        self._drawer = Drawer(cell, allowances) if allowances else None
-        self.reserves = bool(cell.limits.spend_caps or allowances)
-        self.needs_price = self.reserves and (
-            any(pool.in_dollars for pool in cell.limits.spend_caps)
-            or any(allowance.max_cost_usd is not None for allowance in allowances)
-        )
+        self._spending: Spending | None = None
+        self.reserves = self.needs_price = False
+        if cell.limits.spend_caps or cell.tree.has_allowances or cell.tree.pool.outer_call:
+            self._spending = spending = Spending(cell, turn)
+            self.reserves, self.needs_price = spending.reserves, spending.needs_price
+            if spending.outer_calls:
+                self.capped, self.record = True, spending.record
 
     @property
     def deps(self) -> Any:
@@ -88,83 +87,41 @@ class CellContext:
         self._cell.emit(RetryEvent(self.agent.id, self.agent.name, error, delay * 1000))
 
     async def admit_step(self) -> None:
+        if self._spending:
+            await self._spending.check_outer_calls()
         await _supervisor.admit_step(self._cell, self.turn)
 
     async def admit_calls(self, wanted: int) -> None:
-        await _supervisor.admit_calls(self._cell, wanted)
+        await (self._spending.admit_calls(wanted) if self._spending else _supervisor.admit_calls(self._cell, wanted))
 
-    async def acquire(self, estimate: Estimate | None) -> None:
-        cell, pool = self._cell, self._cell.tree.pool
+    async def acquire(self, demand: Demand | None, cut_text: str) -> int:
+        cell = self._cell
+        if demand and self._spending:
+            return await self._spending.acquire(self.model.name, demand, cut_text)
         while True:
-            try:
-                if estimate and cell.limits.spend_caps:
-                    await self._reserve(estimate)
-                if estimate and self._drawer and (spent := await self._drawer.reserve(self.model.name, estimate)):
-                    await _supervisor.stop_for_allowance(cell, spent)
-                if (
-                    self.needs_price
-                    and estimate
-                    and estimate.usd is None
-                    and self.model.name in self._account().unpriced
-                ):
-                    raise no_price(self.model.name)
-                await trio.lowlevel.checkpoint_if_cancelled()
-                if pool.free_slots:
-                    pool.free_slots -= 1
-                else:
-                    await pool.wait_for_slot()
-            except BaseException:
-                self._release_claim(None)
-                raise
-            if not (self.capped and ((self._claim and self._claim.void) or _supervisor.run_out(cell))):
-                return
-            self.release(None)  # it ran out while this call waited
+            await cell.tree.pool.take_slot()
+            if not (self.capped and _supervisor.run_out(cell)):
+                return 0
+            cell.tree.pool.release_slot()  # the time ran out while this call waited
             await _supervisor.admit_step(cell, self.turn)
 
     async def complete(self, call: ModelCall, keep: Callable[[Reply], None]) -> Reply:
-        if self._drawer is None:
-            keep(reply := await self.model.complete(call))
-            return reply
-        replies: list[Reply] = []
-        with contextlib.suppress(trio.Cancelled):  # a final answer still counts. The next checkpoint raises it again
-            async with plain_nursery() as self._drawer.nursery:
-                replies.append(await self.model.complete(call))
-                keep(replies[0])
-        if not replies:
-            await trio.lowlevel.checkpoint()
-        return replies[0]
-
-    def _account(self) -> Account:
-        *_, top, _ = self._cell.lineage()
-        return _supervisor.account_of(top)
+        if self._spending:
+            return await self._spending.complete(self.model, call, keep)
+        keep(reply := await self.model.complete(call))
+        return reply
 
     def note_no_price(self) -> None:
-        self._account().unpriced |= {self.model.name}
+        assert self._spending is not None
+        self._spending.note_no_price(self.model.name)
 
     def likely_usd(self) -> Decimal | None:
-        prices = self._claim.price.usd if self._claim else None, self._drawer.likely_usd() if self._drawer else None
-        return max((price for price in prices if price is not None), default=None)
+        return self._spending.likely_usd() if self._spending else None
 
-    async def _reserve(self, estimate: Estimate) -> None:
-        prices, name = self._cell.tree.pool.prices, self.agent.name
-        price = prices.get(name) or prices.setdefault(name, Price())
-        self._claim = claim = Claim(self._cell.limits.spend_caps, price, estimate)
-        if not claim.reserve():
-            granted = trio.Event()
-            claim.on_grant = granted.set
-            await granted.wait()
-
-    def release(self, charged: Estimate | None) -> None:
+    def release(self, charged: Estimate | None, usage: Usage | None) -> None:
         self._cell.tree.pool.release_slot()
-        if self._claim or self._drawer:
-            self._release_claim(charged)
-
-    def _release_claim(self, charged: Estimate | None) -> None:
-        if claim := self._claim:
-            self._claim = None
-            claim.release(charged)
-        if self._drawer:
-            self._drawer.release(charged)
+        if self._spending:
+            self._spending.release(charged, usage)
 
     def enforce(self) -> None:
         if self.capped:
@@ -197,7 +154,9 @@ class CellContext:
         set_timer(self._cell.tree, self.agent.run.requests[request.id])
 
     def run_tool(self, call: Call, tool: Tool, prepared: dict[str, Any]) -> Awaitable[ToolResult | None]:
-        return self._run_with_context(call, tool, prepared) if tool._takes_context else tool._run(prepared, _NO_CONTEXT)
+        if tool._takes_context:
+            return _nesting.run_tool(self._cell, self._run_with_context, call, tool, prepared)
+        return _nesting.run_tool(self._cell, tool._run, prepared, _NO_CONTEXT)
 
     async def _run_with_context(self, call: Call, tool: Tool, prepared: dict[str, Any]) -> ToolResult | None:
         cell, agent = self._cell, self.agent

@@ -12,6 +12,7 @@ from .._base._callbacks import invoke, logger
 from .._base._context import ToolContext
 from .._base._errors import ConfigError
 from .._base._messages import Model, ModelCall, Reply, Usage
+from .._base._quote import Demand
 from .._base._records import Record
 from .._base._results import Request, ToolResult
 from .._base._state import AgentState, Call
@@ -74,10 +75,13 @@ class TurnContext(Protocol):
 
     def context_for_hook(self) -> ToolContext: ...
 
-    async def acquire(self, estimate: Estimate | None) -> None:
-        """Reserve a call's likely cost, then take a model slot."""
+    async def acquire(self, demand: Demand | None, cut_text: str) -> int:
+        """Reserve a call's cost, take a model slot, and return the budget's output limit for the call, or 0.
 
-    def release(self, charged: Estimate | None) -> None:
+        If a reply was cut and there is no more room for it, the turn ends with `cut_text`.
+        """
+
+    def release(self, charged: Estimate | None, usage: Usage | None) -> None:
         """Release the reservation and the model slot."""
 
     def enforce(self) -> None:

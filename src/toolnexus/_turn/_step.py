@@ -2,23 +2,21 @@
 
 import functools
 import os
-from collections.abc import Awaitable
 from typing import Any
 
 import trio
 
-from .._base._budget import Estimate
 from .._base._errors import ProviderError
-from .._base._messages import Message, Reply, ToolSpec, Usage, size
-from .._base._records import Delivered, Replied, Spent, Steered
-from .._base._state import ZERO, AgentState, Mutable, Turn
+from .._base._messages import Message, Reply, Usage, size
+from .._base._records import Delivered, Replied, Steered
+from .._base._state import AgentState, Turn
 from . import _hooks
 from ._calls import take_output
 from ._context import NO_SPAN, TurnContext, as_float, ms_since, no_price, report, span, usage_details
+from ._model_call import MeteredCall
 
 CHARS_PER_TOKEN = 4
 MAX_TOO_LONG = 4  # how often `before_llm` is asked to shorten the transcript further
-DEFAULT_OUTPUT_TOKENS = 1024
 
 
 async def take_step(context: TurnContext, turn: Turn, refused: ProviderError | None = None, too_long: int = 0) -> None:
@@ -50,12 +48,12 @@ async def take_step(context: TurnContext, turn: Turn, refused: ProviderError | N
         await context.flush()
 
     prompt_tokens = (agent.chars + context_chars + tool_chars) // CHARS_PER_TOKEN + 1
-    call = _ModelCall(context, messages, tools, model, context.listening, context.needs_price, prompt_tokens)
+    call = MeteredCall(context, messages, tools, model, context.listening, context.needs_price, prompt_tokens)
     try:
         if setup.on_metric:
             reply = await _ask_and_report(context, turn, call, offered)
         elif context.reserves:
-            reply = await context.complete(call, functools.partial(_keep, context, turn, call, offered))
+            reply = await call.complete(functools.partial(_keep, context, turn, call, offered))
         else:
             _keep(context, turn, call, offered, reply := await context.model.complete(call))
     except ProviderError as error:
@@ -65,7 +63,7 @@ async def take_step(context: TurnContext, turn: Turn, refused: ProviderError | N
     finally:
         if context.capped:
             context.enforce()
-    if context.needs_price and _lacks_price(call, reply):
+    if context.needs_price and call.lacks_price(reply):
         raise no_price(reply.model)
     hook = setup.hooks.after_llm
     if context.durable and (hook or not _is_flushed_next(context, turn)):
@@ -90,12 +88,12 @@ def _is_flushed_next(context: TurnContext, turn: Turn) -> bool:
     return all(call.name in tools and not tools[call.name]._delegates for call in turn.calls)
 
 
-async def _ask_and_report(context: TurnContext, turn: Turn, call: "_ModelCall", offered: list[str] | None) -> Reply:
+async def _ask_and_report(context: TurnContext, turn: Turn, call: MeteredCall, offered: list[str] | None) -> Reply:
     started, name = trio.current_time(), call.model or context.model.name
     start = context.setup.span and {"event": "llm", "model": name, "provider": context.model.provider}
     with span(context, start) if start else NO_SPAN:
         try:
-            reply = await context.complete(call, functools.partial(_keep, context, turn, call, offered))
+            reply = await call.complete(functools.partial(_keep, context, turn, call, offered))
         except (Exception, trio.Cancelled) as error:
             context.enforce()
             cancelled = isinstance(error, trio.Cancelled)
@@ -108,12 +106,8 @@ async def _ask_and_report(context: TurnContext, turn: Turn, call: "_ModelCall", 
     return reply
 
 
-def _lacks_price(call: "_ModelCall", reply: Reply) -> bool:
-    return call.price is None and (reply.usage is None or reply.usage.cost is None)
-
-
-def _keep(context: TurnContext, turn: Turn, call: "_ModelCall", offered: list[str] | None, reply: Reply) -> None:
-    if context.needs_price and _lacks_price(call, reply):
+def _keep(context: TurnContext, turn: Turn, call: MeteredCall, offered: list[str] | None, reply: Reply) -> None:
+    if context.needs_price and call.lacks_price(reply):
         context.note_no_price()
     message = reply.message
     if context.deltas:
@@ -138,7 +132,7 @@ def _give_unique_ids(agent: AgentState, calls: list[Message]) -> None:
         used.add(call["id"])
 
 
-def _metric(model: str, status: str, started: float, call: "_ModelCall") -> dict[str, Any]:
+def _metric(model: str, status: str, started: float, call: MeteredCall) -> dict[str, Any]:
     billed = call.billed or Usage()
     return {
         "event": "llm",
@@ -151,63 +145,3 @@ def _metric(model: str, status: str, started: float, call: "_ModelCall") -> dict
         **usage_details(billed),
         "cost_usd": as_float(billed.cost),
     }
-
-
-class _ModelCall(Mutable):
-    """See `ModelCall`."""
-
-    context: TurnContext
-    messages: list[Message]
-    tools: list[ToolSpec]
-    model: str | None
-    stream: bool
-    needs_price: bool
-    prompt_tokens: int  # an estimate
-    billed: Usage | None = None  # over all attempts
-    price: Any = None  # of the attempt under way
-    estimated: int = 0  # for the attempts that told no usage
-
-    def acquire(self, max_output_tokens: int | None, price: Any = None) -> Awaitable[None]:
-        self.price = price
-        if not self.context.reserves:
-            return self.context.acquire(None)
-        return self.context.acquire(self._estimate(max_output_tokens or DEFAULT_OUTPUT_TOKENS, bool(max_output_tokens)))
-
-    def _estimate(self, output_tokens: int, bounded: bool) -> Estimate:
-        tokens, usd = self.prompt_tokens + output_tokens, None
-        if self.needs_price and self.price:  # at worst, the whole prompt is written to the cache
-            plain, cached = (
-                Usage(self.prompt_tokens, output_tokens, tokens, cache_write_tokens=n) for n in (0, self.prompt_tokens)
-            )
-            usd = max(self.price.cost(plain), self.price.cost(cached))
-        return Estimate(tokens, usd, bounded)
-
-    def release(self, usage: Usage | None = None, received: int | None = None) -> None:
-        charged = None
-        if usage:
-            charged, earlier = Estimate(usage.total_tokens, usage.cost), self.billed
-            self.context.record(Spent(usage))
-            self.billed = usage if earlier is None else earlier + usage
-        if received is not None and not (usage and usage.total_tokens):
-            charged = self._estimate(received // CHARS_PER_TOKEN, False)
-            if usage:  # it tells the cost alone
-                charged = Estimate(charged.tokens, usage.cost)
-            elif self.needs_price and charged.usd is None:
-                charged = Estimate(charged.tokens, self.context.likely_usd())
-            self.context.record(Spent(None, charged.tokens, ZERO if usage else charged.usd or ZERO))
-            self.estimated += charged.tokens
-        self.context.release(charged)
-
-    def on_reasoning(self, delta: str) -> None:
-        if delta:
-            self.context.emit_reasoning(delta)
-
-    def on_text(self, delta: str) -> None:
-        if delta:
-            self.context.deltas.append(delta)
-            self.context.emit_text(delta)
-
-    def on_retry(self, error: Exception, delay: float) -> None:
-        self.context.deltas = []
-        self.context.emit_retry(error, delay)
-        self.context.enforce()

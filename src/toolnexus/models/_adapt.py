@@ -42,8 +42,10 @@ class Draft:
         self._endpoint, self._ask, self._known = endpoint, ask, known
         self._switched: Switches = {}
 
-    def post(self) -> Post:
-        """Raises `Failure` if the transcript makes no request."""
+    def post(self, limit: int = 0) -> Post:
+        """`limit` is the budget's output limit. Raises `Failure` if the transcript makes no request."""
+        if (most := limit or self._endpoint.llm.max_output_tokens) != self._ask.max_output_tokens:
+            self._ask = attrs.evolve(self._ask, max_output_tokens=most)
         return self._post(self._switched)
 
     def adapt(self, refused: Post, failure: Failure) -> bool:

@@ -8,9 +8,11 @@ from collections.abc import Hashable
 from .._base._messages import CHARS_PER_TOKEN, ModelCall, Usage, size
 from ._endpoint import Endpoint
 from ._limits import Limits, Ticket
+from ._output_limit import OutputLimit
 from ._pace import Pace
 from ._shared import process_registry
 from ._tariff import Tariff
+from ._wire._json import count, obj
 
 _CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
@@ -24,6 +26,8 @@ class Gate:
         self._cap = next(
             (cap for name in _CAPS if type(cap := llm.request_params.get(name)) is int), llm.max_output_tokens
         )
+        self._thinking = count(obj(llm.request_params.get("thinking")).get("budget_tokens"))
+        self.limit = OutputLimit(place)
         registry = process_registry()
         self.pace = registry.get(Pace, (place, hash(endpoint.secrets)))  # a 429 for one key says nothing of another
         declared = llm.requests_per_minute or llm.tokens_per_minute
@@ -45,8 +49,9 @@ class Gate:
                     )
                 await self.pace.wait()
                 slowdowns = self.pace.slowdowns
-                await call.acquire(self._cap, self.tariff.expected)
+                reserved = await call.acquire(self._cap, self.tariff.expected, self._thinking)
                 acquired = True
+                self.limit.choose(reserved)
                 # After a slowdown, the turn was given at a pace that no longer holds.
                 if self.pace.slowdowns == slowdowns and (
                     not (limits and self._ticket) or await limits.depart(self._ticket)

@@ -16,7 +16,7 @@ from ._llm import LLM
 from ._price import Rates, dollars, priced
 from ._think import OPEN, split_thought
 
-_KEYS = frozenset({"content", "tool_calls", "reasoning", "usage"})
+_KEYS = frozenset({"content", "tool_calls", "reasoning", "usage", "finish_reason"})
 _TOTALS = frozenset({"prompt_tokens", "completion_tokens", "total_tokens", "cost"})
 USAGE_DETAILS = {  # our name for a count, and where OpenAI has it
     "cache_read_tokens": ("prompt_tokens_details", "cached_tokens"),
@@ -74,10 +74,12 @@ class InProcessModel:
         price: Price | None = self._price
         if call.needs_price and price is None and name != _UNNAMED:
             price = await list_price("", name)
-        request = {"messages": messages, "tools": list(call.tools), "model": name}
+        request: dict[str, Any] = {"messages": messages, "tools": list(call.tools), "model": name}
         usage = None
         received: int | None = 0  # what a cancel leaves: the function may have spent tokens on the prompt
-        await call.acquire(self._max_output_tokens, price)
+        limit = await call.acquire(self._max_output_tokens, price)
+        if most := limit or self._max_output_tokens:
+            request["max_output_tokens"] = most
         try:
             try:
                 answer = await invoke(self._generate, request, blocking=True)
@@ -110,6 +112,9 @@ class InProcessModel:
                 usage = priced(usage, await list_price("", name))
         finally:
             call.release(usage, None if usage and (usage.total_tokens or usage.cost is None) else received)
+        # A function that passes the limit on to a provider may say nothing of a cut but the count.
+        if answer.get("finish_reason") == "length" or (limit and usage and usage.completion_tokens == limit):
+            return Reply(message, name, usage, "maxOutputTokens", limit)
         return Reply(message, name, usage)
 
 

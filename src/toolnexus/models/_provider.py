@@ -106,7 +106,8 @@ class ProviderModel:
         while True:
             await gate.enter()
             try:
-                post = draft.post()  # only now, so that it has what others learned while this call waited
+                # Only now, so that it has what others learned while this call waited.
+                post = draft.post(gate.limit.sent)
                 key = await _fresh_key(llm.api_key, post) if callable(llm.api_key) else ""
             except BaseException:
                 gate.leave()
@@ -116,7 +117,7 @@ class ProviderModel:
                 reply = await self._attempt(call, post, key, model, gate, on_begun)
             except Failure as failure:
                 failure.key = key
-                if draft.adapt(post, failure):
+                if draft.adapt(post, failure) or gate.limit.was_refused(failure):
                     if failure.status == 200:  # some of an answer may have been streamed
                         call.on_retry(post.endpoint.explain(failure, model), 0.0)
                     continue
@@ -138,6 +139,8 @@ class ProviderModel:
                 call.on_retry(post.endpoint.explain(failure, model), delay)
             else:
                 draft.accepted(post, reply)
+                gate.limit.accepted()
+                reply.limit = gate.limit.sent
                 return reply
             await trio.sleep(delay)
 

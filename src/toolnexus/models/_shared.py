@@ -14,12 +14,15 @@ import trio
 T = TypeVar("T")
 Clock = Callable[[], float]
 
+_DAY = 86_400.0
 _IDLE_SECONDS = 600.0
 _LEAST_TO_SWEEP = 256
 
 
 def on_real_time() -> bool:
-    return type(trio.lowlevel.current_clock()).__name__ == "SystemClock"  # trio does not export the class
+    """Whether a day on trio's clock takes a day."""
+    clock = trio.lowlevel.current_clock()
+    return abs(clock.deadline_to_sleep_time(clock.current_time() + _DAY) - _DAY) < 600
 
 
 class Registry:

@@ -1,7 +1,11 @@
 """Allowances in a SQL store: what each has spent, and what the model calls in flight have reserved.
 
-A reservation has a lock of its own, of the same kind as a run's. Its rows count only while somebody holds that lock,
-so they come free when their process dies, with no timeout to choose.
+A reservation has a lock of its own, of the same kind as a run's. Once nobody holds that lock, its process has died or
+lost its connection, with no timeout to choose. The provider may bill the call all the same, so the call is then charged
+its estimate. If it was alive after all, it swaps that estimate for its bill when it ends.
+
+A reservation's row has the estimate. What it holds beyond that, as an agent's first call does, is in a second row,
+whose holder is the bitwise complement of the lock.
 """
 
 import decimal
@@ -10,7 +14,8 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Generic, NamedTuple, TypeVar
 
-from .._base._allowance import Claim, _Books, _has_room, _is_unknown, _passes
+from .._base._allowance import Books, Claim
+from .._base._budget import Estimate
 from .._base._either_loop import one_shot
 from .._base._errors import StoreError
 from .._base._messages import EXACT
@@ -27,6 +32,7 @@ class _Reservation(NamedTuple, Generic[S]):
     session: S
     lock: int
     names: list[str]
+    estimate: Spend
 
 
 class AllowanceKeeping(Database[S]):
@@ -36,29 +42,33 @@ class AllowanceKeeping(Database[S]):
         key = _key(name)
 
         def read(db: Connection, version: int) -> Spend:
-            return _spent(db, name, key) if version > 1 else Spend()
+            if version == 1:
+                return Spend()
+            calls = {holder: held for holder, held in _held(db, key).items() if holder >= 0}
+            lost = calls.keys() - self._owned(db, list(calls)) if calls else ()
+            return functools.reduce(_plus, (calls[holder] for holder in lost), _spent(db, name))
 
         try:
             return await self._in_thread("read", lambda: self._query(read))
         except NoStore:
             return Spend()
 
-    async def _reserve(self, claims: Sequence[Claim]) -> str | _Reservation[S] | None:
+    async def _reserve(self, claim: Claim) -> str | _Reservation[S] | None:
         """Return a reservation, or the name of a used-up allowance, or `None` if calls in flight leave no room."""
         session, lock = await self._in_lock_thread("open", lambda: self._new_lock(create=True))
-        names, outcome = [claim[0] for claim in claims], None
+        names = [allowance.name for allowance in claim.allowances]
+        outcome: str | Spend | None = None
         try:
-            write = functools.partial(_reserve, session, lock, claims)
-            outcome = await self._write(session, write, _guards(names))
+            outcome = await self._write(session, functools.partial(_reserve, session, lock, claim), _guards(names))
         finally:
-            if outcome is not True:
+            if not isinstance(outcome, Spend):
                 await self._unlock(session, lock)
-        return _Reservation(session, lock, names) if outcome is True else outcome or None
+        return _Reservation(session, lock, names, outcome) if isinstance(outcome, Spend) else outcome
 
     async def _settle(self, reservation: _Reservation[S], tokens: int, cost_usd: Decimal) -> None:
         """Swap the reservation for what the call really cost, even if cancelled."""
-        session, lock, names = reservation
-        write = functools.partial(_settle, lock, names, Spend(tokens, cost_usd))
+        session, lock, names, estimate = reservation
+        write = functools.partial(_settle, lock, names, estimate, Spend(tokens, cost_usd))
 
         def try_again() -> None:
             with self._any_session() as other:
@@ -66,7 +76,7 @@ class AllowanceKeeping(Database[S]):
 
         try:
             await self._write(session, write, _guards(names))
-        except StoreError:  # the call was billed even if the connection is lost: better twice than not at all
+        except StoreError:  # the call was billed even if the connection is lost
             await self._in_lock_thread("write to", try_again)
         finally:
             await self._unlock(session, lock)
@@ -80,60 +90,65 @@ def _guards(names: Sequence[str]) -> list[int]:
     return [int.from_bytes(_key(name)[:4], signed=True) for name in names]
 
 
-def _spent(db: Connection, name: str, key: bytes) -> Spend:
-    row = db.execute("SELECT tokens, cost_usd FROM toolnexus_allowances WHERE allowance = ?", (key,)).fetchone()
+def _plus(one: Spend, other: Spend, sign: int = 1) -> Spend:
+    return Spend(min(one.tokens + sign * other.tokens, LARGEST), EXACT.fma(sign, other.cost_usd, one.cost_usd))
+
+
+def _spent(db: Connection, name: str) -> Spend:
+    row = db.execute("SELECT tokens, cost_usd FROM toolnexus_allowances WHERE allowance = ?", (_key(name),)).fetchone()
     try:
         return Spend(int(row[0]), Decimal(row[1])) if row else Spend()
     except (TypeError, ValueError, ArithmeticError) as error:
         raise StoreError(f"the allowance {name!r} is damaged: restore the store from a backup") from error
 
 
-def _reserve(session: Session, lock: int, claims: Sequence[Claim], db: Connection) -> str | bool:
-    """Return the name of a used-up allowance, or else whether all of them had room."""
-    keys = [_key(claim[0]) for claim in claims]
-    spends = [_spent(db, claim[0], key) for claim, key in zip(claims, keys, strict=True)]
-    for spent, (name, max_tokens, max_usd, _, _) in zip(spends, claims, strict=True):
-        if _passes(spent.tokens + 1, max_tokens) or (max_usd is not None and spent.cost_usd >= max_usd):
-            return name
-    if not all(map(functools.partial(_make_room, db, session), keys, spends, claims)):
-        return False
-    for key, claim in zip(keys, claims, strict=True):
-        *_, tokens, usd = claim  # a null stands for a size that matters and is not known
-        cost = None if usd is None and _is_unknown(claim) else str(usd or 0)
-        row = key, lock, tokens and min(tokens, LARGEST), cost
-        db.execute("INSERT INTO toolnexus_reservations VALUES (?, ?, ?, ?)", row)
-    return True
+def _held(db: Connection, key: bytes) -> dict[int, Spend]:
+    """By holder. Format 2 has a null for a size that was not known."""
+    rows = db.execute("SELECT holder, tokens, cost_usd FROM toolnexus_reservations WHERE allowance = ?", (key,))
+    return {holder: Spend(tokens or 0, Decimal(usd or 0)) for holder, tokens, usd in rows}
 
 
-def _make_room(db: Connection, session: Session, key: bytes, spent: Spend, claim: Claim) -> bool:
-    """Whether the claim fits, if need be once the reservations of dead processes are dropped."""
-    sql = "SELECT holder, tokens, cost_usd FROM toolnexus_reservations WHERE allowance = ?"
-    held = {holder: (tokens, usd) for holder, tokens, usd in db.execute(sql, (key,))}
+def _books(db: Connection, name: str) -> Books:
+    spent, held = _spent(db, name), _held(db, _key(name)).values()
+    return Books(spent.tokens, spent.cost_usd, [Estimate(each.tokens, each.cost_usd) for each in held])
 
-    def fits() -> bool:
-        books = _Books(spent.tokens, spent.cost_usd, in_flight=len(held))
-        for tokens, usd in held.values():
-            books.reserved_tokens += tokens or 0
-            books.reserved_usd += Decimal(usd or 0)
-            books.exclusive |= tokens is None or usd is None
-        return _has_room(books, claim)
 
+def _reserve(session: Session, lock: int, claim: Claim, db: Connection) -> str | Spend | None:
+    """Return the estimate that is now reserved, the name of a used-up allowance, or `None` if there is no room."""
+    names = [allowance.name for allowance in claim.allowances]
     with decimal.localcontext(EXACT):
-        if fits():
-            return True
-        for holder in held.keys() - session.living(held):
-            del held[holder]
-            db.execute("DELETE FROM toolnexus_reservations WHERE allowance = ? AND holder = ?", (key, holder))
-        return fits()
+        verdict = claim.check([_books(db, name) for name in names])
+        if verdict is False:
+            for name in names:
+                _charge_lost_calls(db, session, name)
+            verdict = claim.check([_books(db, name) for name in names])
+    if verdict is not True:
+        return verdict or None
+    most = claim.quote.at_most(claim.limit)
+    estimate = Spend(min(most.tokens, LARGEST), most.usd or Decimal(0))
+    for name, hold in zip(names, claim.holds, strict=True):
+        margin = _plus(Spend(hold.tokens, hold.usd or Decimal(0)), estimate, -1)
+        for holder, held in {lock: estimate, ~lock: margin}.items():
+            if holder == lock or held != Spend():
+                row = _key(name), holder, held.tokens, str(held.cost_usd)
+                db.execute("INSERT INTO toolnexus_reservations VALUES (?, ?, ?, ?)", row)
+    return estimate
 
 
-def _settle(lock: int, names: Sequence[str], charged: Spend, db: Connection) -> None:
+def _charge_lost_calls(db: Connection, session: Session, name: str) -> None:
+    calls = {holder: held for holder, held in _held(db, _key(name)).items() if holder >= 0}
+    for lock in calls.keys() - session.living(calls):
+        _settle(lock, [name], calls[lock], calls[lock], db)
+
+
+def _settle(lock: int, names: Sequence[str], estimate: Spend, charged: Spend, db: Connection) -> None:
     for name in names:
-        before = _spent(db, name, key := _key(name))
-        tokens, usd = min(before.tokens + charged.tokens, LARGEST), EXACT.add(before.cost_usd, charged.cost_usd)
-        db.execute("DELETE FROM toolnexus_reservations WHERE allowance = ? AND holder = ?", (key, lock))
+        key, spent = _key(name), _plus(_spent(db, name), charged)
+        sql = "DELETE FROM toolnexus_reservations WHERE allowance = ? AND holder IN (?, ?)"
+        if not db.execute(sql, (key, lock, ~lock)).rowcount:  # the call was taken for lost, and charged
+            spent = _plus(spent, estimate, -1)
         db.execute(
             """INSERT INTO toolnexus_allowances VALUES (?, ?, ?, ?)
             ON CONFLICT (allowance) DO UPDATE SET tokens = excluded.tokens, cost_usd = excluded.cost_usd""",
-            (key, to_bytes(name, "name"), tokens, str(usd)),
+            (key, to_bytes(name, "name"), spent.tokens, str(spent.cost_usd)),
         )
