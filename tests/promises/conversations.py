@@ -17,7 +17,7 @@ from promises.world import AGES, UnplannedErrors
 from toolnexus import Answer, UnknownRequest
 from toolnexus._conversations import _directory, _storage
 from toolnexus.agents import ConversationBusy, HandleStateError, open_conversations
-from toolnexus.stores import RunLocked, StoreError
+from toolnexus.stores import RunLocked, StoreError, _waiting
 
 STEPS_PER_RUN = 50
 TOP = "root/boss.1"
@@ -60,8 +60,8 @@ class ConversationMachine:
         try:
             with (
                 mock.patch.object(_storage, "MIN_BYTES_BETWEEN_SNAPSHOTS", 0),
-                mock.patch.object(_storage, "random", self.dice),
-                mock.patch.object(_storage, "LONGEST_PAUSE", 20),
+                mock.patch.object(_waiting, "random", self.dice),
+                mock.patch.object(_waiting, "LONGEST_PAUSE", 20),
                 mock.patch.object(_directory, "STOP_POLL_SECONDS", 20),
             ):
                 async with trio.open_nursery() as self.nursery:

@@ -1,15 +1,22 @@
 """One run's journal in memory. Its writes take a few checkpoints, and fail when told to."""
 
+from types import SimpleNamespace
+
 import trio
 
 from toolnexus._base._allowance import InMemory
 from toolnexus.stores import OpenRequest, RunLocked, StoreError
+from toolnexus.stores._backend import News
 from toolnexus.stores._codec import decode_request
-from toolnexus.stores._protocol import Taken
+from toolnexus.stores._custom import CustomJournal, CustomStore
+from toolnexus.stores._waiting import to_the_end
 
 
-class FlakyStore:
+class FlakyStore(CustomStore):
+    """A user's own store, already adapted, so that it can keep allowances too."""
+
     def __init__(self, checkpoints=lambda: 2, allowances=()):
+        super().__init__(SimpleNamespace(open=self.lock))
         self.records = []
         self.requests = set()
         self.status = None
@@ -21,7 +28,7 @@ class FlakyStore:
         self._checkpoints = checkpoints
         self._books = InMemory(allowances)
 
-    async def open(self, run_id):
+    async def lock(self, run_id):
         await self._lag()
         if self.owned:
             raise RunLocked(run_id)
@@ -52,6 +59,9 @@ class FlakyStore:
         await self._take_turn()
         self.owned = False
 
+    def _require(self, ability):
+        pass
+
     async def _reserve(self, claims):
         await self._lag()
         return await self._books._reserve(claims)
@@ -73,8 +83,18 @@ class FlakyStore:
             await trio.lowlevel.checkpoint()
 
 
+class JournalWithEntries(CustomJournal):
+    keeps_entries = True
+    position = property(lambda self: self._journal.position)
+
+    async def append(self, records, **rest):
+        await to_the_end(lambda: self._journal.append(records, **rest))
+
+
 class FlakyConversation(FlakyStore):
     """The same, with what our own stores have for conversations: snapshots, entries, and word to stop."""
+
+    _reads_need_lock = False
 
     def __init__(self, note, on_kill, *settings):
         super().__init__(*settings)
@@ -84,13 +104,13 @@ class FlakyConversation(FlakyStore):
         self.stored_requests = {}
 
     async def _take(self, run_id, after=None, entry=None):
-        await self.open(run_id)
+        await self.lock(run_id)
         self.position, self.stop_asked = len(self.records), False
         continues = after is not None
         snapshot, start = (None, after) if continues else self.snapshot
         if snapshot:
             self.note("from a snapshot")
-        return Taken(self, continues, snapshot, self.records[start:], self.entries.get(entry))
+        return JournalWithEntries(self), News(continues, snapshot, self.records[start:], self.entries.get(entry))
 
     async def append(self, records, *, snapshot=None, entries=None, **rest):
         before = len(self.records)
@@ -103,8 +123,15 @@ class FlakyConversation(FlakyStore):
                 self.snapshot = (snapshot, len(self.records)) if snapshot else self.snapshot
         self.position = len(self.records)
 
-    async def pending(self, *, prefix):
+    async def _requests(self, prefix):
         return [OpenRequest("k", decode_request(data)) for data in self.stored_requests.values() if data]
+
+    async def _peek(self, run_id, entry=None):
+        snapshot, start = self.snapshot
+        return News(False, snapshot, self.records[start:], self.entries.get(entry))
+
+    async def _entry(self, run_id, key):
+        return self.entries.get(key)
 
     async def _records(self, run_id):
         return list(self.records)

@@ -358,3 +358,12 @@ async def test_a_newer_format_is_refused(store, where):
             with pytest.raises(StoreError, match=r"format version 3.*upgrade"):
                 await attempt()
     assert sql(where, "SELECT count(*) FROM toolnexus_batches") == [(1,)]
+
+
+async def test_a_peek_gives_the_snapshot_what_follows_it_and_one_entry_while_another_owns_the_run(store):
+    assert (await store._peek("a", "m"), await store._entry("a", "m")) == ((False, None, [], None), None)
+    async with contextlib.aclosing(await store.open("a")) as journal:
+        await journal.append([b"1"], status="done", requests={}, snapshot=b"state", entries={"m": b"result"})
+        await journal.append([b"2"], status="done", requests={})
+        assert await store._peek("a", "m") == (False, b"state", [b"2"], b"result")
+        assert [await store._entry("a", key) for key in "mn"] == [b"result", None]

@@ -3,7 +3,6 @@
 import contextlib
 from collections import OrderedDict
 from collections.abc import AsyncIterator
-from typing import Any
 
 import trio
 
@@ -15,6 +14,7 @@ from .._runtime._actor import OPEN
 from .._runtime._hosting import Inside
 from .._runtime._lifetime import let_ctrl_c_out
 from .._runtime._tree import Cell
+from ..stores._backend import Backend
 from ._conversation import Conversation, Shared
 from ._turns import check_key
 
@@ -25,7 +25,7 @@ STOP_POLL_SECONDS = 0.2  # how soon a turn learns that another replica wants it 
 class Directory:
     def __init__(self, shared: Shared, max_loaded: int, lock_wait_ms: float) -> None:
         self.shared = shared
-        self.store: Any = shared.options.store
+        self.store = shared.options.store
         self.busy: dict[str, Conversation] = {}
         self.idle: OrderedDict[str, Conversation] = OrderedDict()  # the longest idle first
         self._max_loaded, self._lock_wait_ms = max_loaded, lock_wait_ms
@@ -35,9 +35,9 @@ class Directory:
 
     @protected_context
     async def opened(self) -> AsyncIterator[None]:
-        async with getattr(self.store, "_kept_open", contextlib.nullcontext)(), plain_nursery() as nursery:
-            if hasattr(self.store, "_asked_to_stop"):
-                nursery.start_soon(self._obey_other_replicas, name="conversations")
+        async with self.store._kept_open() if self.store else contextlib.nullcontext(), plain_nursery() as nursery:
+            if self.store:
+                nursery.start_soon(self._obey_other_replicas, self.store, name="conversations")
             try:
                 yield
                 with trio.move_on_after(self.shared.options.shutdown_ms / 1000):
@@ -133,7 +133,7 @@ class Directory:
         if self._changed and not self.busy:
             self._changed.unpark_all()
 
-    async def _obey_other_replicas(self) -> None:
+    async def _obey_other_replicas(self, store: Backend) -> None:
         """Stop the turns that other replicas have asked to. One query serves all, and none is made while idle."""
         while True:
             if not self.busy:
@@ -141,7 +141,7 @@ class Directory:
             await trio.sleep(STOP_POLL_SECONDS)
             running = [each.storage.journal for each in self.busy.values() if each.running and each.storage]
             try:
-                asked = set(await self.store._asked_to_stop(running)) if running else ()
+                asked = set(await store._asked_to_stop(running)) if running else ()
             except StoreError as error:  # the turns find out at their next write
                 logger.warning("could not look for interrupts from other replicas: %s", error)
                 continue

@@ -168,8 +168,8 @@ class Conversations(Generic[OutputT]):
         An unknown key is not an error.
         """
         directory, store = self._directory, self._directory.store
-        if store is not None and not hasattr(store, "_take"):
-            raise ConfigError(f"a {type(store).__name__} cannot delete: use SqliteStore or PostgresStore")
+        if store is not None:
+            store._require("delete")
         directory.refuse_own_turn(key)
         directory.interrupt(key)
         try:
@@ -178,6 +178,7 @@ class Conversations(Generic[OutputT]):
         except RunLocked:
             raise
         except StoreError:  # it cannot be loaded, which must not keep it for ever
+            assert store is not None
             await store.delete(key)
 
     @one_shot

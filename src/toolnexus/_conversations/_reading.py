@@ -21,10 +21,10 @@ async def read_agent(directory: Directory, key: str, *, or_what_is_loaded: bool 
     """
     directory.check_open(key)
     root, store = new_root(with_history=True), directory.store
-    if store is None or (or_what_is_loaded and not hasattr(store, "_records")):
+    if store is None or (or_what_is_loaded and store._reads_need_lock):
         conversation = directory.get(key)
         root = conversation.tree.root.agent if conversation and conversation.tree else root
-    elif hasattr(store, "_records"):
+    elif not store._reads_need_lock:
         await replay_all(key, root, await store._records(key))
     else:
         async with directory.holding(key) as conversation:
@@ -49,12 +49,8 @@ async def read_view(directory: Directory, key: str) -> HandleView | None:
 async def read_requests(directory: Directory, prefix: str) -> list[OpenRequest]:
     if not isinstance(prefix, str):
         raise ConfigError(f"prefix must be a string, not {type(prefix).__name__}")
-    store = directory.store
-    if hasattr(store, "_take"):
-        found: list[OpenRequest] = await store.pending(prefix=prefix)
-    elif hasattr(store, "pending"):
-        found = [each for each in await store.pending() if each.run_id.startswith(prefix)]
-    else:  # there is no store to ask, so these are the ones in memory
+    found = await directory.store._requests(prefix) if directory.store else None
+    if found is None:  # there is no store to ask, so these are the ones in memory
         trees = (each.tree for key, each in (directory.idle | directory.busy).items() if key.startswith(prefix))
         requests = ((tree.run_id, tree.root.agent.run.requests.values()) for tree in trees if tree)
         found = [OpenRequest(key, for_host(asking.request)) for key, all_asking in requests for asking in all_asking]

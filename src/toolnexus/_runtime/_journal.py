@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import trio
@@ -10,8 +10,10 @@ import trio
 from .._base._errors import StoreError, describe
 from .._base._records import Record
 from .._base._state import RunState
-from .._base._tasks import ki_protected, uninterrupted
-from ..stores._protocol import Journal
+from .._base._tasks import ki_protected
+
+if TYPE_CHECKING:
+    from ..stores._backend import Appendable
 
 
 @functools.cache
@@ -29,11 +31,10 @@ class Writer:
     through, and can be opened again from there.
     """
 
-    def __init__(self, run: RunState, journal: Journal) -> None:
+    def __init__(self, run: RunState, journal: "Appendable") -> None:
         self._codec = _load_codec()
         self._run = run
         self._journal = journal
-        self._needs_shield = not getattr(journal.append, "is_uninterruptible", False)  # those of our own stores are
         self._is_contended = False  # two tasks have wanted a flush at once
         self._buffer: list[bytes] = []
         self._added = self._written = 0
@@ -48,7 +49,7 @@ class Writer:
     @property
     def closes_at_once(self) -> bool:
         """Whether `aclose` has nothing to wait for, so that a cancellation cannot interrupt it."""
-        return not self._needs_shield and self._written == self._added and self._busy is None
+        return self._written == self._added and self._busy is None
 
     def add(self, agent_id: str, record: Record) -> None:
         self._added += 1
@@ -67,7 +68,7 @@ class Writer:
                 await self._busy.wait()
             elif self._failure is None:
                 self._busy = trio.Event()
-                await (uninterrupted(self._write) if self._needs_shield else self._write())
+                await self._write()
             elif report:
                 self.reported = True
                 raise StoreError(f"the run could not be saved: {describe(self._failure)}") from self._failure
@@ -76,11 +77,9 @@ class Writer:
             await trio.lowlevel.checkpoint_if_cancelled()
 
     async def pages(self) -> AsyncGenerator[Sequence[bytes], None]:
-        """Every record so far. Our own stores give them a part at a time, and a host's own all at once."""
+        """Every record so far, a part at a time."""
         await self.flush()
-        if (read_page := getattr(self._journal, "read_page", None)) is None:
-            yield await self._exclusively(self._journal.read)
-            return
+        read_page = self._journal.read_page
         records, after = await self._exclusively(read_page, 0)
         while records:
             yield records
@@ -113,7 +112,7 @@ class Writer:
         assert done is not None
         try:
             # The other tasks of this pass of the scheduler get their records in first, as they do before a new task.
-            if self._is_contended and not self._needs_shield:
+            if self._is_contended:
                 await trio.lowlevel.cancel_shielded_checkpoint()
             if self._failure is None:
                 await self._append()
@@ -129,9 +128,9 @@ class Writer:
         records, self._buffer = self._buffer, []
         changed, self._run.changed = self._run.changed or {}, {}
         requests = {id: self._codec.encode_request(request) if request else None for id, request in changed.items()}
-        more: dict[str, Any] = {}
-        if self._run.receipts and getattr(self._journal, "keeps_entries", hasattr(self._journal, "position")):
+        entries = None
+        if self._run.receipts and self._journal.keeps_entries:
             receipts, self._run.receipts = self._run.receipts, None
-            more["entries"] = {id: msgspec.json.encode(receipt) for id, receipt in receipts.items()}
-        await self._journal.append(records, status=self._run.status, requests=requests, **more)
+            entries = {id: msgspec.json.encode(receipt) for id, receipt in receipts.items()}
+        await self._journal.append(records, status=self._run.status, requests=requests, entries=entries)
         self._written += len(records)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import msgspec
 
@@ -15,6 +15,9 @@ from ..models import LLM
 from ..models._llm import as_llm
 from ..models._resolve import check_transport
 from ..stores._protocol import Store
+
+if TYPE_CHECKING:
+    from ..stores._backend import Backend
 
 
 class RunOptions(TypedDict, total=False):
@@ -60,7 +63,7 @@ class Options(msgspec.Struct, frozen=True):
     shutdown_ms: float = 5000
     keep_closed: int = 1000
     max_tool_output_chars: int = 200_000
-    store: Store | None = None
+    store: "Backend | None" = None
     run_id: str | None = None
 
 
@@ -91,9 +94,9 @@ def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_store(name: str, store: Any) -> Any:
-    if not callable(getattr(store, "open", None)) or hasattr(store, "__fspath__"):
-        raise ConfigError(f"store must be a store, such as SqliteStore(path), not {type(store).__name__}")
-    return store
+    from ..stores._custom import as_backend  # a run with no store does not load it
+
+    return as_backend(store)
 
 
 def _check_run_id(name: str, run_id: object) -> str:

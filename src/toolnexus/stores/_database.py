@@ -13,6 +13,7 @@ from .._base._errors import RunLocked, StoreError
 from ._session import Session, write_each
 from ._tables import Connection, Run
 from ._threads import in_batch
+from ._waiting import once_unlocked
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Session)
@@ -31,7 +32,7 @@ class Database(abc.ABC, Generic[S]):
 
     _where: str  # names the store in errors, and holds no secret
     _failures: tuple[type[Exception], ...]  # what the driver raises
-    _pauses: Sequence[float] = ()  # seconds between tries at a lock, for a caller that does not try again itself
+    _patience = 0.0  # seconds to try for a run's lock, for a caller that does not try again itself
     _keeping = 0  # how many `async with` blocks keep the session between runs
 
     async def _in_thread(self, verb: str, work: Callable[[], T]) -> T:
@@ -65,6 +66,18 @@ class Database(abc.ABC, Generic[S]):
         except Exception as error:
             self._raise("write to", error)
 
+    async def _read(self, work: Callable[[Connection, int], T]) -> T:
+        """Call `work` with a connection and the format's version, on one snapshot of the store and with no lock."""
+        return await self._in_thread("read", lambda: self._query(work))
+
+    async def _commit(self, write: Callable[[Connection], T], guards: Collection[int] = ()) -> T:
+        """Write rows that no run's lock covers, in one transaction. Name a guard for each that others write too."""
+        session, lock = await self._in_lock_thread("open", lambda: self._new_lock(create=False))
+        try:
+            return await self._write(session, write, guards)
+        finally:
+            await self._unlock(session, lock)
+
     def _raise(self, verb: str, error: Exception) -> NoReturn:
         """What the driver raises becomes a `StoreError`."""
         if isinstance(error, UnicodeDecodeError):  # SQLite's own message can quote a damaged schema
@@ -76,25 +89,20 @@ class Database(abc.ABC, Generic[S]):
     async def _own(self, run: Run, then: Callable[[S], T], *, create: bool = True, patient: bool = True) -> T:
         """Take the run's lock, and call `then` in the same thread. If that raises, the lock is given up again."""
 
-        def take() -> tuple[T] | None:
+        def take() -> T:
             if not (session := self._acquire(run.lock, create=create)):
-                return None
+                raise RunLocked(
+                    f"run {run.id!r} in {self._where} has another owner: try again once that one has left it"
+                )
             try:
                 self._check_format(session)
-                return (then(session),)
+                return then(session)
             except BaseException:
                 self._release(session, run.lock)
                 raise
 
         await trio.lowlevel.checkpoint_if_cancelled()
-        pauses = iter(self._pauses if patient else ())
-        while not (taken := await self._in_lock_thread("open", take)):
-            if (pause := next(pauses, None)) is None:
-                raise RunLocked(
-                    f"run {run.id!r} in {self._where} has another owner: try again once that one has left it"
-                )
-            await trio.sleep(pause)
-        return taken[0]
+        return await once_unlocked(lambda: self._in_lock_thread("open", take), self._patience if patient else 0)
 
     def _new_lock(self, *, create: bool) -> tuple[S, int]:
         """Blocks. Take a lock that is no run's."""

@@ -19,6 +19,8 @@ from ._threads import in_batch
 class SqlJournal:
     """The journal of a run in a SQL store. `session` holds the run's lock until `aclose`."""
 
+    keeps_entries = True
+
     def __init__(self, store: Database[Any], session: Session, run: Run, head: Head) -> None:
         self.run = run
         self.position = head.end
@@ -37,7 +39,6 @@ class SqlJournal:
         )
 
     async def read_page(self, after: int) -> tuple[Sequence[bytes], int]:
-        """Return a page of records from a position, and the next position. Start at 0; the last page is empty."""
         self._check_open()
         records: Sequence[bytes] = ()
         while not records and after < self.position.batches:
@@ -51,8 +52,8 @@ class SqlJournal:
         *,
         status: str,
         requests: Mapping[str, bytes | None],
-        snapshot: bytes | None = None,
         entries: Mapping[str, bytes] | None = None,
+        snapshot: bytes | None = None,
     ) -> None:
         self._check_open()
         batch = Batch(records, status, requests, snapshot, entries or {})
@@ -74,8 +75,6 @@ class SqlJournal:
                 self._open_requests.pop(id, None)
             else:
                 self._open_requests[id] = None
-
-    append.is_uninterruptible = True  # type: ignore[attr-defined]  # as is `aclose`, so the runtime shields neither
 
     async def delete(self) -> None:
         self._check_open()

@@ -1,54 +1,55 @@
-"""The calls with which a runtime owns the runs of a SQL store. `ConversationStore` says what each does."""
+"""The calls with which a runtime owns the runs of a SQL store. `Backend` says what each does."""
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import TypeVar
 
 import trio
 
 from .._base._tasks import ki_protected
 from . import _batches
+from ._backend import Backend, News, OwnedJournal
 from ._batches import Position
 from ._database import Database
 from ._journal import SqlJournal
-from ._protocol import J, Journal, Taken
 from ._session import SHARED_ROWS, Session
 from ._tables import Connection, NoStore, Run
 
+T = TypeVar("T")
 S = TypeVar("S", bound=Session)
+
+_Taken = tuple[OwnedJournal, News]
 
 
 @ki_protected
-class RunOwning(Database[S]):
-    async def open(self, run_id: str) -> Journal:
+class RunOwning(Database[S], Backend):
+    async def open(self, run_id: str) -> OwnedJournal:
         """Lock a new or existing run and return its journal, creating the store if need be.
 
         Raises `RunLocked` if another live runtime owns the run.
         """
         run = Run(run_id)
 
-        def open(session: S) -> Journal:
+        def open(session: S) -> OwnedJournal:
             return SqlJournal(self, session, run, session.read(lambda db: _batches.head(db, run, None, b"")))
 
         return await self._own(run, open)
 
-    open.is_uninterruptible = True  # type: ignore[attr-defined]  # once it has the lock
-
-    async def _take(self, run_id: str, after: object = None, entry: str | None = None) -> Taken:
+    async def _take(self, run_id: str, after: object = None, entry: str | None = None) -> _Taken:
         run, known = Run(run_id), after if isinstance(after, Position) else None
         entry_key = b"" if entry is None else _batches.entry_key(entry)
 
-        def read(session: S, db: Connection) -> Taken:
+        def read(session: S, db: Connection) -> _Taken:
             head = _batches.head(db, run, known, entry_key)
             news = _batches.catch_up(db, run, head, known.batches if known else 0)
-            return Taken(SqlJournal(self, session, run, head), *news, head.entry)
+            return SqlJournal(self, session, run, head), News(*news, head.entry)
 
-        def if_unchanged(session: S) -> Taken | None:
+        def if_unchanged(session: S) -> _Taken | None:
             head = _batches.head(session.db, run, known, entry_key)
             if head.end != known:
                 return None
-            return Taken(SqlJournal(self, session, run, head), True, None, [], head.entry)
+            return SqlJournal(self, session, run, head), News(True, None, [], head.entry)
 
         if known:  # then its rows were in use lately, and are in memory
             await trio.lowlevel.checkpoint()
@@ -56,12 +57,34 @@ class RunOwning(Database[S]):
                 return taken
         return await self._own(run, lambda session: session.read(functools.partial(read, session)), patient=False)
 
+    async def _peek(self, run_id: str, entry: str | None = None) -> News:
+        run, entry_key = Run(run_id), b"" if entry is None else _batches.entry_key(entry)
+
+        def read(db: Connection, version: int) -> News:
+            if version == 1:  # it has no snapshots or entries
+                return News(False, None, _batches.records(db, run, version), None)
+            head = _batches.head(db, run, None, entry_key)
+            return News(*_batches.catch_up(db, run, head, 0), head.entry)
+
+        return await self._read_or(News(False, None, [], None), read)
+
+    async def _entry(self, run_id: str, key: str) -> bytes | None:
+        run, entry_key = Run(run_id), _batches.entry_key(key)
+
+        def read(db: Connection, version: int) -> bytes | None:
+            return None if version == 1 else _batches.head(db, run, None, entry_key).entry
+
+        return await self._read_or(None, read)
+
     async def _records(self, run_id: str) -> list[bytes]:
         run = Run(run_id)
+        return await self._read_or([], lambda db, version: _batches.records(db, run, version))
+
+    async def _read_or(self, nothing: T, read: Callable[[Connection, int], T]) -> T:
         try:
-            return await self._in_thread("read", lambda: self._query(lambda db, v: _batches.records(db, run, v)))
+            return await self._read(read)
         except NoStore:
-            return []
+            return nothing
 
     async def _ask_to_stop(self, run_id: str) -> None:
         run = Run(run_id)
@@ -76,13 +99,13 @@ class RunOwning(Database[S]):
 
         await self._in_thread("write to", ask)
 
-    async def _asked_to_stop(self, journals: Iterable[J]) -> list[J]:
+    async def _asked_to_stop(self, journals: Iterable[OwnedJournal]) -> list[OwnedJournal]:
         ours = [(journal, journal.run.key) for journal in journals if isinstance(journal, SqlJournal)]
         if not (keys := [key for journal, key in ours if not journal.closed]):
             await trio.lowlevel.checkpoint()
             return []
-        counts = await self._in_thread("read", lambda: self._query(lambda db, _: _batches.stops(db, keys)))
-        asked: list[J] = []
+        counts = await self._read(lambda db, _: _batches.stops(db, keys))
+        asked: list[OwnedJournal] = []
         for journal, key in ours:
             if not journal.closed and counts.get(key, 0) > journal.stops:
                 journal.stops = counts[key]

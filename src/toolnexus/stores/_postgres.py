@@ -102,7 +102,7 @@ class PostgresStore(SqlStore[_PooledSession]):
     whole process.
     """
 
-    _pauses = 0.02, 0.05, 0.15  # the server takes a moment to notice that an owner has died
+    _patience = 0.25  # the server takes a moment to notice that an owner has died
 
     def __init__(self, url: str) -> None:
         try:

@@ -1,8 +1,7 @@
-"""What the runtime needs of a store."""
+"""The public protocols: what a user's own store must have."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
-from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 
 class Journal(Protocol):
@@ -27,65 +26,3 @@ class Store(Protocol):
 
     async def open(self, run_id: str) -> Journal:
         """Lock a new or existing run and return its journal. Raise `RunLocked` if another live runtime owns the run."""
-
-
-class ConversationJournal(Journal, Protocol):
-    """A journal that can be picked up where it was left, with no need to read all of it."""
-
-    @property
-    def position(self) -> object:
-        """Where it ends, as of its last append, also once it is closed. Only `_take` can interpret it."""
-
-    async def append(
-        self,
-        records: Sequence[bytes],
-        *,
-        status: str,
-        requests: Mapping[str, bytes | None],
-        snapshot: bytes | None = None,
-        entries: Mapping[str, bytes] | None = None,
-    ) -> None:
-        """In the same transaction, `snapshot` (the state after these records) and `entries` replace earlier ones."""
-
-    async def delete(self) -> None:
-        """Remove the run, if there is anything of it. The journal keeps the lock, and is that of a new run."""
-
-
-J = TypeVar("J", bound=ConversationJournal)
-
-
-class Taken(NamedTuple):
-    """A run with its lock. `records` follow `after` if it `continues`, else `snapshot`, else they are all of them."""
-
-    journal: ConversationJournal
-    continues: bool
-    snapshot: bytes | None
-    records: list[bytes]
-    entry: bytes | None
-
-
-@runtime_checkable
-class ConversationStore(Store, Protocol):
-    """The extra methods that make conversations cheap and let replicas share them.
-
-    Only the built-in stores have them.
-    """
-
-    async def _take(self, run_id: str, after: object = None, entry: str | None = None) -> Taken:
-        """Like `open`, but raise `RunLocked` at once, and read the least that brings the caller up to date.
-
-        `after` is the `position` of an earlier journal of this run. `entry` is the key of an entry to look up.
-        A cancel comes before the lock is taken, or not at all.
-        """
-
-    async def _records(self, run_id: str) -> list[bytes]:
-        """Every record, with no lock. There are none if there is no such run, or no store yet."""
-
-    async def _ask_to_stop(self, run_id: str) -> None:
-        """Ask the run's current owner, if any, to stop. The owner may be in any process."""
-
-    async def _asked_to_stop(self, journals: Iterable[J]) -> list[J]:
-        """Those that are open, and were asked to stop since they were taken or last returned from here."""
-
-    def _kept_open(self) -> AbstractAsyncContextManager[None]:
-        """Create the store if need be, and stay connected between runs. Blocks may nest, and be in any threads."""

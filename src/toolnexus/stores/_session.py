@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from ._tables import Connection, transaction
 from ._threads import in_batch
-from ._wakeup import Wakeup
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -25,8 +24,6 @@ class Session(abc.ABC):
 
     `held` has the numbers of its locks, because neither database tells apart the locks of one holder.
     """
-
-    wakeups: list[Wakeup] | None = None  # for `in_batch`, in a session that closes them again
 
     def __init__(self, db: Connection, begin_write: str) -> None:
         self.db = db
@@ -69,7 +66,7 @@ class Session(abc.ABC):
 
         `work` is called once, with the items of all who brought it, and gives a result for each.
         """
-        return in_batch(self._commit_all, (work, item, guards), self.wakeups)
+        return in_batch(self._commit_all, (work, item, guards))
 
     def _commit_all(self, brought: list[tuple[Callable[..., list[Any]], Any, Collection[int]]]) -> list[Any]:
         if len(brought) == 1:

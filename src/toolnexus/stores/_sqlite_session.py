@@ -16,7 +16,6 @@ from collections.abc import Collection, Sequence
 from .._base._errors import StoreError
 from ._file_locks import is_locked
 from ._session import Session
-from ._wakeup import Wakeup
 
 _MAIN, _LOG, _LOG_INDEX, _LOCKS = _SUFFIXES = "", "-wal", "-shm", "-lock"
 
@@ -32,7 +31,6 @@ class FileSession(Session):
         super().__init__(db, "BEGIN IMMEDIATE")
         self.path = path
         self._paths = [(suffix, os.fsencode(path + suffix)) for suffix in _SUFFIXES]
-        self.wakeups: list[Wakeup] = []
         self.keepers: set[object] = set()  # the stores that keep it open while it holds no lock
         self._first_version = self._data_version()  # as the first read, it also creates SQLite's side files
         self.lock_file = os.open(path + _LOCKS, os.O_RDWR | os.O_CREAT, 0o600)
@@ -53,9 +51,6 @@ class FileSession(Session):
         with self.mutex:
             with contextlib.suppress(OSError, sqlite3.Error):
                 self._make_safe_to_close()
-            with contextlib.suppress(IndexError):
-                while True:
-                    self.wakeups.pop().close()
             os.close(self.lock_file)
             self.db.close()
 

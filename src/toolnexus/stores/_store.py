@@ -49,7 +49,7 @@ class SqlStore(RunOwning[S], AllowanceKeeping[S]):
             where = matching if after is None else _listing.after_run(db, matching, after, newest_first)
             return self._infos(db, _listing.summaries(db, where, most, newest_first), titles)
 
-        return _sound(await self._in_thread("read", lambda: self._query(page)))
+        return _sound(await self._read(page))
 
     @one_shot
     async def pending(
@@ -65,7 +65,10 @@ class SqlStore(RunOwning[S], AllowanceKeeping[S]):
             where = matching if after is None else _listing.after_request(db, matching, after)
             return _listing.requests(db, where, most)
 
-        return _sound(await self._in_thread("read", lambda: self._query(page)))
+        return _sound(await self._read(page))
+
+    async def _requests(self, prefix: str) -> list[OpenRequest]:
+        return await self.pending(prefix=prefix)
 
     @one_shot
     async def read(self, run_id: str) -> RunView:

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import trio
 
 from .._base._tasks import ki_protected
-from ._wakeup import Wakeup
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -33,49 +32,23 @@ _waiting: trio.lowlevel.RunVar[dict[_Work, list[_Call]] | None] = trio.lowlevel.
 
 
 @ki_protected
-async def in_batch(work: Callable[[list[Item]], Sequence[T]], item: Item, wakeups: list[Wakeup] | None = None) -> T:
+async def in_batch(work: Callable[[list[Item]], Sequence[T]], item: Item) -> T:
     """`work` gives one result for each item. What it raises is raised for each.
-
-    `wakeups` is a list in which to keep pipes between calls. They make a call cheaper that finds no batch under way.
 
     This cannot be interrupted: a cancel or a Ctrl-C takes effect at the caller's next checkpoint.
     """
     waiting, call = _waiting.get(None), _Call(item)
     if waiting is None:
         _waiting.set(waiting := {})
-    if wakeups is None or work in waiting or not await _run_alone(waiting, work, call, wakeups):
-        if work in waiting:
-            waiting[work].append(call)
-        else:
-            _start(waiting, work, [call])
-        await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
+    if work in waiting:
+        waiting[work].append(call)
+    else:
+        _start(waiting, work, [call])
+    await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
     if call.error is not None:
         raise call.error
     result: T = call.result
     return result
-
-
-async def _run_alone(waiting: dict[_Work, list[_Call]], work: _Work, call: _Call, wakeups: list[Wakeup]) -> bool:
-    """Return whether the call has run. It needs a pipe and a thread, and the process may be out of either."""
-
-    def run() -> None:
-        [call.result] = work([call.item])
-
-    def deliver(outcome: Any) -> None:
-        call.error = getattr(outcome, "error", None)
-        wakeup.send()
-
-    try:
-        wakeup = wakeups.pop() if wakeups else Wakeup()
-        trio.lowlevel.start_thread_soon(run, deliver)
-    except (IndexError, OSError, RuntimeError):  # IndexError if another thread was quicker
-        return False
-    waiting[work] = []
-    await wakeup.wait()
-    wakeups.append(wakeup)
-    if later := waiting.pop(work):
-        _start(waiting, work, later)
-    return True
 
 
 def _start(waiting: dict[_Work, list[_Call]], work: _Work, calls: list[_Call]) -> None:
