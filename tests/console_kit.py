@@ -27,9 +27,11 @@ class Page:
     def __init__(self):
         self._order, self._html, self._changed = {}, {}, trio.lowlevel.ParkingLot()
         self.event, self.fragments_sent = {}, 0
+        self.received = ""
 
     def take(self, event):
         self.event = event
+        self.received += json.dumps(event)
         self._changed.unpark_all()
         for region, change in self.event["regions"].items():
             self._html.setdefault(region, {}).update(change["html"])

@@ -1,6 +1,7 @@
 import asyncio
 import json
 
+import httpx
 import pytest
 import trio
 from cast import hang
@@ -15,22 +16,15 @@ from toolnexus.integrations.otel import Tracing
 from toolnexus.testing import ScriptedModel, tool_call
 
 
-class CalledByTheHost(Tracing):
-    """To the runtime, this looks like a host's function that passes each metric to a `Tracing`."""
-
-    span = None
-
-
 class Collector:
-    def __init__(self, live):
-        self.live = live
+    def __init__(self):
         self.exporter = InMemorySpanExporter()
         self.provider = TracerProvider(shutdown_on_exit=False)
         self.provider.add_span_processor(SimpleSpanProcessor(self.exporter))
         self.span = self.provider.get_tracer("host").start_as_current_span
 
     def tracing(self, **options):
-        return (Tracing if self.live else CalledByTheHost)(tracer_provider=self.provider, **options)
+        return Tracing(tracer_provider=self.provider, **options)
 
     def named(self, prefix=""):
         spans = [span for span in self.exporter.get_finished_spans() if span.name.startswith(prefix)]
@@ -46,12 +40,9 @@ class Collector:
         return lines
 
 
-@pytest.fixture(params=["live", "late"])
-def collector(request):
-    return Collector(request.param == "live")
-
-
-only_live, only_late = (pytest.mark.parametrize("collector", [mode], indirect=True) for mode in ("live", "late"))
+@pytest.fixture
+def collector():
+    return Collector()
 
 
 @define_tool
@@ -132,6 +123,7 @@ async def test_attributes_follow_the_conventions_and_hold_no_content(collector):
         "gen_ai.usage.output_tokens": 5,
         "gen_ai.agent.name": "scout",
         "gen_ai.agent.id": "root/scout.1",
+        "gen_ai.conversation.id": "r",
         "toolnexus.run_id": "r",
     }
     assert tool.attributes["gen_ai.tool.name"] == "look"
@@ -164,7 +156,6 @@ async def test_a_cancelled_tree_is_traced_whole(collector, autojump_clock):
     assert sorted(map(str, collector.outline()[1])) == sorted(map(str, below))
     [cut] = collector.named("chat small")
     assert cut.attributes["error.type"] == "cancelled"
-    assert collector.live or (cut.end_time - cut.start_time) / 1e9 == pytest.approx(3)
 
 
 async def test_failures_and_limits_are_errors_that_quote_nothing(collector):
@@ -198,30 +189,28 @@ async def test_an_agent_with_its_own_on_metric_is_left_out_but_not_its_children(
     model = ScriptedModel({**SCRIPT, "top": [tool_call("task", agent="middle", prompt="Go."), "ok"]})
     tracing = collector.tracing()
     await top.run("Go.", in_process=model, on_metric=tracing)
-    below = [SCOUT] if collector.live else SCOUT
-    assert collector.outline() == ["invoke_agent top", ["chat top", "execute_tool task", *below, "chat top"]]
+    assert collector.outline() == ["invoke_agent top", ["chat top", "execute_tool task", SCOUT, "chat top"]]
 
     collector.exporter.clear()
     await middle.run("Go.", in_process=model, on_metric=tracing)
-    tracing.flush()
     assert collector.outline() == SCOUT
 
 
-@only_late
-async def test_beyond_max_waiting_spans_are_sent_early_and_none_is_lost(collector, caplog):
-    sent = []
+@pytest.mark.parametrize(
+    ("url", "style", "name"),
+    [
+        ("https://shop.openai.azure.com/openai/v1", "openai", "azure.ai.openai"),
+        ("https://gateway.example/v1", "openai-responses", "openai"),
+        ("https://gateway.example", "anthropic", "anthropic"),
+    ],
+)
+async def test_the_provider_is_named_without_being_given(collector, url, style, name):
+    llm = {"base_url": url, "style": style, "api_key": "none"}
+    async with httpx.AsyncClient(transport=httpx.MockTransport(lambda _: httpx.Response(400))) as refuses:
+        await scout.run("Go.", llm=llm, transport=refuses, on_metric=collector.tracing())
+    assert [span.attributes["gen_ai.provider.name"] for span in collector.named()] == [name, name]
 
-    def step(request):
-        sent.append(len(collector.named()))
-        return tool_call("look", word="a")
 
-    await scout.run("Go.", in_process=ScriptedModel([*[step] * 15, "ok"]), on_metric=collector.tracing(max_waiting=4))
-    assert all(2 * steps - count <= 4 for steps, count in enumerate(sent))
-    assert len(collector.named()) == 32
-    assert caplog.text.count("max_waiting") == 1
-
-
-@only_live
 @pytest.mark.parametrize("with_content", [False, True])
 @pytest.mark.parametrize("library", [trio, asyncio])
 def test_a_span_is_sent_when_it_ends_and_a_tools_own_nests_under_it(collector, library, with_content):
@@ -254,7 +243,7 @@ async def test_cost_and_cached_tokens_are_on_the_model_call(collector):
     usage["prompt_tokens_details"] = {"cached_tokens": 60, "cache_write_tokens": 30}
     await scout.run("Go.", in_process=ScriptedModel(["ok"], usage=usage), on_metric=collector.tracing())
     [chat] = collector.named("chat")
-    names = "toolnexus.cost_usd", "gen_ai.usage.cache_read.input_tokens", "gen_ai.usage.cache_creation.input_tokens"
+    names = "toolnexus.cost_usd", "gen_ai.usage.cache_read.input_tokens", "gen_ai.usage.cache_write.input_tokens"
     assert [chat.attributes[name] for name in names] == [0.25, 60, 30]
 
 
@@ -275,14 +264,10 @@ async def test_each_message_of_a_conversation_is_in_its_own_requests_trace(colle
     assert collector.outline() == ["request", ["invoke_agent scout", ["chat small"]]] * 2
 
 
-@only_live
-async def test_a_child_whose_own_function_calls_the_tracing_nests_under_a_live_span(collector):
+async def test_a_function_that_calls_the_tracing_is_told_how_to_pass_it(collector, caplog):
     tracing = collector.tracing()
-    child = agent("scout", does="looks", model="small", uses={"tools": [look]}, on_metric=lambda each: tracing(each))
-    await agent("boss", does="leads", model="big", team=[child]).run(
-        "Go.", in_process=ScriptedModel(SCRIPT), on_metric=tracing
-    )
-    assert collector.outline() == BOSS
+    await scout.run("Go.", in_process=ScriptedModel(["ok"]), on_metric=lambda each: tracing(each))
+    assert "pass the Tracing itself as on_metric" in caplog.text
 
 
 async def test_content_names_an_image_and_leaves_out_its_bytes(collector):

@@ -81,6 +81,7 @@ async def test_an_approval_is_input_required_and_is_answered_after_a_restart(ser
         task = await ann.task("refund 500")
     [request] = requests_of(task)
     assert (state_of(task), request["tool"], request["args"]) == ("INPUT_REQUIRED", "refund", {"amount": 500})
+    del task["status"]["timestamp"]  # which only the first server knows
     async with serve() as ann:
         assert await ann.a2a("GetTask", id=task["id"]) == task
         for unclear in "yes, but no", {"data": {"approved": 1}}, {"data": {"requestId": "x", "approved": True}}:
@@ -164,7 +165,7 @@ async def test_tasks_are_listed_newest_first_a_page_at_a_time(serve):
         [failed] = (await ann.a2a("ListTasks", status="TASK_STATE_FAILED"))["tasks"]
     assert [task["id"] for task in first["tasks"] + second["tasks"]] == [ids[3], ids[1], ids[0]]
     assert (first["totalSize"], second["nextPageToken"]) == (3, "")
-    assert "out of order" in failed["status"]["message"]["parts"][0]["text"]
+    assert "the model call failed" in failed["status"]["message"]["parts"][0]["text"]
 
 
 async def test_a_structured_result_is_a_data_part(serve):

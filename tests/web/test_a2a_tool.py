@@ -36,7 +36,7 @@ async def test_it_gives_the_remote_agents_answer_or_its_failure(serve, server, m
         done, failed = await tool.execute({"prompt": "hello"}), await tool.execute({"prompt": "fail"})
         refused = await a2a_tool(f"{ann.url}/.well-known/agent-card.json").execute({"prompt": "hello"})
     assert (done.output, done.is_error) == ("You said hello", False)
-    assert failed.is_error and "out of order" in failed.output
+    assert failed.is_error and "the model call failed" in failed.output
     assert refused.is_error and "401" in refused.output
 
 

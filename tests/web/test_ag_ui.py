@@ -187,7 +187,7 @@ async def test_images_documents_and_context_reach_the_model(serve, model):
 
 async def test_a_failure_and_a_limit_are_run_errors(serve):
     async with serve(message_budget=Budget(max_turns=1)) as ann:
-        assert "out of order" in (await ann.run("t", "fail"))[-1]["message"]
+        assert "the model call failed" in (await ann.run("t", "fail"))[-1]["message"]
         assert (await ann.run("t", "delegate hello"))[-1]["code"] == "maxTurns"
         assert text_of(await ann.run("t", "hello")).endswith("hello")
 
@@ -274,7 +274,7 @@ async def test_the_text_of_a_retried_model_call_is_taken_back(serve):
 
 
 async def test_a_silent_stream_is_kept_alive(serve, model, monkeypatch):
-    monkeypatch.setattr("toolnexus.integrations.web._http.KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr("sse_starlette.EventSourceResponse.DEFAULT_PING_INTERVAL", 0.01)
     async with serve() as ann, ann.stream("POST", "/ag-ui", json=run_input("t", "wait")) as response:
         async for line in response.aiter_lines():
             if line.startswith(":"):
@@ -357,4 +357,26 @@ async def test_a_repeated_message_gives_the_front_ends_call_again(serve):
 async def test_a_failure_does_not_show_the_models_address(serve):
     async with serve() as ann:
         said = [(await ann.run("t", "fail"))[-1], await ann.task("fail"), await ann.tool(prompt="fail")]
-    assert all("out of order" in str(each) and "127.0.0.1" not in str(each) for each in said)
+    assert all("the model call failed" in str(each) and "127.0.0.1" not in str(each) for each in said)
+
+
+async def test_the_model_sees_only_the_current_context_and_none_is_stored(serve, server, model):
+    async with serve(server=server) as ann:
+        for basket in "two pears", "seven pears":
+            await ann.run("t", "hello", context=[{"description": "basket", "value": basket}])
+        assert model.heard() == ["hello", "[context: basket]\nseven pears\n\nhello"]
+        await ann.run("t", "bye")
+        stored = [
+            each["content"] for each in (await ann.store.read("ann/t")).handles[0].history if each["role"] == "user"
+        ]
+    assert model.heard() == stored == ["hello", "hello", "bye"]
+
+
+async def test_context_leaves_the_hosts_own_hook_in_force(serve, model):
+    async def before_llm(event):
+        return {"model": "other", "context": "It is noon."}
+
+    async with serve(hooks={"before_llm": before_llm}) as ann:
+        await ann.run("t", "hello", context=[{"description": "basket", "value": "pears"}])
+    assert model.heard() == ["It is noon.\n\n[context: basket]\npears\n\nhello"]
+    assert model.requests[-1]["model"] == "other"

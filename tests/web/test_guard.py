@@ -30,7 +30,7 @@ async def test_only_the_page_the_card_and_the_health_check_need_no_caller(serve,
 
 async def test_a_foreign_host_or_origin_is_refused(serve):
     async def status(**headers):
-        return (await ann.get("/metrics", headers=headers)).status_code
+        return (await ann.get("/console/team", headers=headers)).status_code
 
     async with serve(allowed_hosts=["*.Shop.example"], allowed_origins=["https://app.example/"]) as ann:
         for host in "localhost:80", "[::1]:80", "127.0.0.1", "api.shop.example:443":
@@ -102,7 +102,7 @@ async def test_metrics_count_turns_and_the_hosts_callback_still_hears(serve, ser
     async def on_metric(metric):
         heard.append(metric["event"])
 
-    async with serve(server=server, on_metric=on_metric) as ann:
+    async with serve(server=server, on_metric=on_metric, authenticate=None) as ann:
         await ann.run("t", "hello")
         text = (await ann.get("/metrics")).text
     assert 'toolnexus_run_seconds_count{agent="clerk",limit="",status="done"} 1.0' in text and heard == ["llm", "run"]

@@ -63,6 +63,10 @@ async def test_bad_input_gets_the_protocols_errors(serve):
         response = await ann.post("/mcp", json=rpc("tools/list"), headers={"MCP-Protocol-Version": "1999-01-01"})
         assert response.status_code == 400 and response.json()["error"]["message"]
         assert (await ann.get("/mcp")).status_code == 405
-        for call, why in [({"name": "nope"}, "unknown tool"), ({}, "prompt"), ({"prompt": "fail"}, "out of order")]:
+        for call, why in [
+            ({"name": "nope"}, "unknown tool"),
+            ({}, "prompt"),
+            ({"prompt": "fail"}, "the model call failed"),
+        ]:
             text, is_error = await ann.tool(**call)
             assert is_error and why in text

@@ -1,7 +1,13 @@
-"""A team's app on hypercorn, behind a bearer token, until a signal comes. Importing this needs the `serve` extra."""
+"""A team's app on uvicorn, behind a bearer token, until a signal comes. Importing this needs the `serve` extra.
 
+The app runs on trio, as the team's tools expect, and uvicorn on asyncio in a thread. hypercorn could serve on trio
+itself. But in its version 0.18 an error in one connection, as from a malformed upgrade to HTTP/2, ends the whole
+server, and a client that has stopped reading breaks the shutdown.
+"""
+
+import asyncio
+import functools
 import hmac
-import logging
 import os
 import secrets
 import signal
@@ -9,26 +15,21 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-import hypercorn
 import trio
-from hypercorn.trio.tcp_server import TCPServer
-from hypercorn.trio.worker_context import WorkerContext
-from hypercorn.typing import ConnectionState
-from hypercorn.utils import wrap_app
+import uvicorn
 from starlette.requests import Request
-from trio_util import AsyncValue
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .. import ConfigError
+from .._base._asyncio import TrioHost, open_asyncio_loop, run_on_asyncio
 from ..agents import Agent
-from ..integrations.web import create_app
+from ..integrations.web import Caller, create_app
 from ._flags import allow_open_files
 
 TOKEN_VARIABLE = "TOOLNEXUS_SERVE_TOKEN"
 STALLED_CLIENT_MS = 60_000
 LAST_WRITE_SECONDS = 1
 MAX_OPEN_FILES = 65_536
-
-logger = logging.getLogger("toolnexus")
 
 
 async def serve_until_signal(
@@ -41,73 +42,70 @@ async def serve_until_signal(
     given = os.environ.get(TOKEN_VARIABLE, "").strip()
     token = given or secrets.token_urlsafe(24)
 
-    async def authenticate(request: Request) -> str | None:
+    async def authenticate(request: Request) -> Caller | None:
         scheme, _, sent = request.headers.get("authorization", "").partition(" ")
         is_right = hmac.compare_digest(sent.strip().encode("latin-1"), os.fsencode(token))
-        return "local" if scheme.lower() == "bearer" and is_right else None
+        return Caller("local", operator=True) if scheme.lower() == "bearer" and is_right else None
 
     named = [host] if ":" not in host and host else []
     options["allowed_hosts"] = [*named, *options.get("allowed_hosts", ())]
     app = create_app(agent, authenticate=authenticate, **options)
     allow_open_files(MAX_OPEN_FILES)
-    connections, stop_signals = _Connections(app), trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM)
+    stop_signals = trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM)
     with _listen(host, port) as listener, stop_signals as signals, trio.CancelScope() as at_once:
-        async with app.lifespan(), trio.open_nursery() as serving:
+        async with open_asyncio_loop("uvicorn") as loop, app.lifespan(), trio.open_nursery() as serving:
+            server = uvicorn.Server(_config(_on_trio(app, serving, loop)))
+
+            async def serve() -> None:
+                await run_on_asyncio(loop, server.serve([listener]))
+                serving.cancel_scope.cancel()
 
             async def drain() -> None:
                 await app.drain()
-                await connections.let_finish()
-                serving.cancel_scope.cancel()
+                server.should_exit = True
+                serving.cancel_scope.relative_deadline = LAST_WRITE_SECONDS
 
-            try:
-                await serving.start(trio.serve_listeners, connections.serve, [trio.SocketListener(listener)])
-                on_ready(f"http://{_reachable(host)}:{listener.getsockname()[1]}/{'' if given else f'?token={token}'}")
-                number = await anext(signals)
-                serving.start_soon(drain)
-                await anext(signals)
-                at_once.cancel()
-            finally:
-                connections.close()
+            on_ready(f"http://{_reachable(host)}:{listener.getsockname()[1]}/{'' if given else f'?token={token}'}")
+            serving.start_soon(serve)
+            number = await anext(signals)
+            serving.start_soon(drain)
+            await anext(signals)
+            at_once.cancel()
     return 128 + number
 
 
-class _Connections:
-    """Hands each connection to hypercorn.
+def _config(app: ASGIApp) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        backlog=socket.SOMAXCONN,
+        proxy_headers=False,
+        server_header=False,
+        access_log=False,
+        log_config=None,
+    )
 
-    Its own `serve` would do that too. But there an error in one connection, as from a malformed upgrade to HTTP/2, ends
-    the whole server, and a write to a client that has stopped reading holds up the exit.
-    """
 
-    def __init__(self, app: Any) -> None:
-        self._app, self._context, self._config = wrap_app(app, 0, "asgi"), WorkerContext(None), hypercorn.Config()
-        self._config.errorlog, self._config.include_server_header = logger, False
-        self._open: AsyncValue[int] = AsyncValue(0)
-        self._streams: set[trio.SocketStream] = set()
+def _on_trio(app: ASGIApp, nursery: trio.Nursery, loop: asyncio.AbstractEventLoop) -> ASGIApp:
+    """An app for uvicorn that handles each request in a task of the nursery."""
+    host = TrioHost(nursery)
 
-    async def serve(self, stream: Any) -> None:
-        self._streams.add(stream)
-        self._open.value += 1
+    def on_loop(call: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: run_on_asyncio(loop, call(*args))
+
+    async def handle(scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await TCPServer(self._app, self._config, self._context, ConnectionState({}), stream)
-        except* Exception as errors:
-            logger.warning("dropped a connection: %r", errors.exceptions[0])
-        finally:
-            self._streams.discard(stream)
-            self._open.value -= 1
+            await host.run(functools.partial(app, scope, on_loop(receive), on_loop(send)))
+        except RuntimeError:
+            if not nursery.cancel_scope.cancel_called:
+                raise
 
-    async def let_finish(self) -> None:
-        """Close the idle ones, and give the others a moment for their last bytes."""
-        await self._context.terminated.set()
-        with trio.move_on_after(LAST_WRITE_SECONDS):
-            await self._open.wait_value(0)
-
-    def close(self) -> None:
-        """hypercorn's writes cannot be cancelled, but end when their socket does."""
-        for stream in self._streams:
-            stream.socket.close()
+    return handle
 
 
-def _listen(host: str, port: int) -> trio.socket.SocketType:
+def _listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
@@ -116,7 +114,7 @@ def _listen(host: str, port: int) -> trio.socket.SocketType:
         raise ConfigError(f"cannot listen on {host} port {port}: {reason}. See --host and --port") from error
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that has stopped reading
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_CLIENT_MS)
-    return trio.socket.from_stdlib_socket(listener)
+    return listener
 
 
 def _reachable(host: str) -> str:

@@ -24,6 +24,14 @@ DEFAULT_STORE = "toolnexus.sqlite"
 )
 @click.option("--allow-host", multiple=True, metavar="NAME", help="A name by which clients reach the server.")
 @click.option("--allow-origin", multiple=True, metavar="URL", help="A site whose pages may call the server.")
+@click.option(
+    "--max-requests",
+    type=click.IntRange(1),
+    default=1000,
+    metavar="N",
+    show_default=True,
+    help="Requests that may be open at once. Ten times as many may come in a minute.",
+)
 @grace_option
 @shared_flags
 def serve(
@@ -32,6 +40,7 @@ def serve(
     port: int,
     allow_host: tuple[str, ...],
     allow_origin: tuple[str, ...],
+    max_requests: int,
     grace_ms: int,
     flags: Flags,
 ) -> None:
@@ -58,7 +67,12 @@ def serve(
                 where = "the database" if "://" in str(flags.store) else clean(str(flags.store))
                 click.echo(f"AG-UI is at /ag-ui, A2A at /a2a and MCP at /mcp. Conversations are in {where}", err=True)
 
-            settings: dict[str, Any] = {**options, "run_id": None, "shutdown_ms": grace_ms}
+            settings: dict[str, Any] = {
+                **options,
+                "run_id": None,
+                "shutdown_ms": grace_ms,
+                "max_requests": max_requests,
+            }
             settings |= {"message_budget": flags.budget, "allowed_hosts": allow_host, "allowed_origins": allow_origin}
             return await serve_until_signal(agent, host=host, port=port, on_ready=announce, **settings)
 

@@ -20,8 +20,7 @@ except ImportError as error:
     raise ImportError("tracing needs OpenTelemetry: pip install 'toolnexus-trio[otel]'") from error
 
 from . import _content
-from ._conventions import Conventions, Metric, mark_error
-from ._late import LateSpans
+from ._conventions import PROVIDER, Conventions, Metric, mark_error
 
 __all__ = ["Tracing"]
 
@@ -48,11 +47,8 @@ class Tracing:
     """Creates OpenTelemetry spans for turns, model calls and tool calls. Pass an instance as `on_metric`.
 
     One instance serves any number of runs, runtimes and threads. `tracer_provider` defaults to the global provider.
-    `provider_name` is the value of `gen_ai.provider.name`, such as "openai". Every metric is forwarded to `on_metric`,
-    which can be a Prometheus `Metrics`.
-
-    If your own `on_metric` function calls the instance, a tree's spans are created only when its topmost turn ends. If
-    more than `max_waiting` spans are waiting for that, the oldest are sent without their parents.
+    `provider_name` overrides `gen_ai.provider.name`, which otherwise follows from the model's address. Every metric is
+    forwarded to `on_metric`, which can be a Prometheus `Metrics` or a function of your own.
     """
 
     def __init__(
@@ -60,16 +56,12 @@ class Tracing:
         *,
         tracer_provider: trace.TracerProvider | None = None,
         provider_name: str | None = None,
-        max_waiting: int = 100_000,
         on_metric: Callable[[Any], Any] | None = None,
     ) -> None:
-        if not isinstance(max_waiting, int) or max_waiting < 1:
-            raise ConfigError(f"max_waiting must be a whole number from 1 up, not {max_waiting!r}")
         if on_metric is not None and not callable(on_metric):
             raise ConfigError(f"on_metric must be a function, not {type(on_metric).__name__}")
         self._tracer = trace.get_tracer("toolnexus", tracer_provider=tracer_provider)
         self._conventions = Conventions(provider_name)
-        self._late = LateSpans(self._tracer, self._conventions, max_waiting)
         self._on_metric = on_metric
 
     @contextlib.contextmanager
@@ -77,6 +69,8 @@ class Tracing:
         """Open a span. The runtime calls this method around each turn, model call and tool call."""
         name, kind, attributes = self._conventions.opening(start)
         work = _Work(self, start, self._tracer.start_span(name, None, kind, attributes), _innermost.get())
+        if start["event"] == "llm" and work.outer:  # the agent's span, which began before its model was known
+            work.outer.span.set_attribute(PROVIDER, attributes[PROVIDER])
         token, current = _innermost.set(work), context.attach(trace.set_span_in_context(work.span))
         try:
             yield
@@ -87,11 +81,9 @@ class Tracing:
 
     def __call__(self, metric: Mapping[str, Any]) -> Any:
         work = _innermost.get()
-        is_inside = work is not None and work.tracing is self
-        if work and is_inside and work.is_about(metric):
-            work.ending = self._conventions.closing(metric)
-        else:
-            self._late.add(metric, has_live_parent=is_inside)
+        if not (work and work.tracing is self and work.is_about(metric)):
+            raise ConfigError("pass the Tracing itself as on_metric, and your function as Tracing(on_metric=...)")
+        work.ending = self._conventions.closing(metric)
         return self._on_metric(metric) if self._on_metric else None
 
     @property
@@ -102,10 +94,6 @@ class Tracing:
             "after_llm": _content.note_reply,
             "after_tool": _content.note_tool_call,
         }
-
-    def flush(self) -> None:
-        """Send the spans that are still waiting for their parent span, without a parent."""
-        self._late.flush()
 
 
 def _end(work: _Work) -> None:

@@ -9,16 +9,17 @@ from . import _content
 
 Metric = Mapping[str, Any]
 
+PROVIDER = "gen_ai.provider.name"
 _IF_TOLD = {
     "cache_read_tokens": "gen_ai.usage.cache_read.input_tokens",
-    "cache_write_tokens": "gen_ai.usage.cache_creation.input_tokens",
+    "cache_write_tokens": "gen_ai.usage.cache_write.input_tokens",
     "reasoning_tokens": "gen_ai.usage.reasoning.output_tokens",
 }
 
 
 class Conventions:
     def __init__(self, provider_name: str | None) -> None:
-        self._provider = {"gen_ai.provider.name": provider_name} if provider_name else {}
+        self._provider_name = provider_name
 
     def opening(self, start: Metric) -> tuple[str, trace.SpanKind, dict[str, Any]]:
         """The span's name and kind, and the attributes that are known before the work is done."""
@@ -26,7 +27,7 @@ class Conventions:
         match start["event"]:
             case "llm":
                 operation, what, kind = "chat", start["model"], trace.SpanKind.CLIENT
-                own = {**self._provider, "gen_ai.request.model": what}
+                own = {PROVIDER: self._provider_name or start["provider"], "gen_ai.request.model": what}
             case "tool":
                 operation = "execute_tool"
                 what = "unknown" if start["source"] == "unknown" else start["tool"]  # or a model could name spans
@@ -36,11 +37,12 @@ class Conventions:
                     "gen_ai.tool.call.id": start["call_id"],
                 }
             case _:
-                operation, what, own = "invoke_agent", start["agent"], self._provider
+                operation, what, own = "invoke_agent", start["agent"], {}
         shared = {
             "gen_ai.operation.name": operation,
             "gen_ai.agent.name": start["agent"],
             "gen_ai.agent.id": start["handle_id"],
+            "gen_ai.conversation.id": start["run_id"],
             "toolnexus.run_id": start["run_id"],
         }
         return f"{operation} {what}".strip(), kind, own | shared

@@ -35,6 +35,7 @@ def create_app(
     allowed_hosts: Iterable[str] = (),
     allowed_origins: Iterable[str] = (),
     message_budget: Budget | None = None,
+    max_requests: int = 1000,
     max_loaded: int = 1000,
     lock_wait_ms: float = 30_000,
     **options: Unpack[RunOptions],
@@ -42,11 +43,12 @@ def create_app(
     """Create an ASGI app that serves conversations with this agent, under trio or asyncio.
 
     `authenticate(request)`, sync or async, returns a `Caller`, a caller's name, or `None` to answer 401. Without it,
-    everyone who can connect counts as the same caller. The Host header must be localhost, an IP address or in
-    `allowed_hosts`. An Origin header must be the app's own origin or in `allowed_origins`.
+    the app serves only clients on its own machine that use no proxy. The Host header must be localhost, an IP address
+    or in `allowed_hosts`. An Origin header must be the app's own origin or in `allowed_origins`.
 
-    `message_budget` caps the turn of each message. The other options are those of `open_conversations`. An invalid
-    option raises `ConfigError` at once.
+    `message_budget` caps the turn of each message. Each caller may have `max_requests` requests open and as many
+    messages unfinished, and make ten times as many requests in a minute. The other options are those of
+    `open_conversations`. An invalid option raises `ConfigError` at once.
     """
     for_chats: dict[str, Any] = {"max_loaded": max_loaded, "lock_wait_ms": lock_wait_ms, **options}
     open_conversations(agent, **for_chats)  # only checks them, as it is not entered
@@ -54,9 +56,12 @@ def create_app(
         raise ConfigError(f"authenticate must be a function, not {type(authenticate).__name__}")
     if not isinstance(message_budget, Budget | None):
         raise ConfigError(f"message_budget must be a Budget, not {type(message_budget).__name__}")
+    if type(max_requests) is not int or max_requests < 1:
+        raise ConfigError(f"max_requests must be a whole number from 1 up, not {max_requests!r}")
     hosts = _checked("host", allowed_hosts, r"[\w.*-]+", "agents.example.com")
     origins = _checked("origin", allowed_origins, r"\*|[a-z][a-z+.-]*://[^/?#\s*]+/?", "https://app.example.com")
-    return App(agent, authenticate, hosts, [each.removesuffix("/") for each in origins], message_budget, for_chats)
+    origins = [each.removesuffix("/") for each in origins]
+    return App(agent, authenticate, hosts, origins, message_budget, max_requests, for_chats)
 
 
 class App:
@@ -69,10 +74,11 @@ class App:
         hosts: list[str],
         origins: list[str],
         message_budget: Budget | None,
+        max_requests: int,
         options: dict[str, Any],
     ) -> None:
         metrics = ServerMetrics(options.get("on_metric"))
-        self._settings = agent, message_budget, options | {"on_metric": metrics}
+        self._settings = agent, message_budget, max_requests, options | {"on_metric": metrics}
         self._service: Service | None = None
         self._is_drained = False
         self._holder: object = None

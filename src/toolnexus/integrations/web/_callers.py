@@ -1,6 +1,7 @@
 """Who a request comes from."""
 
 import inspect
+import ipaddress
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,12 +20,14 @@ class Caller:
     """The identity that `authenticate` returns for a request.
 
     Callers with the same `name` share their conversations, and cannot reach any others. `deps` and `allowances` apply
-    to each turn that the request starts.
+    to each turn that the request starts. Only an `operator` may read `/metrics`, and sees the text of errors in the
+    console.
     """
 
     name: str = attrs.field()
     deps: Any = attrs.field(default=None, kw_only=True, repr=False)
     allowances: Sequence[Allowance] = attrs.field(default=(), kw_only=True)
+    operator: bool = attrs.field(default=False, kw_only=True, validator=attrs.validators.instance_of(bool))
 
     @name.validator
     def _check_name(self, _: object, name: object) -> None:
@@ -32,13 +35,29 @@ class Caller:
             raise ConfigError(f"a caller's name must be 1 to 256 printable characters, not {name!r:.80}")
 
 
-LOCAL = Caller("local")  # everybody, where there is no `authenticate`
+LOCAL = Caller("local", operator=True)  # the person at this machine
+
+# A proxy or a tunnel on this machine connects from loopback too, and says whom it speaks for in one of these.
+_PROXY_HEADERS = ("forwarded", "via", "x-real-ip", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto")
 
 
-async def identify(authenticate: Authenticate | None, request: Request) -> Caller | None:
+def is_local(request: Request) -> bool:
+    """Whether the request comes straight from this machine, and was addressed to it."""
+    if request.client is None or any(name in request.headers for name in _PROXY_HEADERS):
+        return False
+    return _is_loopback(request.client.host) and _is_loopback(request.url.hostname or "")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+async def identify(authenticate: Authenticate, request: Request) -> Caller | None:
     """Ask the host's function. A sync one runs in a thread, since it may look the caller up."""
-    if authenticate is None:
-        return LOCAL
     if inspect.iscoroutinefunction(authenticate):
         found = authenticate(request)
     else:

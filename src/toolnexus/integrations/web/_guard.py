@@ -1,4 +1,4 @@
-"""What every request passes before a route sees it: Host, Origin, authentication and the size of its body.
+"""What every request passes before a route sees it: Host, Origin, authentication, and limits on number and size.
 
 The guard also cancels a route whose client hangs up, which ASGI servers leave to the app.
 """
@@ -15,8 +15,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ._callers import Authenticate, identify
+from ._callers import LOCAL, Authenticate, Caller, identify, is_local
 from ._http import encode, logger
+from ._limits import TooManyRequests
 from ._service import Access, Service
 
 MAX_BODY_BYTES = 32 * 1024 * 1024
@@ -33,6 +34,7 @@ _PUBLIC_FOLDER = "/console/static/"
 class _Refusal(Exception):
     status: int
     message: str
+    headers: dict[str, str] = attrs.Factory(dict)
 
 
 @attrs.frozen
@@ -47,20 +49,35 @@ class Guard:
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        try:
-            self._check_address(Headers(scope=scope))
-            if scope["method"] in ("GET", "HEAD") and (path in _PUBLIC_PATHS or path.startswith(_PUBLIC_FOLDER)):
-                body = await _read_body(scope, receive, MAX_PUBLIC_BODY_BYTES)
-            else:
-                scope["toolnexus.access"] = await self._admit(Request(scope), path)
-                body = await _read_body(scope, receive, MAX_BODY_BYTES)
-        except ClientDisconnect:
-            return
-        except _Refusal as refusal:
-            return await _refuse(refusal, path, receive, send)
-        await self._run_until_hang_up(scope, body, receive, send)
+        with contextlib.ExitStack() as counted:
+            try:
+                self._check_address(Headers(scope=scope))
+                if scope["method"] in ("GET", "HEAD") and (path in _PUBLIC_PATHS or path.startswith(_PUBLIC_FOLDER)):
+                    body = await _read_body(scope, receive, MAX_PUBLIC_BODY_BYTES)
+                else:
+                    access = scope["toolnexus.access"] = await self._admit(Request(scope), path)
+                    counted.enter_context(access.service.limits.request(access.caller.name))
+                    body = await _read_body(scope, receive, MAX_BODY_BYTES)
+            except ClientDisconnect:
+                return
+            except TooManyRequests as error:
+                too_many = _Refusal(429, str(error), {"retry-after": str(error.retry_after)})
+                return await _refuse(too_many, path, receive, send)
+            except _Refusal as refusal:
+                return await _refuse(refusal, path, receive, send)
+            await self._run_until_hang_up(scope, body, receive, send)
 
     async def _admit(self, request: Request, path: str) -> Access:
+        caller, service = await self._identify(request), await self.open_service()
+        if service.draining.is_set() and path != "/a2a":  # a running task can still be polled and cancelled
+            raise _Refusal(503, "the server is shutting down")
+        return Access(service, caller)
+
+    async def _identify(self, request: Request) -> Caller:
+        if self.authenticate is None:
+            if is_local(request):
+                return LOCAL
+            raise _Refusal(403, "this app serves only its own machine, with no proxy: give create_app an authenticate")
         try:
             caller = await identify(self.authenticate, request)
         except HTTPException as error:  # how code written for Starlette or FastAPI says no
@@ -70,10 +87,7 @@ class Guard:
             raise _Refusal(500, "authentication failed on the server: its log has the cause") from None
         if caller is None:
             raise _Refusal(401, "not authenticated: send a valid token, as in 'Authorization: Bearer TOKEN'")
-        service = await self.open_service()
-        if service.draining.is_set() and path != "/a2a":  # a running task can still be polled and cancelled
-            raise _Refusal(503, "the server is shutting down")
-        return Access(service, caller)
+        return caller
 
     def _check_address(self, headers: Headers) -> None:
         """Check Host and Origin. A web page can make a browser call us, from its own origin or by DNS rebinding."""
@@ -149,6 +163,7 @@ async def _refuse(refusal: _Refusal, path: str, receive: Receive, send: Send) ->
     else:
         body = encode({"type": "RUN_ERROR", "message": message} if path == "/ag-ui" else {"error": message})
     headers = {"content-type": "application/json", "content-length": str(len(body)), "connection": "close"}
+    headers |= refusal.headers
     if status == 401:
         headers["www-authenticate"] = "Bearer"
     is_read = anyio.Event()

@@ -1,24 +1,25 @@
 """What the routes share: JSON in and out, event streams, and errors."""
 
 import logging
-import re
+import math
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import anyio
 import msgspec
+from sse_starlette import EventSourceResponse, ServerSentEvent
+from starlette.background import BackgroundTask
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 from ... import ConfigError, UnknownRequest
-from ...agents import ConversationBusy, HandleStateError, TaskResult
+from ...agents import ConversationBusy, HandleStateError, InboxFull
 from ...stores import RunLocked
+from .._failures import SERVER_FAILED
+from ._limits import TooManyRequests
 
 T = TypeVar("T")
 Emit = Callable[..., Awaitable[None]]
-
-KEEP_ALIVE_SECONDS = 15  # proxies close a stream that is silent for long
 
 logger = logging.getLogger("toolnexus")
 _encoder = msgspec.json.Encoder(enc_hook=repr)  # a request's `data` may be any object
@@ -46,7 +47,8 @@ def encode(value: object) -> bytes:
 
 
 def json_response(value: object, status: int = 200) -> Response:
-    return Response(encode(value), status, {"cache-control": "no-store"}, "application/json")
+    headers = {"cache-control": "no-store"} | ({"retry-after": "1"} if status == 429 else {})
+    return Response(encode(value), status, headers, "application/json")
 
 
 def explain(error: BaseException) -> tuple[int, str]:
@@ -60,50 +62,37 @@ def explain(error: BaseException) -> tuple[int, str]:
             return 409, str(error)
         case RunLocked():
             return 409, "the conversation is busy on another replica: try again later"
+        case InboxFull():
+            return 429, "the conversation has too many messages waiting: try again later"
+        case TooManyRequests():
+            return 429, str(error)
         case HandleStateError():
             return 503, "the server is shutting down"
     logger.error("a request failed", exc_info=error)
-    return 500, "the server failed: its log has the cause"
+    return 500, SERVER_FAILED
 
 
-def error_of(result: TaskResult[Any]) -> str:
-    """Why a turn has failed, without the addresses of the model and other services behind the server."""
-    return re.sub(r"https?://\S*[^\s.,:;)'\"]", "[address]", result.text)
+def event_stream(produce: Callable[[Emit], Awaitable[None]], *, is_endless: bool = False) -> Response:
+    """Server-sent events. `produce(emit)` runs until it returns or the client hangs up.
 
-
-class EventStream(Response):
-    """Server-sent events. `produce(emit)` runs in the request's task, so a client that hangs up cancels it.
-
-    `await emit(*values)` sends each value as the JSON of one event, all in one write.
+    `await emit(*values)` sends each value as the JSON of one event. When uvicorn is told to stop, an endless stream is
+    closed at once, and any other may finish.
     """
+    sender, receiver = anyio.create_memory_object_stream[bytes]()
 
-    media_type = "text/event-stream"
+    async def emit(*values: Any) -> None:
+        if values:
+            await sender.send(b"".join(ServerSentEvent(encode(value).decode(), sep="\n").encode() for value in values))
 
-    def __init__(self, produce: Callable[[Emit], Awaitable[None]]) -> None:
-        self._produce, self.status_code, self.background = produce, 200, None
-        self.init_headers({"cache-control": "no-store", "x-accel-buffering": "no"})
+    async def run() -> None:
+        with sender:
+            await produce(emit)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        writing = anyio.Lock(fast_acquire=True)
+    async def close() -> None:  # the response to HEAD starts no stream
+        sender.close()
+        receiver.close()
 
-        async def write(data: bytes) -> None:
-            async with writing:
-                await send({"type": "http.response.body", "body": data, "more_body": True})
-
-        async def emit(*values: Any) -> None:
-            if values:
-                await write(b"".join(b"data: %b\n\n" % encode(value) for value in values))
-
-        async def keep_alive() -> None:
-            while True:
-                await anyio.sleep(KEEP_ALIVE_SECONDS)
-                await write(b": waiting\n\n")
-
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        if scope["method"] == "HEAD":
-            return await send({"type": "http.response.body"})
-        async with anyio.create_task_group() as group:
-            group.start_soon(keep_alive)
-            await self._produce(emit)
-            group.cancel_scope.cancel()
-        await send({"type": "http.response.body"})
+    grace = 0 if is_endless else math.inf
+    return EventSourceResponse(
+        receiver, data_sender_callable=run, background=BackgroundTask(close), sep="\n", shutdown_grace_period=grace
+    )

@@ -16,8 +16,9 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ... import ConfigError
 from ...agents import HandleStateError, TextEvent
+from .._failures import failed_turn_words
 from ._guard import MAX_BODY_BYTES
-from ._http import error_of, explain
+from ._http import explain
 from ._input import prompt_of
 from ._service import Access
 from ._turn import Turn, is_top
@@ -135,7 +136,7 @@ def _outcome(turn: Turn) -> tuple[str, bool]:
         return f"The conversation {turn.conversation} waits for a person's answer in the console ({asked})", True
     if result.status == "done":
         return result.text, False
-    text = error_of(result) if result.status == "error" else result.text
+    text = failed_turn_words(result.error) if result.status == "error" else result.text
     return f"[{' '.join(filter(None, [result.status, result.limit]))}] {text}".strip(), True
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, ProcessCollector, generate_latest
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -29,5 +30,8 @@ class ServerMetrics:
         return self._on_metric(metric) if self._on_metric else None
 
     async def endpoint(self, request: Request) -> Response:
-        self._turns.set(sum(map(len, Access.of(request).service.turns.values())))
+        access = Access.of(request)
+        if not access.caller.operator:
+            raise HTTPException(403, "the metrics are for operators: see Caller(operator=True)")
+        self._turns.set(sum(map(len, access.service.turns.values())))
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)

@@ -13,6 +13,8 @@ from starlette.requests import Request
 from ... import Answer, ConfigError, Tool
 from ...agents import Agent, Budget, Conversations, HandleStateError, Stream, open_conversations
 from ._callers import Caller
+from ._context import with_page_context
+from ._limits import RequestLimits
 from ._turn import Turn
 
 MAX_ID_CHARS = 200
@@ -34,8 +36,11 @@ class Service:
     chats: Conversations[Any]
     tasks: anyio.abc.TaskGroup
 
-    def __init__(self, agent: Agent[Any], message_budget: Budget | None, options: dict[str, Any]) -> None:
+    def __init__(
+        self, agent: Agent[Any], message_budget: Budget | None, max_requests: int, options: dict[str, Any]
+    ) -> None:
         self.agent, self.message_budget, self.options = agent, message_budget, options
+        self.limits = RequestLimits(max_requests)
         self.store: Any = options.get("store")
         self.turns: dict[str, list[Turn]] = {}  # by the caller's name: those that are not over, oldest first
         self.watchers: dict[str, list[Watcher]] = {}
@@ -47,7 +52,8 @@ class Service:
         """Serve until `draining` is set. The running turns then get the option `shutdown_ms` to finish."""
         try:
             async with anyio.create_task_group() as self.tasks:
-                async with open_conversations(self.agent, **self.options) as self.chats:
+                served = with_page_context(self.agent, self.options.get("hooks"))
+                async with open_conversations(served, **self.options) as self.chats:
                     self.opened.set()
                     task_status.started()
                     await self.draining.wait()
@@ -87,25 +93,36 @@ class Access:
         *,
         message_id: str | None = None,
         tools: Sequence[Tool] = (),
+        context: str = "",
         **policies: Any,
     ) -> Turn:
         """Start a message's turn. It goes on if the request ends. `policies` are `if_busy` and `if_pending`."""
         options = {"message_id": message_id, **policies}
         opening = self.chats.stream(self.key(conversation), prompt, **options, **self._for_turn(tools))
-        return self._start(Turn(conversation, prompt=prompt, message_id=message_id), opening)
+        return self._start(Turn(conversation, prompt=prompt, message_id=message_id), opening, context)
 
     def resume(
-        self, conversation: str, *answers: Answer, message_id: str | None = None, tools: Sequence[Tool] = ()
+        self,
+        conversation: str,
+        *answers: Answer,
+        message_id: str | None = None,
+        tools: Sequence[Tool] = (),
+        context: str = "",
     ) -> Turn:
         """Start the turn that these answers resume. `message_id` only labels the turn."""
         opening = self.chats.stream_resume(self.key(conversation), *answers, **self._for_turn(tools))
-        return self._start(Turn(conversation, message_id=message_id, answers=answers), opening)
+        return self._start(Turn(conversation, message_id=message_id, answers=answers), opening, context)
 
     async def has_cut_turn(self, conversation: str) -> bool:
         """Whether the store has a turn of the conversation that is unfinished, and that no process is running."""
         key = self.key(conversation)
-        runs = await self.store.runs(prefix=key) if hasattr(self.store, "runs") else []
+        runs = await self.store.runs(prefix=key) if self.service.can_read else []
         return any(run.run_id == key and run.status == "running" and not run.owned for run in runs)
+
+    async def stored_answers(self, conversation: str) -> list[Answer]:
+        """Every answer that the conversation has had, on any replica. Needs a store that can be read."""
+        run = await self.store.read(self.key(conversation))
+        return [answer for handle in run.handles for call in handle.calls.values() for answer in call.answers]
 
     async def delete(self, conversation: str) -> None:
         await self.chats.delete(self.key(conversation))
@@ -123,10 +140,12 @@ class Access:
         caller, budget = self.caller, self.service.message_budget
         return {"deps": caller.deps, "allowances": caller.allowances, "tools": tools, "budget": budget}
 
-    def _start(self, turn: Turn, opening: AbstractAsyncContextManager[Stream[Any]]) -> Turn:
+    def _start(self, turn: Turn, opening: AbstractAsyncContextManager[Stream[Any]], context: str) -> Turn:
         if self.service.draining.is_set():
             raise HandleStateError("the server is shutting down")
-        listing = contextlib.ExitStack()
+        if not turn.answers:  # answers finish work, so there is always room for them
+            self.service.limits.check_room_for_turn(len(self.service.turns.get(self.caller.name, ())))
+        turn.context, listing = context, contextlib.ExitStack()
         listing.enter_context(_listed(self.service.turns, self.caller.name, turn))
         if not self.service.can_read:
             listing.enter_context(_summarized(self.service.summaries, self.key(turn.conversation), turn))

@@ -8,8 +8,11 @@ from typing import Any
 import anyio
 
 from ... import Answer
-from ...agents import Event, Stream, TaskResult
-from ._http import explain
+from ...agents import DoneEvent, Event, Stream, TaskResult
+from ._context import page_context
+from ._http import explain, logger
+
+REFUSAL_SECONDS = 0.1
 
 
 def is_top(handle_id: str) -> bool:
@@ -28,7 +31,8 @@ class Turn:
     ) -> None:
         self.conversation, self.prompt, self.message_id, self.answers = conversation, prompt, message_id, answers
         self.events: list[Event] = []
-        self.times: list[float] = []  # of each event, in seconds since the epoch
+        self.changed_at = time.time()  # when it was made, began or ended
+        self.context = ""  # what the model is shown of the client's page
         self.has_begun = False  # until then it waits behind another turn of its conversation
         self.result: TaskResult[Any] | None = None
         self.failure: tuple[int, str] | None = None  # an HTTP status, and a message for the client
@@ -49,30 +53,48 @@ class Turn:
     async def wait(self) -> None:
         await self._over.wait()
 
+    async def refusal(self) -> tuple[int, str] | None:
+        """The `failure` of a turn that is refused at once. This waits only a moment for a turn that is queued."""
+        with anyio.move_on_after(REFUSAL_SECONDS):
+            while not (self.has_begun or self.is_over):
+                await self._change()
+        return None if self.has_begun else self.failure
+
     async def events_after(self, count: int) -> list[Event]:
         """Wait for events beyond the first `count`, and return them all. The list is empty once the turn is over."""
         while len(self.events) <= count and not self.is_over:
-            self._changed = self._changed or anyio.Event()
-            await self._changed.wait()
+            await self._change()
         return self.events[count:]
+
+    async def _change(self) -> None:
+        self._changed = self._changed or anyio.Event()
+        await self._changed.wait()
 
     async def run(self, opening: AbstractAsyncContextManager[Stream[Any]], draining: anyio.Event) -> None:
         """Raises nothing but a cancel, because its task group is the whole app's."""
+        page_context.set(self.context)
         try:
             with self._scope:
                 async with opening as stream:
-                    self.has_begun = True
+                    self.has_begun, self.changed_at = True, time.time()
+                    self._wake_readers()
                     async for event in stream:
                         self.events.append(event)
-                        self.times.append(time.time())
+                        self._log_failure(event)
                         self._wake_readers()
                     self.result = stream.result
                     self.is_cut = draining.is_set() and self.result.status == "interrupted"
         except Exception as error:
             self.failure = explain(error)
         finally:
+            self.changed_at = time.time()
             self._over.set()
             self._wake_readers()
+
+    def _log_failure(self, event: Event) -> None:
+        """A client is not told the cause, so the log must have it."""
+        if isinstance(event, DoneEvent) and (result := event.result).status == "error":
+            logger.warning("a turn of %s in %r failed: %s", event.agent, result.run_id, result.text)
 
     def _wake_readers(self) -> None:
         if self._changed:

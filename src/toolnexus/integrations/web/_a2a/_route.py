@@ -10,13 +10,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from .... import ConfigError, UnknownRequest
-from ....agents import Agent, Event, HandleStateError, RetryEvent, TextEvent, UsageEvent
-from .._http import Emit, EventStream, explain, json_response, read_json
+from ....agents import Agent, Event, RetryEvent, TextEvent, UsageEvent
+from .._http import Emit, event_stream, explain, json_response, read_json
 from .._input import UnsupportedMedia
 from .._service import Access
 from .._turn import is_top
 from . import _types as t
-from ._tasks import ARTIFACT, Json, Task, TaskId, Tasks
+from ._task import ARTIFACT, Json, Task, TaskId
+from ._tasks import Tasks
 from ._types import RpcError
 
 T = TypeVar("T")
@@ -52,7 +53,8 @@ def routes(agent: Agent[Any], *, is_authenticated: bool) -> list[Route]:
                 raise RpcError(t.BAD_VERSION, f"version {version!r:.40} is not supported: {hint}")
             return await _Call(tasks, Access.of(request), call).respond()
         except Exception as error:
-            return json_response(_error(id, error), 503 if isinstance(error, HandleStateError) else 200)
+            refusal = _as_rpc_error(error)
+            return json_response(_error(id, refusal), refusal.status)
 
     return [Route("/.well-known/agent-card.json", card), Route("/a2a", endpoint, methods=["POST"])]
 
@@ -83,17 +85,24 @@ async def _read_call(request: Request) -> t.Call:
         raise RpcError(t.INVALID_REQUEST if is_json else t.PARSE_ERROR, str(error)) from None
 
 
-def _error(id: object, error: Exception) -> Json:
+def _as_rpc_error(error: Exception) -> RpcError:
     match error:
-        case RpcError(code, message):
-            pass
+        case RpcError():
+            return error
         case UnsupportedMedia():
-            code, message = t.BAD_CONTENT_TYPE, str(error)
+            return RpcError(t.BAD_CONTENT_TYPE, str(error))
         case ConfigError() | UnknownRequest():
-            code, message = t.INVALID_PARAMS, str(error)
-        case _:
-            code, message = t.INTERNAL_ERROR, explain(error)[1]
-    return {"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message}}
+            return RpcError(t.INVALID_PARAMS, str(error))
+    status, message = explain(error)
+    return RpcError(t.INTERNAL_ERROR, message, status if status in (429, 503) else 200)
+
+
+def _error(id: object, error: RpcError) -> Json:
+    fields: Json = {"code": error.code, "message": error.message}
+    if reason := t.REASONS.get(error.code):
+        info = {"@type": "type.googleapis.com/google.rpc.ErrorInfo", "reason": reason, "domain": "a2a-protocol.org"}
+        fields["data"] = [info]
+    return {"jsonrpc": "2.0", "id": id, "error": fields}
 
 
 class _Call:
@@ -131,10 +140,7 @@ class _Call:
         return json_response(self._reply(result))
 
     def _params(self, kind: type[T]) -> T:
-        try:
-            return msgspec.json.decode(self._call.params, type=kind)
-        except (ValueError, RecursionError) as error:
-            raise RpcError(t.INVALID_PARAMS, f"the params do not fit: {error}") from None
+        return t.read_params(self._call.params, kind)
 
     def _task_id(self) -> TaskId:
         return TaskId.parse(self._access, self._params(t.TaskParams).id)
@@ -143,10 +149,7 @@ class _Call:
         return {"jsonrpc": "2.0", "id": self._call.id, "result": result}
 
     async def _list(self, params: t.ListParams) -> Json:
-        before = int(params.page_token) if params.page_token else None
-        page, after, total = await self._tasks.page(
-            self._access, params.context_id, params.status, params.page_size, before
-        )
+        page, after, total = await self._tasks.page(self._access, params)
         tasks = [task.as_json(with_artifacts=params.include_artifacts) for task in page]
         return {"tasks": tasks, "nextPageToken": str(after or ""), "pageSize": params.page_size, "totalSize": total}
 
@@ -165,15 +168,16 @@ class _Call:
             await emit(self._reply({"task": task.as_json()}))
             seen = 0
             while task.turn and (events := await task.turn.events_after(seen)):
-                working = [updates.status(Task(task.id, "WORKING"))] if not seen and task.state != "WORKING" else []
+                began = Task(task.id, "WORKING", changed_at=task.turn.changed_at)
+                working = [updates.status(began)] if not seen and task.state != "WORKING" else []
                 seen += len(events)
                 await emit(*map(self._reply, [*working, *updates.text(events)]))
             try:
                 await emit(*map(self._reply, updates.last(await self._paused(task))))
             except Exception as error:
-                await emit(_error(self._call.id, error))
+                await emit(_error(self._call.id, _as_rpc_error(error)))
 
-        return EventStream(produce)
+        return event_stream(produce)
 
 
 class _Updates:

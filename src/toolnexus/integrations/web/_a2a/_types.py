@@ -1,6 +1,8 @@
 """A2A's requests as far as the server reads them, its errors, and what a message means to an agent."""
 
-from typing import Annotated, Any, Literal
+import re
+from datetime import datetime
+from typing import Annotated, Any, Literal, TypeVar
 
 import attrs
 import msgspec
@@ -12,14 +14,53 @@ from .._input import Part, answer_to, medium
 PARSE_ERROR, INVALID_REQUEST, NO_SUCH_METHOD, INVALID_PARAMS, INTERNAL_ERROR = -32700, -32600, -32601, -32602, -32603
 NO_SUCH_TASK, NOT_CANCELABLE, NO_PUSH, UNSUPPORTED = -32001, -32002, -32003, -32004
 BAD_CONTENT_TYPE, BAD_VERSION = -32005, -32009
+REASONS = {
+    NO_SUCH_TASK: "TASK_NOT_FOUND",
+    NOT_CANCELABLE: "TASK_NOT_CANCELABLE",
+    NO_PUSH: "PUSH_NOTIFICATION_NOT_SUPPORTED",
+    UNSUPPORTED: "UNSUPPORTED_OPERATION",
+    BAD_CONTENT_TYPE: "CONTENT_TYPE_NOT_SUPPORTED",
+    BAD_VERSION: "VERSION_NOT_SUPPORTED",
+}
 _YES, _NO = ("yes", "approve", "approved"), ("no", "decline", "declined")
 _STATES = "UNSPECIFIED|SUBMITTED|WORKING|COMPLETED|FAILED|CANCELED|INPUT_REQUIRED|REJECTED|AUTH_REQUIRED"
+_ENUMS = {  # in the order of their numbers
+    "role": ["ROLE_UNSPECIFIED", "ROLE_USER", "ROLE_AGENT"],
+    "status": [f"TASK_STATE_{state}" for state in _STATES.split("|")],
+}
+
+T = TypeVar("T")
 
 
 @attrs.define
 class RpcError(Exception):
     code: int
     message: str
+    status: int = 200  # of the HTTP response
+
+
+def read_params(params: bytes | msgspec.Raw, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(_canonical(msgspec.json.decode(params)), kind, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise RpcError(INVALID_PARAMS, f"the params do not fit: {error}") from None
+
+
+def _canonical(value: Any, field: str = "") -> Any:
+    """ProtoJSON in its usual spelling. It also allows proto field names, nulls, enum numbers and URL-safe base64."""
+    match value:
+        case _ if field in ("data", "metadata"):  # the client's own values
+            return value
+        case dict():
+            fields = ((re.sub("_([a-z])", lambda found: found[1].upper(), name), each) for name, each in value.items())
+            return {name: _canonical(each, name) for name, each in fields if each is not None}
+        case list():
+            return [_canonical(each) for each in value]
+        case int() if value in range(len(_ENUMS.get(field, ()))):
+            return _ENUMS[field][value]
+        case str() if field == "raw":
+            return value.replace("-", "+").replace("_", "/") + "=" * (-len(value) % 4)
+    return value
 
 
 class _Camel(msgspec.Struct, rename="camel"):
@@ -56,6 +97,11 @@ class Message(_Camel):
     parts: Annotated[list[MessagePart], msgspec.Meta(min_length=1)]
     context_id: str | None = None
     task_id: str | None = None
+
+    def named_requests(self) -> list[object]:
+        """The `requestId` of each data part, with `None` where a part has none. Text alone names none."""
+        payloads = (part.data for part in self.parts if part.data is not None)
+        return [payload.get("requestId") if isinstance(payload, dict) else None for payload in payloads] or [None]
 
     def answers(self, requests: list[Request]) -> list[Answer]:
         """Each data part answers the request with its `requestId`, or all of them. Without one, the text does."""
@@ -105,4 +151,5 @@ class ListParams(_Camel):
     status: Annotated[str, msgspec.Meta(pattern=f"^TASK_STATE_({_STATES})$")] | None = None
     page_size: Annotated[int, msgspec.Meta(ge=1, le=100)] = 50
     page_token: Annotated[str, msgspec.Meta(pattern=r"^[0-9]{0,18}$")] = ""
+    status_timestamp_after: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
     include_artifacts: bool = False

@@ -29,18 +29,25 @@ from ....agents import (
     ToolResultEvent,
     UsageEvent,
 )
-from .._http import encode, error_of
+from ..._failures import call_status, failed_call_words, failed_turn_words
+from .._http import encode
 from .._input import CLIENT_TOOL, answer_schema
 from .._turn import Turn, is_top
 from ._types import RunInput
 
 Json = dict[str, Any]
 
-_CODES = {400: "bad_request", 404: "unknown_interrupt", 409: "busy", 503: "unavailable"}
+_CODES = {400: "bad_request", 404: "unknown_interrupt", 409: "busy", 429: "too_many_requests", 503: "unavailable"}
 
 
 def run_error(status: int, message: str) -> Json:
     return {"type": "RUN_ERROR", "message": message, "code": _CODES.get(status, "server_error")}
+
+
+def _why_not_done(result: TaskResult[Any]) -> str:
+    if result.status == "error":
+        return failed_turn_words(result.error)
+    return f"the turn reached its limit: {result.limit}" if result.limit else result.status
 
 
 def _json(**fields: Any) -> Json:
@@ -109,7 +116,7 @@ class Translator:
             case ToolResultEvent():
                 speaker.reply = []
                 if event.call_id not in self.known_results:
-                    output = event.result.output
+                    output = failed_call_words(call_status(event.result)) or event.result.output
                     message = self._add(_Message("tool", speaker.subagent, deltas=[output], call_id=event.call_id))
                     about = {"messageId": message.id, "toolCallId": event.call_id, "role": "tool"}
                     yield speaker.event("TOOL_CALL_RESULT", **about, content=output)
@@ -133,7 +140,7 @@ class Translator:
         interrupts = [self._interrupt(each) for each in requests if each.kind != CLIENT_TOOL]
         closing = [event for handle_id in reversed(self._speakers) for event in self._leave_open(handle_id, requests)]
         if result and result.status in ("error", "incomplete"):
-            message = error_of(result) if result.status == "error" else f"the turn reached its limit: {result.limit}"
+            message = _why_not_done(result)
             return [*closing, _json(type="RUN_ERROR", message=message, code=result.limit or "error", usage=usage)]
         closing += self._missed_calls(requests)
         output = None
@@ -229,9 +236,7 @@ class Translator:
         if speaker.subagent and result.status == "done":
             yield speaker.event("SUBAGENT_FINISHED", result=result.text, outcome={"type": "success"})
         elif speaker.subagent:
-            yield speaker.event(
-                "SUBAGENT_ERROR", message=error_of(result) or result.status, code=result.limit or result.status
-            )
+            yield speaker.event("SUBAGENT_ERROR", message=_why_not_done(result), code=result.limit or result.status)
 
     def _leave_open(self, handle_id: str, requests: list[Request]) -> Iterator[Json]:
         speaker = self._speakers[handle_id]

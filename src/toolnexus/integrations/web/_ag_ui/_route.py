@@ -4,18 +4,19 @@ A client sends its whole history each time, and may have made it up. The server 
 message if that is the user's, and the answers to requests that are open.
 """
 
+import attrs
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
 from .... import Answer, ConfigError, Request, ToolResult, UnknownRequest
 from ....agents import ConversationBusy, TaskResult
-from .._http import Emit, EventStream, explain, json_response, read_json
+from .._http import Emit, event_stream, explain, json_response, read_json
 from .._input import CLIENT_TOOL, answer_to, fingerprint, prompt_of
 from .._service import Access
 from .._turn import Turn
 from ._events import Translator, run_error
-from ._types import ClientTool, Message, RunInput
+from ._types import ClientTool, Message, ResumeEntry, RunInput
 
 
 async def endpoint(request: HttpRequest) -> Response:
@@ -33,7 +34,7 @@ async def endpoint(request: HttpRequest) -> Response:
             ending = [run_error(*explain(error))]
         await emit(*ending)
 
-    return EventStream(produce)
+    return event_stream(produce)
 
 
 ROUTES = [Route("/ag-ui", endpoint, methods=["POST"])]
@@ -55,22 +56,23 @@ class _Run:
         # Without an id, nothing tells a repeat from the same words said again.
         message_id = fingerprint([message.id, message.content]) if message and message.id else None
         # To cancel an interrupt that is gone does no harm, and frees the client.
-        gone = [e.interrupt_id for e in run.resume or () if e.status == "resolved" and e.interrupt_id not in answers]
+        gone = [e for e in run.resume or () if e.status == "resolved" and e.interrupt_id not in answers]
         has_old_answers = gone or (not message and (run.resume or run.ends_with("tool")))
         continues = not answers and has_old_answers and await access.has_cut_turn(thread)
-        if continues:  # they were recorded before a shutdown stopped their turn, so only their ids are read
-            answers = {id: Answer(id, False) for id in gone}
+        if continues:
+            answers = await self._repeated_answers()
         elif gone:
-            raise UnknownRequest(f"the interrupt {gone[0]!r:.80} is unknown, expired or already answered")
+            raise _not_open(gone[0])
         elif not (message or answers):
             raise ConfigError("the run has nothing new: end `messages` with the user's, or answer an open interrupt")
-        prompt = message and prompt_of([*self._context(), *message.parts()])
+        prompt, context = message and prompt_of(message.parts()), self._context()
 
         if continues and await self._is_under_way(key, message_id):
             pass  # the unfinished turn is the message's own, and sending the message again continues it
         elif answers or continues:
             lost = {each.tool for each in waiting if each.kind == CLIENT_TOOL} - {tool.name for tool in tools}
-            turn = access.resume(thread, *answers.values(), tools=[*tools, *(ClientTool(n).tool() for n in lost)])
+            offered = [*tools, *(ClientTool(name).tool() for name in lost)]
+            turn = access.resume(thread, *answers.values(), tools=offered, context=context)
             result = await self._follow(turn)
             if not (result and result.status in ("done", "pending") and await self._is_new(key, message_id)):
                 return self._translator.finished(turn, access.agent)
@@ -80,7 +82,7 @@ class _Run:
             raise ConversationBusy(f"the thread has open interrupts: answer {', '.join(unanswered)} in `resume` first")
         # A front end that moves on without running its tool has declined the call.
         policy = "decline" if waiting and not answers else "defer"
-        turn = access.send(thread, prompt, message_id=message_id, tools=tools, if_pending=policy)
+        turn = access.send(thread, prompt, message_id=message_id, tools=tools, context=context, if_pending=policy)
         await self._follow(turn)
         has_ended_early = turn.failure or turn.is_cut or access.service.draining.is_set()
         deferred = await self._waiting(key) if (answers or continues) and not has_ended_early else []
@@ -113,9 +115,9 @@ class _Run:
             return True
         return False
 
-    def _context(self) -> list[str]:
-        """The front end's context about the page. It is trusted as much as the user, so it joins the user's message."""
-        return [f"[context: {each.description}]\n{each.value}" for each in self._run.context or ()]
+    def _context(self) -> str:
+        """What the front end says of its page. It is trusted as much as the user, and shown with the user's message."""
+        return "\n\n".join(f"[context: {each.description}]\n{each.value}" for each in self._run.context or ())
 
     def _resumed(self, waiting: list[Request]) -> dict[str, Answer]:
         requests, answers = {each.id: each for each in waiting}, {}
@@ -124,9 +126,20 @@ class _Run:
             if entry.interrupt_id in answers:
                 raise ConfigError(f"`resume` answers the interrupt {entry.interrupt_id} twice")
             if request and entry.status == "resolved":
-                answers[request.id] = answer_to(request, entry.payload)
+                answers[request.id] = attrs.evolve(answer_to(request, entry.payload), message_id=fingerprint(entry))
             elif request:
-                answers[request.id] = Answer(request.id, False, reason="the user cancelled it")
+                reason = "the user cancelled it"
+                answers[request.id] = Answer(request.id, False, reason=reason, message_id=fingerprint(entry))
+        return answers
+
+    async def _repeated_answers(self) -> dict[str, Answer]:
+        """The stored answers that started a turn which was then cut. Only the very same answers carry it on."""
+        stored, answers = {each.id: each for each in await self._access.stored_answers(self._run.thread_id)}, {}
+        for entry in self._run.resume or ():
+            if (answer := stored.get(entry.interrupt_id)) and answer.message_id == fingerprint(entry):
+                answers[answer.id] = answer
+            elif answer or entry.status == "resolved":
+                raise _not_open(entry)
         return answers
 
     def _tool_results(self, waiting: list[Request]) -> dict[str, Answer]:
@@ -137,6 +150,10 @@ class _Run:
                 answers[request.id] = Answer(request.id, True, _as_reply(self._run.message(index)))
                 self._translator.known_results.add(request.call_id)
         return answers
+
+
+def _not_open(entry: ResumeEntry) -> UnknownRequest:
+    return UnknownRequest(f"the interrupt {entry.interrupt_id!r:.80} is unknown, expired or already answered")
 
 
 def _as_reply(message: Message) -> dict[str, object]:

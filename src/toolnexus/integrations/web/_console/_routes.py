@@ -10,7 +10,7 @@ from starlette.routing import BaseRoute, Route
 
 from .... import ConfigError
 from ..._html._document import stylesheet
-from .._http import Emit, EventStream, json_response, read_json
+from .._http import Emit, event_stream, json_response, read_json
 from .._service import Access
 from .._turn import Turn
 from ._feed import Feed, View, team_of
@@ -71,7 +71,7 @@ async def _events(request: Request) -> Response:
         with Mirror.of(access, conversation) as mirror:
             await Feed(access, mirror, View(query.get("agent"), "whole" in query, "all_turns" in query)).run(emit)
 
-    return EventStream(produce)
+    return event_stream(produce, is_endless=True)
 
 
 async def _send(request: Request) -> Response:

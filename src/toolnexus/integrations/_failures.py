@@ -1,0 +1,43 @@
+"""What somebody who is not the operator is told of a failure.
+
+The text of an error can hold addresses, queries and other people's data. So none of it is passed on, and the reader
+gets one of our own sentences.
+"""
+
+from .. import ProviderError, ToolResult
+
+SERVER_FAILED = "the server failed: its log has the cause"
+
+# The runtime's own results for a call that did not run to its end, by their first words.
+_ENDINGS = {"declined: ": "declined", "denied: ": "denied", "not run: ": "not run", "outcome unknown: ": "stopped"}
+_CALL_WORDS = {
+    "declined": "the call was declined",
+    "denied": "the call was not allowed",
+    "not run": "the call was not run",
+    "stopped": "the call was stopped, and may or may not have taken effect",
+    "error": "the tool failed",
+}
+
+
+def call_status(result: ToolResult) -> str:
+    """How a tool call ended: "done", "error", "declined", "denied", "not run" or "stopped"."""
+    if not result.is_error:
+        return "done"
+    return next((status for start, status in _ENDINGS.items() if result.output.startswith(start)), "error")
+
+
+def failed_call_words(status: str) -> str | None:
+    """What to show in place of the output of a call with this status. `None` if the call has not failed."""
+    return _CALL_WORDS.get(status)
+
+
+def failed_turn_words(error: BaseException | None) -> str:
+    if not isinstance(error, ProviderError):
+        return SERVER_FAILED
+    if error.reason == "too_long":
+        return "the message or the conversation is too long for the model"
+    if error.reason == "unreachable":
+        return "the model cannot be reached: try again later"
+    if error.reason is None and (error.status == 429 or (error.status or 0) >= 500):
+        return "the model is busy or down: try again later"
+    return "the model call failed: the server's log has the cause"

@@ -1,0 +1,127 @@
+"""One A2A task: its id, its state at one moment, and its JSON."""
+
+import base64
+import contextlib
+from datetime import UTC, datetime
+from typing import Any, Self
+
+import attrs
+import msgspec
+
+from .... import Request
+from ....agents import TaskResult
+from ..._failures import failed_turn_words
+from .._http import encode
+from .._input import answer_schema, fingerprint
+from .._service import Access
+from .._turn import Turn
+from ._types import NO_SUCH_TASK, RpcError
+
+Json = dict[str, Any]
+
+ARTIFACT = "answer"
+_STATES = {"done": "COMPLETED", "pending": "INPUT_REQUIRED", "interrupted": "CANCELED"}
+
+
+@attrs.frozen
+class TaskId:
+    context: str
+    message_id: str
+
+    def __str__(self) -> str:
+        return f"{self.message_id}.{base64.urlsafe_b64encode(self.context.encode()).decode().rstrip('=')}"
+
+    @classmethod
+    def parse(cls, access: Access, text: str) -> Self:
+        message_id, _, context = text.partition(".")
+        with contextlib.suppress(ValueError):
+            id = cls(base64.urlsafe_b64decode(context + "==").decode(), message_id)
+            if len(message_id) == 32 and message_id.isalnum() and access.key(id.context) and str(id) == text:
+                return id
+        raise RpcError(NO_SUCH_TASK, f"there is no task {text!r:.80}")
+
+
+@attrs.frozen
+class Task:
+    """A task at one moment. `turn` is set while this process works on it."""
+
+    id: TaskId
+    state: str
+    note: str = ""
+    result: TaskResult[Any] | None = None
+    turn: Turn | None = None
+    changed_at: float | None = None  # known only to a process that has worked on it
+
+    @classmethod
+    def of_result(cls, id: TaskId, result: TaskResult[Any]) -> Self:
+        note = f"the turn reached its limit: {result.limit}" if result.status == "incomplete" else ""
+        note = failed_turn_words(result.error) if result.status == "error" else note
+        return cls(id, _STATES.get(result.status, "FAILED"), note, result)
+
+    @property
+    def is_final(self) -> bool:
+        return self.state in ("COMPLETED", "FAILED", "CANCELED")
+
+    @property
+    def timestamp(self) -> datetime:
+        return datetime.fromtimestamp(self.changed_at or 0, UTC)
+
+    @property
+    def requests(self) -> list[Request]:
+        return self.result.requests if self.result else []
+
+    async def settled(self) -> "Task":
+        """The task once its turn in this process is over, if it has one."""
+        if (turn := self.turn) is None:
+            return self
+        await turn.wait()
+        if turn.is_cut:
+            task = Task(self.id, "WORKING")
+        elif turn.result:
+            task = Task.of_result(self.id, turn.result)
+        else:
+            task = Task(self.id, "FAILED", turn.failure[1]) if turn.failure else Task(self.id, "CANCELED")
+        return attrs.evolve(task, changed_at=turn.changed_at)
+
+    def status(self) -> Json:
+        status: Json = {"state": f"TASK_STATE_{self.state}"}
+        if self.changed_at is not None:
+            status["timestamp"] = f"{self.timestamp:%Y-%m-%dT%H:%M:%S.%fZ}"
+        parts: list[Json] = [{"text": self.note}] if self.note else []
+        if self.requests:
+            parts = [{"text": "\n".join(map(_in_words, self.requests))}]
+            parts.append({"data": {"requests": [_as_data(request) for request in self.requests]}})
+        if parts:
+            about = {"taskId": str(self.id), "contextId": self.id.context}
+            status["message"] = {
+                "messageId": fingerprint([about, parts]),
+                "role": "ROLE_AGENT",
+                "parts": parts,
+                **about,
+            }
+        return status
+
+    def answer(self) -> Json | None:
+        """The one part of the task's one artifact."""
+        if self.result is None or self.result.status not in ("done", "incomplete"):
+            return None
+        if self.result.output is not None:
+            return {"data": msgspec.json.decode(self.result.text), "mediaType": "application/json"}
+        return {"text": self.result.text} if self.result.text else None
+
+    def as_json(self, *, with_artifacts: bool = True) -> Json:
+        task = {"id": str(self.id), "contextId": self.id.context, "status": self.status()}
+        answer = self.answer() if with_artifacts else None
+        return task | ({"artifacts": [{"artifactId": ARTIFACT, "parts": [answer]}]} if answer else {})
+
+
+def _in_words(request: Request) -> str:
+    if request.kind != "approval":
+        return " ".join(filter(None, [request.prompt, request.url]))
+    return f'{request.prompt} The call is {request.tool} {encode(request.args).decode()}. Answer "yes" or "no".'.strip()
+
+
+def _as_data(request: Request) -> Json:
+    fields = {name: getattr(request, name) for name in ("kind", "prompt", "tool", "args", "url", "data")}
+    fields = {"requestId": request.id, **fields, "responseSchema": answer_schema(request)}
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,31 @@
+"""The limits on each caller."""
+
+import trio
+from console_kit import watching
+from web_kit import Client, a2a_message, rpc, state_of
+
+
+async def test_too_many_open_requests_are_refused_for_that_caller_alone(serve):
+    async with serve(max_requests=2) as ann, Client(ann.url, "bob") as bob, watching(ann), watching(ann):
+        refused = await ann.get("/console/team")
+        assert (await bob.get("/console/team")).status_code == 200
+    assert (refused.status_code, refused.headers["retry-after"]) == (429, "1") and "2 open requests" in refused.text
+
+
+async def test_too_many_requests_in_a_minute_are_refused(serve):
+    async with serve(max_requests=2) as ann:
+        replies = [await ann.get("/console/team") for _ in range(21)]
+    assert [reply.status_code for reply in replies] == [200] * 20 + [429]
+    assert 1 <= int(replies[-1].headers["retry-after"]) <= 60
+
+
+async def test_tasks_that_outlive_their_requests_count_until_they_end(serve):
+    async with serve(max_requests=3) as ann:
+        tasks = [await ann.task("wait", wait=False) for _ in range(3)]
+        refused = await ann.post("/a2a", json=rpc("SendMessage", message=a2a_message("hello")))
+        assert refused.status_code == 429 and "3 unfinished messages" in refused.json()["error"]["message"]
+        assert (await ann.run("t", "hello"))[-1]["code"] == "too_many_requests"
+        for task in tasks:
+            await ann.a2a("CancelTask", id=task["id"])
+        await trio.testing.wait_all_tasks_blocked()
+        assert state_of(await ann.task("hello")) == "COMPLETED"
