@@ -411,7 +411,7 @@ async def test_an_exception_or_a_timeout_is_an_error_result(autojump_clock, capl
     async def fail():
         raise KeyError("x")
 
-    assert await define_tool(fail).execute({}) == ToolResult("KeyError: 'x'", True)
+    assert await define_tool(fail).execute({}) == ToolResult("KeyError: 'x'", True, {"exception": "KeyError"})
     assert "tool fail raised" in caplog.text
     result = await define_tool(trio.sleep_forever, timeout_ms=50).execute({})
     assert result == ToolResult("sleep_forever timed out after 50 ms", True)

@@ -15,6 +15,7 @@ from .._base._results import Answer, Pending, Request, ToolResult, for_host
 from .._base._state import Call, Turn
 from .._base._tasks import ki_protected, plain_nursery
 from ..tools import Tool
+from ..tools._secrets import mask
 from ._context import TurnContext
 from ._definition import Callback
 from ._hooks import tool_event
@@ -28,7 +29,7 @@ async def consult_guardrails(context: TurnContext, turn: Turn, call: Call, args:
             ruling = await invoke(guardrail, tool_event(context, turn, call, args))
         except Exception as error:
             logger.exception("a guardrail of %s raised", context.agent.id)
-            ruling = f"a guardrail failed ({describe(error)})"
+            ruling = f"a guardrail failed ({mask(describe(error))})"
         if isinstance(ruling, Pending):
             question = question or ruling
         elif isinstance(ruling, str):
@@ -99,7 +100,7 @@ async def seek_answer(context: TurnContext, call: Call) -> bool:
             record = answered(request, answer)
         except Exception as error:
             logger.exception("wait_for of %s failed", context.agent.id)
-            record = Answered(Answer(request.id, False, reason=describe(error)))
+            record = Answered(Answer(request.id, False, reason=mask(describe(error))))
     finally:
         call.inline = False
         context.asking(-1)
@@ -131,7 +132,7 @@ async def _ask(wait_for: Callback, request: Request) -> object:
 def prepare(call: Call, tool: Tool, args: dict[str, Any]) -> dict[str, Any]:
     """Check and convert the arguments: after a yes, to just what was approved. Raises `InvalidArguments`."""
     if call.shown is None:
-        return tool._arguments.prepare(args)
+        return tool._arguments.prepare(args, "" if call.edited else call.arguments)
     return tool._arguments.prepare_pinned(
         args, call.shown if call.shown_in_full else tool._arguments.pinned(args) | call.shown
     )

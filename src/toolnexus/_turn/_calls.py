@@ -22,6 +22,7 @@ from . import _approval, _hooks
 from ._arguments import decode
 from ._context import TurnContext, ms_since, report, span
 from ._definition import FINAL_RESULT, Output
+from ._order import Order, order_of
 
 # Started all in one pass of the scheduler, ten thousand calls would keep the host's other tasks, and a Ctrl-C,
 # waiting for a second, and all hold their memory at once even if each is short.
@@ -44,14 +45,17 @@ async def run_calls(context: TurnContext, turn: Turn) -> bool:
     # More than one round only if an answer comes while siblings still run.
     while turn.ready:
         calls, turn.ready = [call for call in turn.ready if call.result is None], ()
+        order = order_of(context.setup.definition.tools, turn.calls) if len(turn.calls) > 1 else None
+        if order:
+            calls = list({call.index: call for call in (*calls, *order.without_request())}.values())
         if len(calls) == 1:
-            await _run_next(context, turn, iter(calls), False)
+            await _run_next(context, turn, iter(calls), order, False)
         elif calls:
-            await _run_together(context, turn, calls)
+            await _run_together(context, turn, calls, order)
     return not turn.calls
 
 
-async def _run_together(context: TurnContext, turn: Turn, calls: list[Call]) -> None:
+async def _run_together(context: TurnContext, turn: Turn, calls: list[Call], order: Order | None) -> None:
     context.busy(len(calls) - 1)
     try:
         async with plain_nursery() as nursery:
@@ -60,7 +64,7 @@ async def _run_together(context: TurnContext, turn: Turn, calls: list[Call]) -> 
             for started in range(len(calls)):
                 if started and not started % CALLS_PER_PASS:
                     await trio.lowlevel.checkpoint()
-                nursery.start_soon(_run_next, context, turn, line, True, name=name)
+                nursery.start_soon(_run_next, context, turn, line, order, True, name=name)
     finally:
         context.busy(+1)
 
@@ -73,7 +77,7 @@ def take_output(context: TurnContext, turn: Turn, output: Output) -> None:
         final, result = None, ToolResult("ignored: a final result has been given already", True)
         if not turn.delivered:
             try:
-                final, result = output.accept(decode(call.arguments)), ToolResult("received")
+                final, result = output.accept(decode(call.arguments), call.arguments), ToolResult("received")
             except InvalidArguments as error:
                 result = invalid(FINAL_RESULT, error)
                 if context.setup.definition.max_invalid_outputs:
@@ -82,7 +86,9 @@ def take_output(context: TurnContext, turn: Turn, output: Output) -> None:
 
 
 @ki_protected
-async def _run_next(context: TurnContext, turn: Turn, line: Iterator[Call], own_task: bool) -> None:
+async def _run_next(
+    context: TurnContext, turn: Turn, line: Iterator[Call], order: Order | None, own_task: bool
+) -> None:
     setup, call = context.setup, next(line)
     call.ready = False
     tool = setup.definition.tools.get(call.name) if turn.offered is None or call.name in turn.offered else None
@@ -92,7 +98,9 @@ async def _run_next(context: TurnContext, turn: Turn, line: Iterator[Call], own_
         spans.enter_context(span(context, _subject(context, call, tool)))
     try:
         try:
-            result = await _enter(context, turn, call, tool) if tool else _unknown(context, turn, call)
+            if order:
+                await _wait_for_earlier(context, call, order)
+            result = await _enter(context, turn, call, tool, order) if tool else _unknown(context, turn, call)
         except (Exception, trio.Cancelled):
             if setup.on_metric:
                 await report(context, _metric(context, call, tool, UNKNOWN, started), ending=True)
@@ -108,13 +116,23 @@ async def _run_next(context: TurnContext, turn: Turn, line: Iterator[Call], own_
         if setup.on_metric:
             await report(context, _metric(context, call, tool, result, started))
     finally:
+        if order:
+            order.leave(call)
         if spans:
             spans.close()
         if own_task:
             context.busy(-1)
 
 
-async def _enter(context: TurnContext, turn: Turn, call: Call, tool: Tool) -> ToolResult | None:
+async def _wait_for_earlier(context: TurnContext, call: Call, order: Order) -> None:
+    context.busy(-1)  # the earlier call may be waiting for a person, whose time is not the agent's
+    try:
+        await order.enter(call)
+    finally:
+        context.busy(+1)
+
+
+async def _enter(context: TurnContext, turn: Turn, call: Call, tool: Tool, order: Order | None) -> ToolResult | None:
     """The call's result, or `None` if it parks."""
     if call.started and not (tool.idempotent or tool._delegates):
         return UNKNOWN
@@ -124,6 +142,8 @@ async def _enter(context: TurnContext, turn: Turn, call: Call, tool: Tool) -> To
         args = decode(call.arguments) if call.args is None else call.args
     except InvalidArguments as error:
         return invalid(tool.name, error)
+    if order and not tool.approval and not call.vetted and order.is_held(call):
+        return None  # before `before_tool`, which is to run only once
     if hooks.before_tool and not call.vetted:
         rewritten, question = await _hooks.before_tool(hooks.before_tool, context, turn, call, args)
         if question and not isinstance(question, Pending):
@@ -153,6 +173,8 @@ async def _enter(context: TurnContext, turn: Turn, call: Call, tool: Tool) -> To
                 shown = tool._arguments.pinned(args, prepared)
                 _approval.open_request(context, call, draft, shown, rewritten, itself=False)
                 continue
+            if order and order.is_held(call):
+                return None
             await trio.lowlevel.checkpoint_if_cancelled()
             context.record(Started(call.index, rewritten))
             if context.durable and not tool._delegates:

@@ -23,8 +23,8 @@ class Output(Protocol):
 
     schema: dict[str, Any]
 
-    def accept(self, args: dict[str, Any]) -> str:
-        """The JSON of the answer in the arguments of `final_result`. Raises `InvalidArguments`."""
+    def accept(self, args: dict[str, Any], written: str) -> str:
+        """The answer's JSON, from the arguments of `final_result` and their text. Raises `InvalidArguments`."""
 
     def value(self, text: str) -> Any: ...
 

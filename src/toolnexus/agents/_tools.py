@@ -23,7 +23,7 @@ class Strings:
     def __init__(self, properties: Mapping[str, object]) -> None:
         self._names = properties.keys()
 
-    def prepare(self, args: object) -> dict[str, Any]:
+    def prepare(self, args: object, written: str = "") -> dict[str, Any]:
         if not isinstance(args, dict) or args.keys() != self._names:
             raise InvalidArguments(f"give an object with exactly: {', '.join(self._names)}")
         for name, value in args.items():

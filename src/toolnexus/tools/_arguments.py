@@ -15,8 +15,11 @@ _MAX_PROBLEM_CHARS = 600
 
 
 class Arguments(Protocol):
-    def prepare(self, args: object) -> dict[str, Any]:
-        """Check and convert. The result shares nothing mutable with `args`. Raises `InvalidArguments`."""
+    def prepare(self, args: object, written: str = "") -> dict[str, Any]:
+        """Check and convert. The result shares nothing mutable with `args`. Raises `InvalidArguments`.
+
+        `written` is the JSON that `args` came from. A `Decimal` gets its digits from there, as a float loses some.
+        """
 
     def pinned(self, args: object, prepared: dict[str, Any] | None = None) -> dict[str, Any]:
         """The JSON of the arguments as they will run, for guardrails and approvers. Raises `InvalidArguments`.
@@ -74,7 +77,7 @@ class SchemaArguments:
         # Without a registry of its own, a validator downloads whatever a $ref names.
         return dialect(self._schema, registry=referencing.Registry())
 
-    def prepare(self, args: object) -> dict[str, Any]:
+    def prepare(self, args: object, written: str = "") -> dict[str, Any]:
         copy = copy_object(args)
         try:
             if errors := self._errors(copy):

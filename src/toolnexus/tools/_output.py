@@ -8,7 +8,9 @@ import msgspec
 from .._base._errors import ConfigError, InvalidArguments, describe
 from .._base._json import to_json, to_plain
 from ._arguments import SchemaArguments, _unusable, copy_object, refusal
+from ._digits import may_lose_digits, with_digits
 from ._hints import Hint, Mismatch
+from ._pinning import as_shown
 from ._schemas import Schema, for_providers
 
 
@@ -34,8 +36,8 @@ class OutputType:
             schema["additionalProperties"] = False
         self.schema: Schema = for_providers({**schema, "$defs": defs} if defs else schema)
 
-    def accept(self, args: object) -> str:
-        """The JSON of the value that `args` holds. Raises `InvalidArguments`."""
+    def accept(self, args: object, written: str = "") -> str:
+        """The JSON of the value that `args` holds, which came from the JSON `written`. Raises `InvalidArguments`."""
         given: Any = copy_object(args)
         if self._wrapped:
             if given.keys() != {"value"}:
@@ -43,10 +45,17 @@ class OutputType:
             given = given["value"]
         try:
             value = self._hint.convert(given)
+            if may_lose_digits(written):
+                shown = as_shown(value, given)
+                exact = with_digits(args, written, {"value": shown} if self._wrapped else shown)
+                if exact != args:
+                    return self.accept(exact)
             with contextlib.suppress(ValueError, TypeError):
                 if self.value(text := to_json(to_plain(value))) == value:
                     return text
             return to_json(given)  # a validator that changes the value must not be applied twice
+        except InvalidArguments:
+            raise
         except Mismatch as error:
             where = f"value{error.where}" if self._wrapped else error.where.removeprefix(".")
             raise refusal([f"{where}: {error}".removeprefix(": ")]) from None

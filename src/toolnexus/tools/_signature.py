@@ -13,6 +13,7 @@ from .._base._context import ToolContext
 from .._base._errors import ConfigError, describe
 from ._arguments import SchemaArguments, copy_object, refusal
 from ._classes import local_names
+from ._digits import may_lose_digits, with_digits
 from ._hints import Hint, Mismatch, show_default
 from ._pinning import as_shown, prepare_as_approved
 from ._schemas import Schema, for_providers
@@ -59,6 +60,7 @@ class Signature:
                     self._add(parameter, resolve, notes.get(parameter.name))
                 except Exception as error:
                     raise ConfigError(f"parameter {parameter.name!r}: {describe(error)}") from error
+        self._converts = any(not hint.exact for hint in (*self._hints.values(), self._rest) if hint)
         self._reserved = bound.union(self.contexts)
         self.schema["required"] = self._required.copy()
         if self._defs:
@@ -105,8 +107,16 @@ class Signature:
         self._hints[name] = hint
         self.schema["properties"][name] = schema
 
-    def prepare(self, args: object) -> dict[str, Any]:
-        prepared = copy_object(args) if self._declared is None else self._declared.prepare(args)
+    def prepare(self, args: object, written: str = "") -> dict[str, Any]:
+        given = copy_object(args) if self._declared is None else self._declared.prepare(args)
+        if not (self._converts and may_lose_digits(written)):
+            return self._converted(given)
+        prepared = self._converted(copy_object(given))
+        exact = with_digits(given, written, self.pinned(given, prepared))
+        return prepared if exact == given else self._converted(exact)
+
+    def _converted(self, prepared: dict[str, Any]) -> dict[str, Any]:
+        """Convert the values in place."""
         problems = []
         for name in self._required:
             if name not in prepared:

@@ -18,6 +18,7 @@ from .._base._results import ToolResult
 from .._base._text import check_name
 from ._arguments import Arguments, SchemaArguments
 from ._schemas import for_providers
+from ._secrets import mask
 
 _MEDIA = (Image, Document)
 
@@ -112,13 +113,18 @@ class Tool:
             return ToolResult(f"{self.name} timed out after {self.timeout_ms:g} ms", True)
         except Exception as error:
             logger.warning("tool %s raised", self.name, exc_info=True)
-            return ToolResult(describe(error), True)
+            return raised(error, describe(error))
 
 
 @functools.lru_cache(maxsize=1024)
 def _offered(schema: bytes) -> msgspec.Raw:
     """The schema as providers get it. It is cached by the schema's JSON, so an edited schema is adjusted again."""
     return msgspec.Raw(msgspec.json.encode(for_providers(msgspec.json.decode(schema))))
+
+
+def raised(error: Exception, message: str) -> ToolResult:
+    """The result of a call that raised. Libraries put addresses and headers in their messages, so it is masked."""
+    return ToolResult(mask(message), True, {"exception": type(error).__name__})
 
 
 def invalid(name: str, error: InvalidArguments) -> ToolResult:
