@@ -77,19 +77,30 @@ class Client:
 
     @one_shot
     async def run(
-        self, prompt: Prompt, toolkit: Toolkit | None = None, history: Iterable[Mapping[str, Any]] | None = None
+        self,
+        prompt: Prompt,
+        toolkit: Toolkit | None = None,
+        history: Iterable[Mapping[str, Any]] | None = None,
+        *,
+        detached: bool = False,
     ) -> RunResult:
         """Call the model and run the toolkit's tools, until the model answers or a limit is reached.
 
-        `history` is an earlier transcript to continue. Raises `ProviderError` if a model call fails.
+        `history` is an earlier transcript to continue, and `detached` is as for `Agent.run`. Raises `ProviderError` if
+        a model call fails.
         """
         cells: list[Cell] = []
-        result = await self._run(prompt, toolkit, history, cells.append)
+        result = await self._run(prompt, toolkit, history, cells.append, detached)
         return self._finish(cells[0], result)
 
     @protected_context
     async def stream(
-        self, prompt: Prompt, toolkit: Toolkit | None = None, history: Iterable[Mapping[str, Any]] | None = None
+        self,
+        prompt: Prompt,
+        toolkit: Toolkit | None = None,
+        history: Iterable[Mapping[str, Any]] | None = None,
+        *,
+        detached: bool = False,
     ) -> AsyncIterator[ClientStream]:
         """Like `run`, but as an `async with` block that yields the events. Leaving the block early cancels the run."""
         cells: list[Cell] = []
@@ -99,7 +110,7 @@ class Client:
                 cells.append(cell)
                 listen(cell)
 
-            return await self._run(prompt, toolkit, history, attach)
+            return await self._run(prompt, toolkit, history, attach, detached)
 
         async with open_stream(run) as events:
             yield ClientStream(events, lambda result: self._finish(cells[0], result))
@@ -110,6 +121,7 @@ class Client:
         toolkit: Toolkit | None,
         history: Iterable[Mapping[str, Any]] | None,
         attach: Callable[[Cell], None],
+        detached: bool,
     ) -> TaskResult[Any]:
         if not isinstance(toolkit, Toolkit | None):
             raise ConfigError(
@@ -118,7 +130,13 @@ class Client:
         tools: dict[str, Tool] = {tool.name: tool for tool in toolkit.tools()} if toolkit else {}
         registry = {_NAME: attrs.evolve(self._definition, tools=tools)}
         return await run_once(
-            registry, _NAME, prompt, self._options, history=check_history(history or ()), attach=attach
+            registry,
+            _NAME,
+            prompt,
+            self._options,
+            history=check_history(history or ()),
+            attach=attach,
+            detached=detached,
         )
 
     def _finish(self, cell: Cell, result: TaskResult[Any]) -> RunResult:

@@ -150,9 +150,9 @@ class InMemory:
                 books.cost_usd = EXACT.add(books.cost_usd, cost_usd)
 
 
-def check_store_keeps_allowances(store: object) -> None:
-    if store is not None and not hasattr(store, "_reserve"):
-        raise ConfigError(f"a {type(store).__name__} cannot keep allowances: use SqliteStore or PostgresStore")
+def check_store_keeps_allowances(store: Any) -> None:
+    if store is not None:
+        store._require("keep allowances")
 
 
 def as_stored(allowance: Allowance) -> tuple[str, int | None, Decimal | None]:

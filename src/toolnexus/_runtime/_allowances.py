@@ -31,13 +31,13 @@ _shared: trio.lowlevel.RunVar[_Shared | None] = trio.lowlevel.RunVar("toolnexus 
 def drawers_for(cells: Sequence[Cell]) -> list["Drawer"]:
     """For the allowances of these cells and their ancestors, each name once: a drawer for each place that keeps any."""
     found: dict[Any, dict[str, Allowance]] = {}
-    known = cells[0].tree.pool.allowances
+    stores: dict[str, Any] = {}  # a name stays with the first store that has it, as a second may be the same database
     for cell in cells:
         store = cell.tree.options.store
         for allowance in (each for above in cell.lineage() for each in above.allowances):
             if store is None:
-                join_by_name(allowance, known)
-            by_name = found.setdefault(store, {})
+                join_by_name(allowance, cells[0].tree.pool.allowances)
+            by_name = found.setdefault(store and stores.setdefault(allowance.name, store), {})
             by_name[allowance.name] = _tighter(by_name.get(allowance.name, allowance), allowance)
     return [Drawer(store, list(by_name.values())) for store, by_name in found.items()]
 

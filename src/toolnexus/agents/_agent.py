@@ -98,7 +98,7 @@ class Agent(Generic[OutputT]):
 
     @one_shot
     async def run(
-        self, prompt: Prompt, *, history: History | None = None, **options: Unpack[RunOptions]
+        self, prompt: Prompt, *, history: History | None = None, detached: bool = False, **options: Unpack[RunOptions]
     ) -> TaskResult[OutputT]:
         """Run the agent on a prompt in a new runtime, and return the result.
 
@@ -107,6 +107,9 @@ class Agent(Generic[OutputT]):
 
         With a store, repeating a `run_id` returns the recorded result or the open requests, or continues an unfinished
         run from its last step.
+
+        Inside a tool, the run counts against the caps, allowances and guardrails of the tool's agent, and in that
+        agent's result. With `detached=True` it does not.
         """
         checked = check_options(options)
         budget = checked.pop("budget", None)
@@ -117,10 +120,11 @@ class Agent(Generic[OutputT]):
             checked,
             budget=budget,
             history=None if history is None else check_history(history, bool(self.soul or self.soul_file)),
+            detached=detached,
         )
 
     def stream(
-        self, prompt: Prompt, *, history: History | None = None, **options: Unpack[RunOptions]
+        self, prompt: Prompt, *, history: History | None = None, detached: bool = False, **options: Unpack[RunOptions]
     ) -> "AbstractAsyncContextManager[_runtime.Stream[OutputT]]":
         """Like `run`, but as an `async with` block that yields a `Stream` of the whole tree's events.
 
@@ -131,12 +135,14 @@ class Agent(Generic[OutputT]):
         earlier = None if history is None else check_history(history, bool(self.soul or self.soul_file))
         return _runtime.open_stream(
             lambda attach: _runtime.run_once(
-                registry, self.name, prompt, checked, budget=budget, history=earlier, attach=attach
+                registry, self.name, prompt, checked, budget=budget, history=earlier, attach=attach, detached=detached
             )
         )
 
     @one_shot
-    async def resume(self, *answers: Answer, **options: Unpack[RunOptions]) -> TaskResult[OutputT]:
+    async def resume(
+        self, *answers: Answer, detached: bool = False, **options: Unpack[RunOptions]
+    ) -> TaskResult[OutputT]:
         """Answer requests of a stored run, from any process, and continue the run to its next result.
 
         Raises `UnknownRequest` for a request that is not open, and `RunLocked` while another process has the run.
@@ -144,7 +150,7 @@ class Agent(Generic[OutputT]):
         if options.get("store") is None or options.get("run_id") is None:
             raise ConfigError("resume needs the run's store and run_id; with no store, use result.runtime.resume")
         checked = check_options(options)
-        return await _runtime.resume_once(build_registry(self), answers, checked, checked.pop("budget", None))
+        return await _runtime.resume_once(build_registry(self), answers, checked, checked.pop("budget", None), detached)
 
     def as_tool(self, **options: Unpack[RunOptions]) -> Tool:
         """Return a tool that runs this agent.
