@@ -1,5 +1,7 @@
+import contextlib
 import decimal
 import json
+import sqlite3
 from decimal import Decimal
 
 import pytest
@@ -197,3 +199,48 @@ async def test_a_metric_with_a_cost_is_still_json(autojump_clock):
     lines = []
     await member("a").run("go", in_process=Till().model, on_metric=lambda metric: lines.append(json.dumps(metric)))
     assert [json.loads(line)["cost_usd"] for line in lines] == [0.01, 0.01]
+
+
+async def test_allowances_of_one_name_are_one_without_a_store(autojump_clock):
+    till, given = Till(), [Allowance("ann", max_cost_usd=0.03) for _ in range(10)]
+    async with open_conversations(member("a"), in_process=till.model) as chats:
+        for number, allowance in enumerate(given):
+            await chats.send(str(number), "go", allowances=[allowance])
+    assert (till.calls, {each.cost_usd for each in given}) == (3, {3 * CENT})
+
+
+async def test_what_an_allowance_spent_elsewhere_counts_when_it_meets_its_namesake(autojump_clock):
+    till, first, second = Till(), Allowance("ann", max_cost_usd=1), Allowance("ann", max_cost_usd=1)
+    await member("a").run("go", in_process=till.model, allowances=[second])
+    assert first.cost_usd == 0
+    await member("a").run("go", in_process=till.model, allowances=[first, second])
+    assert first.cost_usd == second.cost_usd == 2 * CENT
+
+
+async def test_users_with_allowances_under_a_tenants_run_in_parallel(autojump_clock):
+    till, tenant = Till(output=990), Allowance("acme", max_cost_usd=50)
+
+    async def run(user):
+        await member("a").run("go", in_process=till.model, allowances=[tenant, Allowance(user, max_cost_usd=10)])
+
+    await run("first")
+    async with trio.open_nursery() as nursery:
+        for user in "abcdefghij":
+            nursery.start_soon(run, user)
+    assert till.most_at_once == 10
+
+
+async def test_a_stored_run_is_charged_for_a_call_in_flight_at_a_kill(tmp_path):
+    async def model(request):  # a copy of the store is what a kill now would leave
+        with contextlib.closing(sqlite3.connect(tmp_path / "live.db")) as live:
+            live.execute("VACUUM INTO ?", [str(tmp_path / "killed.db")])
+        return {"content": "ok", "usage": {"total_tokens": 1}}
+
+    def run(name, model):
+        store, budget = SqliteStore(tmp_path / name), Budget(max_tokens=9000)
+        return member("a").run("x" * 8000, in_process=model, store=store, run_id="r", budget=budget)
+
+    assert (await run("live.db", model)).estimated_tokens == 0
+    for _ in range(2):  # the second time, it is only read
+        result = await run("killed.db", ScriptedModel(["ok"]))
+        assert (result.status, result.estimated_tokens // 1000) == ("done", 3)
