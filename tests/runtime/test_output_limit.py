@@ -81,8 +81,10 @@ async def test_a_call_under_no_cap_has_no_limit(autojump_clock):
     assert model.limits == [None]
 
 
-async def test_an_agent_that_is_alone_under_its_cap_gets_all_the_room(autojump_clock):
-    result = await WRITER.run("go", in_process=(model := Talker(lambda _: 9000)), budget=Budget(max_tokens=10_000))
+@pytest.mark.parametrize("length", [9000, 25_000])
+async def test_an_agent_that_is_alone_under_its_cap_gets_all_the_room(autojump_clock, length):
+    model = Talker(lambda _: length)
+    result = await WRITER.run("go", in_process=model, budget=Budget(max_tokens=length + 1000))
     assert (result.text, len(model.limits)) == ("whole", 1)
 
 
@@ -112,7 +114,7 @@ async def test_a_cut_reply_with_no_more_room_names_the_allowance(autojump_clock)
 
 
 async def test_on_budget_can_make_room_for_a_cut_reply(autojump_clock):
-    model, budget = Talker(lambda _: 20_000), Budget(max_tokens=30_000)
+    model, budget = Talker(lambda _: 40_000), Budget(max_tokens=30_000)
     result = await WRITER.run("go", in_process=model, budget=budget, on_budget=lambda _: budget)
     assert (result.status, result.text) == ("done", "whole")
 

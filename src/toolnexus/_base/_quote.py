@@ -69,6 +69,8 @@ class CostHistory:
     rates: Rates | None = None  # as the bills show them
 
     def note(self, demand: Demand, charged: Estimate, usage: Usage | None) -> None:
+        if not usage and charged.tokens == demand.prompt_tokens:  # it was cut off before it showed anything
+            return
         self.calls += 1
         self.most_tokens = max(self.most_tokens, charged.tokens)
         if charged.usd is not None:
@@ -126,7 +128,9 @@ class Quote:
             demand.cut_at * GROWTH_AFTER_A_CUT,
         )
         left = min(self._output_for(room.left, room.in_dollars) for room in rooms)
-        return max(min(wanted, left, self.limit), LEAST_LIMIT + demand.thinking)
+        if left < 2 * wanted:  # a cut reply could not be asked for again, and no second call would fit beside this one
+            wanted = left
+        return max(min(wanted, self.limit), LEAST_LIMIT + demand.thinking)
 
     def is_too_small(self, room: Room) -> bool:
         """Whether a reply that was cut would get no more room than it had."""
