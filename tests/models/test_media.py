@@ -208,7 +208,7 @@ async def test_after_a_refused_image_the_next_messages_work_and_keep_their_own_i
         prompts = ["This?", BAD], ["And this?", GOOD], "Thanks."
         results = [await rt.wait(rt.wake(handle, prompt)) for prompt in prompts]
     assert [result.status for result in results] == ["error", "done", "done"] and refusal[1] in results[0].text
-    assert provider.saw(BAD) == [True, True, False, False] and provider.saw(GOOD) == [False, True, True, True]
+    assert provider.saw(BAD) == [True, False, False] and provider.saw(GOOD) == [False, True, True]
     assert "the provider refused it" in json.dumps(provider.payloads[-1])
 
 

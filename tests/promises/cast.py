@@ -255,7 +255,11 @@ class Cast:
     async def before_llm(self, event):
         _speaker.set(event["handle_id"])
         self.oracle.steered(event["handle_id"], event["messages"])
-        await self.hook(event)
+        try:
+            await self.hook(event)
+        except Exception:
+            self.oracle.hook_refused(event["handle_id"], event["messages"])
+            raise
 
     async def before_tool(self, event):
         await self.hook(event)

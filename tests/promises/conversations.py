@@ -10,7 +10,7 @@ import attrs
 import trio
 from promises.cast import Cast
 from promises.flaky_store import FlakyConversation
-from promises.oracle import Broken, Oracle, Wake, current_wake, user_text, was_left
+from promises.oracle import Broken, Oracle, Wake, current_wake, stands_for_refused, user_text, was_left
 from promises.setting import some_budget, some_setting
 from promises.world import AGES, UnplannedErrors
 
@@ -215,7 +215,8 @@ class ConversationMachine:
         # The turn that takes up a message's deferred calls is that message's too, and a repeat carries it on.
         is_own = own in (None, *prompts[-1:]) or (own in self.repeated and own in with_deferred_calls(messages))
         self.require(is_own, "a turn ran for another message than its caller's", own, prompts)
-        self.require(set(prompts) >= self.acknowledged.keys(), "an acknowledged message was lost", prompts)
+        missing = self.acknowledged.keys() - set(prompts) - self.oracle.refused.get(id, set())
+        self.require(not missing, "an acknowledged message was lost", prompts)
 
     async def drain(self):
         """With no more abuse, every call ends, every request can be answered, and the next message runs."""
@@ -236,7 +237,11 @@ class ConversationMachine:
             last = await chats.send("k", "wake00m")
         history = await chats.history("k")
         self.require(last.status == "done" or last.limit, "a message failed in a conversation at rest", last)
-        self.require(history == last.messages, "a snapshot and the journal disagree", history, last.messages)
+        skipped = history[: len(history) - len(last.messages)]  # a hook refused these before the model saw anything
+        pairs = zip(history[len(skipped) :], last.messages, strict=True)
+        is_same = all(said == seen or stands_for_refused(seen) for said, seen in pairs)
+        is_same &= all(message["role"] == "user" for message in skipped)
+        self.require(is_same, "a snapshot and the journal disagree", history, last.messages)
         self.oracle.transcript(TOP, history)
         prompts = re.findall(r"wake\d+m", user_text(history))
         self.require(all(prompts.count(each) == 1 for each in self.acknowledged), "a message is not there once")

@@ -210,7 +210,7 @@ class Host:
         self.note("result", handle.id, wake.prompt, result.status, result.limit, result.text)
         self.oracle.result(handle.id, result)
         if wake.prompt and not was_left(result) and not (self.store and self.store.failed):
-            if wake.prompt not in user_text(handle.messages).split():
+            if wake.prompt not in {*user_text(handle.messages).split(), *self.oracle.refused.get(handle.id, ())}:
                 self.require(result.status in ("interrupted", "closed"), "a prompt was lost", handle, wake.prompt)
                 self.oracle.dropped.add(wake.prompt)
             self.oracle.accounts.saved |= {handle.id: result.own_tokens}

@@ -60,6 +60,10 @@ def was_left(result):
     return result.status == "interrupted" and "work is kept" in result.text
 
 
+def stands_for_refused(message):
+    return "is left out" in str(message.get("content"))
+
+
 def user_text(messages):
     return "\n".join(message["content"] for message in messages if message["role"] == "user")
 
@@ -70,6 +74,7 @@ class Oracle:
         self.trace = []
         self.broken = []
         self.seen = Counter()  # kinds of things that happened
+        self.refused = {}  # by handle, the user's text that `before_llm` has refused, which may be left out
         self.numbers = itertools.count(1)
         self.lossy = False  # a write has failed, so the journal may lack the newest records
 
@@ -215,7 +220,10 @@ class Oracle:
         self.transcript(id, messages)
         self.require(messages[-1]["role"] in ("user", "tool"), "a request leaves nothing to answer", id, messages)
         said = {message["content"] for message in messages if message["role"] == "assistant"}
-        self.require(said >= self.replies.get(id, set()), "the model was asked again for a step it took", id)
+        notes = sum(message["role"] == "assistant" and stands_for_refused(message) for message in messages)
+        self.require(
+            len(self.replies.get(id, set()) - said) <= notes, "the model was asked again for a step it took", id
+        )
 
     def tool_runs(self, ctx, name, args):
         id, number = ctx.handle_id, args["n"]
@@ -244,13 +252,18 @@ class Oracle:
             found[item.text] += item.count
         return found
 
+    def hook_refused(self, id, messages):
+        new = itertools.takewhile(lambda message: message["role"] != "assistant", reversed(messages))
+        self.refused.setdefault(id, set()).update(re.findall(r"\w+", user_text(new)))
+
     def steered(self, id, messages):
         for text in self.steering.pop(id, ()):
             self.require(f">{text}<" in user_text(messages), "an item that steers missed its model call", id, text)
 
     def check_mail(self, handle):
         found, posted = self.mail_found(handle), self.mail[handle.id]
-        self.require(found == posted, "mail was lost or doubled", handle.id, found, posted)
+        is_whole = found <= posted and (posted - found).keys() <= self.refused.get(handle.id, set())
+        self.require(is_whole, "mail was lost or doubled", handle.id, found, posted)
 
     def after_crash(self, views, handles):
         """Forget what the journal was free to lose."""

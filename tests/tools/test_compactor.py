@@ -6,7 +6,8 @@ import pytest
 import trio
 
 from toolnexus import ConfigError, ProviderError, ToolResult, compactor, define_tool
-from toolnexus.agents import Budget, agent, open_conversations
+from toolnexus._base._inbox import render
+from toolnexus.agents import Budget, InboxItem, agent, open_conversations
 from toolnexus.testing import open_endpoint
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -157,12 +158,12 @@ HUGE = "start " + 'a "b" ' * 300_000 + "end"
 HUGE_CALL = {"id": "c", "type": "function", "function": {"name": "t", "arguments": json.dumps({"text": HUGE})}}
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 400_000}, "tokens": 1000}
 TOO_LONG = {
-    "prompt": [{"role": "user", "content": HUGE}],
+    "results of tasks": [TASK, {"role": "user", "content": render([InboxItem(text=HUGE)])}],
     "first prompt": [{"role": "user", "content": HUGE}, {"role": "assistant", "content": "ok"}, TASK],
     "answer": [TASK, {"role": "assistant", "content": HUGE, "native": {"text": HUGE}}, TASK],
     "result": [TASK, *step(1, HUGE, "small")],
     "arguments": [TASK, {"role": "assistant", "tool_calls": [HUGE_CALL]}, {**step(1, "ok")[1], "tool_call_id": "c"}],
-    "pictures": [{"role": "user", "content": [{"type": "text", "text": HUGE}, *[PICTURE] * 9]}],
+    "pictures": [TASK, *step(1, [{"type": "text", "text": HUGE}, *[PICTURE] * 9])],
     "many steps": [TASK, *(message for n in range(2000) for message in step(n, "x" * 300))],
 }
 
@@ -181,6 +182,40 @@ async def test_each_refusal_cuts_harder_until_anything_fits(case):
     assert sizes == sorted(sizes, reverse=True) and sizes[-1] < 6500
 
 
+@pytest.mark.parametrize(
+    "said",
+    [
+        [HUGE],
+        [[{"type": "text", "text": "Compare."}, *[PICTURE] * 9]],
+        ["Add.", render([InboxItem(text=HUGE, trusted=True)])],
+    ],
+    ids=["text", "pictures", "a remark"],
+)
+@pytest.mark.parametrize("is_known", [True, False], ids=["as sent", "changed by a hook"])
+async def test_the_prompt_that_is_being_answered_is_never_cut(said, is_known):
+    messages = [SYSTEM, *HISTORY, *({"role": "user", "content": each} for each in said)]
+    for refusals in range(1, 5):
+        event = {"messages": messages, "too_long": refusals, "prompt": said[0] if is_known else "Other."}
+        messages = (await compactor()(event))["messages"]
+        assert messages[-1]["content"] == said[-1]
+
+
+async def test_a_prompt_over_the_limit_leaves_room_for_results():
+    messages = [SYSTEM, {"role": "user", "content": "y" * 9000}, *step(1, "x" * 500)]
+    assert (await compactor(max_tokens=1000)({"messages": messages}))["messages"] == messages
+
+
+async def test_a_large_first_message_does_not_stay_for_ever():
+    messages = [SYSTEM, {"role": "user", "content": "y" * 9000}, {"role": "assistant", "content": "ok"}, TASK]
+    assert len(json.dumps((await compactor(max_tokens=1000)({"messages": messages}))["messages"])) < 4000
+
+
+async def test_a_summary_function_that_raises_drops_nothing():
+    messages = [SYSTEM, *HISTORY, TASK]
+    hook = compactor(max_tokens=1000, summarize=lambda old: 1 / 0)
+    assert (await hook({"messages": messages}))["messages"] == messages
+
+
 async def test_a_refusal_costs_old_steps_before_the_users_words():
     task = {"role": "user", "content": "y" * 6000}
     messages = [SYSTEM, TASK, *(message for n in range(10) for message in step(n, "x" * 400)), task]
@@ -193,7 +228,7 @@ async def test_a_conversation_goes_on_past_a_window_that_the_compactor_was_not_t
     async with open_endpoint(model) as endpoint, open_conversations(talker, llm=endpoint.llm) as chats:
         for n in range(30):
             prompt = HUGE if n == 20 else f"Message {n}. " + "word " * 150
-            assert (await chats.send("k", prompt)).text == "ok"
+            assert (await chats.send("k", prompt)).status == ("error" if n == 20 else "done")
             assert n == 20 or model.sent[-1][-1]["content"] == prompt
     assert "THE SUMMARY" in json.dumps(model.sent[-1])
 
@@ -267,13 +302,13 @@ async def test_a_cancel_reaches_the_summary(autojump_clock):
     assert len(ended) == 1 and ended[0].startswith("<transcript>")
 
 
-async def test_a_summary_that_fails_keeps_the_one_before_and_the_conversation():
+async def test_a_summary_that_fails_after_a_refusal_keeps_the_one_before():
     first = await talker_with(True).run("Next.", history=HISTORY, in_process=model_with_window(100_000))
 
     async def model(request):
         if "summarize" in request["messages"][0]["content"]:
             raise ProviderError("down", status=400)
-        return {"content": "ok"}
+        return await model_with_window(12_000)(request)
 
     second = await talker_with(True).run("More.", history=first.messages + HISTORY, in_process=model)
-    assert second.text == "ok" and "THE SUMMARY" in json.dumps(second.messages) and len(second.messages) < 30
+    assert second.text == "ok" and "THE SUMMARY" in json.dumps(second.messages)

@@ -54,3 +54,5 @@ class ToolContext:
 
 # Set while `before_llm` runs. An agent that is given this context joins the turn's tree.
 hook_context: ContextVar[ToolContext | None] = ContextVar("toolnexus hook context", default=None)
+# A compactor that `before_llm` runs adds itself here, however it is wrapped. It then replaces a conversation's own.
+compactors_run: ContextVar[list[object] | None] = ContextVar("toolnexus compactors", default=None)

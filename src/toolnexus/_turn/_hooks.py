@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from .._base._callbacks import invoke
-from .._base._context import hook_context
+from .._base._context import compactors_run, hook_context
 from .._base._errors import ConfigError, refuse_unknown
 from .._base._json import to_storable
 from .._base._messages import Message, Reply, ToolSpec
@@ -25,40 +25,49 @@ def tool_event(context: TurnContext, turn: Turn, call: Call, args: dict[str, Any
     return _event(context, turn.steps, name=call.name, args=copy(args), id=call.id)
 
 
+class Changes(msgspec.Struct, frozen=True):
+    """What `before_llm` wants for one call alone."""
+
+    tools: list[ToolSpec] | None = None
+    model: str | None = None
+    context: str | None = None
+
+
+NO_CHANGES = Changes()
+
+
 async def before_llm(
-    hook: Callback, context: TurnContext, turn: Turn, tools: list[ToolSpec], why: dict[str, Any]
-) -> tuple[list[ToolSpec] | None, str | None, list[Message]]:
-    """Apply a new transcript. Return the tools and the model to use instead, if any, and the messages to send."""
-    old = context.agent.messages
+    hook: Callback, context: TurnContext, turn: Turn, why: dict[str, Any], compactors: list[object]
+) -> Changes:
+    """Apply a new transcript, and return the hook's other changes. A compactor that it runs joins `compactors`."""
+    old, tools = context.agent.messages, context.setup.definition.offer()[0]
     given = copy(old)
     event = _event(context, turn.steps + 1, messages=list(given), tools=copy(tools), model=context.model.name)
     event["prompt"] = context.agent.task or context.agent.prompt
     event |= why
-    token = hook_context.set(context.context_for_hook())
+    tokens = hook_context.set(context.context_for_hook()), compactors_run.set(compactors)
     try:
         changes = _changes("before_llm", await invoke(hook, event), "messages", "tools", "model", "context")
     finally:
-        hook_context.reset(token)
+        hook_context.reset(tokens[0])
+        compactors_run.reset(tokens[1])
     try:
         checked = msgspec.convert(changes, _NewRequest)
     except msgspec.ValidationError as error:
         raise ConfigError(f"before_llm returned something that cannot be sent: {error}") from None
     if checked.messages is not None and (new := list(changes["messages"])) != old:
         context.record(Rewrote(_parts(old, given, new)))
-    messages = _with_context(context.agent.messages, checked.context) if checked.context else context.agent.messages
     if checked.tools is None:
-        return None, checked.model, messages
-    return [spec if spec in tools else _sendable(spec) for spec in changes["tools"]], checked.model, messages
+        return Changes(None, checked.model, checked.context)
+    return Changes(
+        [spec if spec in tools else _sendable(spec) for spec in changes["tools"]], checked.model, checked.context
+    )
 
 
-def _with_context(messages: list[Message], text: str) -> list[Message]:
-    """A copy with the text at the start of the last user message. All before that stays in the provider's cache."""
-    for at in reversed(range(len(messages))):
-        if messages[at]["role"] == "user":
-            said = messages[at]["content"]
-            content = f"{text}\n\n{said}" if isinstance(said, str) else [{"type": "text", "text": text}, *said]
-            return [*messages[:at], {**messages[at], "content": content}, *messages[at + 1 :]]
-    return [*messages, {"role": "user", "content": text}]
+def rewrite(context: TurnContext, new: list[Message]) -> None:
+    """Replace the transcript with one that is made of its own messages and of new ones."""
+    if new != (old := context.agent.messages):
+        context.record(Rewrote(_parts(old, old, new)))
 
 
 def _sendable(spec: ToolSpec) -> ToolSpec:
@@ -72,7 +81,12 @@ def _sendable(spec: ToolSpec) -> ToolSpec:
 
 async def after_llm(hook: Callback, context: TurnContext, turn: Turn, reply: Reply) -> None:
     response = copy({**reply.message, "usage": reply.usage, "stop": reply.stop})
-    await invoke(hook, _event(context, turn.steps, response=response, model=reply.model))
+    returned = await invoke(hook, _event(context, turn.steps, response=response, model=reply.model))
+    if returned is not None:
+        raise ConfigError(
+            f"after_llm must return None, not {type(returned).__name__}: "
+            "it cannot change a reply, which is stored and streamed by then. To refuse the reply, raise an exception"
+        )
 
 
 async def before_tool(

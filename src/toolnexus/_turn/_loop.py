@@ -4,18 +4,20 @@ import trio
 
 from .._base._callbacks import invoke
 from .._base._errors import ConfigError
-from .._base._records import InvalidOutput, Redefined, Rejected
+from .._base._records import AskedAgain, InvalidOutput, Redefined, Rejected
 from .._base._state import Outcome, Turn
 from .._base._text import encodable
 from ._arguments import summary
 from ._calls import run_calls
 from ._context import TurnContext
 from ._definition import FINAL_RESULT, Attempt, Verdict
-from ._step import compact, take_step
+from ._recovery import compact, take_step
 
 # A model and tools that never block must not starve other tasks, but a checkpoint at every step would cost every
 # run a pass of the scheduler that it seldom needs.
 STEPS_PER_CHECKPOINT = 4
+
+ASK_AGAIN = "Your reply was empty. Give your answer now."
 
 
 async def run_turn(context: TurnContext, turn: Turn) -> Outcome:
@@ -38,9 +40,12 @@ async def run_turn(context: TurnContext, turn: Turn) -> Outcome:
             if not (await context.wait_for_tasks() or turn.unread):
                 return Outcome("pending", turn.text)
         elif turn.final and not (context.agent.inbox and _has_mail_to_read(context)):
-            if context.setup.definition.is_answered(turn):
+            if not turn.text or turn.text.isspace():
+                outcome = _ask_again(context, turn)
+            elif context.setup.definition.is_answered(turn):
                 return Outcome("done", turn.text)
-            outcome = await _judge(context, turn) or _out_of_tries(context, turn)
+            else:
+                outcome = await _judge(context, turn) or _out_of_tries(context, turn)
             if outcome and not (outcome.status == "done" and _has_mail_to_read(context)):  # it came during the gate
                 return outcome
         if turn.steps and not turn.steps % STEPS_PER_CHECKPOINT:
@@ -51,6 +56,14 @@ async def run_turn(context: TurnContext, turn: Turn) -> Outcome:
 def _has_mail_to_read(context: TurnContext) -> bool:
     """Whether to read the inbox before answering. An agent that belongs to a call has no later wake to do so."""
     return bool(context.agent.inbox) and context.reads_mail_before_answering
+
+
+def _ask_again(context: TurnContext, turn: Turn) -> Outcome | None:
+    """Send an empty reply back and return `None`, or give up on the second in a row."""
+    if turn.steps == turn.asked_again_at:
+        return Outcome("incomplete", "", "emptyReply")
+    context.record(AskedAgain(ASK_AGAIN))
+    return None
 
 
 def _out_of_tries(context: TurnContext, turn: Turn) -> Outcome | None:

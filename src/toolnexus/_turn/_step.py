@@ -1,4 +1,4 @@
-"""One model call: admit it, make it, charge it, and put the reply in the transcript."""
+"""One model call: make it, charge it, and put the reply in the transcript."""
 
 import functools
 import os
@@ -6,49 +6,28 @@ from typing import Any
 
 import trio
 
-from .._base._errors import ProviderError
-from .._base._messages import Message, Reply, Usage, size
-from .._base._records import Delivered, Replied, Steered
+from .._base._messages import Message, Reply, Usage
+from .._base._records import Replied
 from .._base._state import AgentState, Turn
-from . import _hooks
 from ._calls import take_output
 from ._context import NO_SPAN, TurnContext, as_float, ms_since, no_price, report, span, usage_details
 from ._model_call import MeteredCall
-
-CHARS_PER_TOKEN = 4
-MAX_TOO_LONG = 4  # how often `before_llm` is asked to shorten the transcript further
+from ._request import ModelRequest
 
 
-async def take_step(context: TurnContext, turn: Turn, refused: ProviderError | None = None, too_long: int = 0) -> None:
-    """Make one model call.
-
-    `too_long` counts how often the provider refused it as too long; `refused` is the last error.
-    """
-    agent, setup = context.agent, context.setup
-    if context.capped or turn.steps >= context.turn_cap:
-        await context.admit_step()
-    if agent.inbox and any(steers for _, steers in agent.inbox):
-        context.record(Steered())
-    if turn.unread:
-        context.record(Delivered())
-    tools, tool_chars = setup.definition.offer()
-    offered = model = None
-    messages, context_chars = agent.messages, 0
-    if hook := setup.hooks.before_llm:
-        chars = agent.chars
-        why = {"too_long": too_long} if too_long else {}
-        chosen, model, messages = await _hooks.before_llm(hook, context, turn, tools, why)
-        if messages is not agent.messages:
-            context_chars = sum(map(size, messages)) - agent.chars
-        if refused and agent.chars >= chars:
-            raise refused
-        if chosen is not None:
-            tools, offered = chosen, [spec["function"]["name"] for spec in chosen]
+async def call_model(context: TurnContext, turn: Turn, request: ModelRequest) -> Reply:
+    setup, offered = context.setup, request.offered
     if context.durable:
         await context.flush()
-
-    prompt_tokens = (agent.chars + context_chars + tool_chars) // CHARS_PER_TOKEN + 1
-    call = MeteredCall(context, messages, tools, model, context.listening, context.needs_price, prompt_tokens)
+    call = MeteredCall(
+        context,
+        request.messages,
+        request.tools,
+        request.model,
+        context.listening,
+        context.needs_price,
+        request.prompt_tokens,
+    )
     try:
         if setup.on_metric:
             reply = await _ask_and_report(context, turn, call, offered)
@@ -56,26 +35,14 @@ async def take_step(context: TurnContext, turn: Turn, refused: ProviderError | N
             reply = await call.complete(functools.partial(_keep, context, turn, call, offered))
         else:
             _keep(context, turn, call, offered, reply := await context.model.complete(call))
-    except ProviderError as error:
-        if not (hook and too_long < MAX_TOO_LONG and error.reason == "too_long"):
-            raise
-        return await take_step(context, turn, error, too_long + 1)
     finally:
         if context.capped:
             context.enforce()
     if context.needs_price and call.lacks_price(reply):
         raise no_price(reply.model)
-    hook = setup.hooks.after_llm
-    if context.durable and (hook or not _is_flushed_next(context, turn)):
+    if context.durable and (setup.hooks.after_llm or not _is_flushed_next(context, turn)):
         await context.flush()
-    if hook:
-        await _hooks.after_llm(hook, context, turn, reply)
-
-
-async def compact(context: TurnContext, turn: Turn) -> None:
-    """Have `before_llm` rewrite the transcript now, with no model call after it."""
-    if hook := context.setup.hooks.before_llm:
-        await _hooks.before_llm(hook, context, turn, context.setup.definition.offer()[0], {"force": True})
+    return reply
 
 
 def _is_flushed_next(context: TurnContext, turn: Turn) -> bool:

@@ -143,11 +143,11 @@ async def test_a_chat_that_the_released_version_stored_opens_with_its_messages_a
     assert "Spent: 3,165 tokens" in done.stdout and "max_tokens 4,000" in done.stdout
 
 
-async def test_the_person_is_told_when_the_prompt_itself_is_cut(folder):
+async def test_a_prompt_that_is_too_long_fails_and_the_next_works(folder):
     (folder / "big.txt").write_text("word " * 40_000)
     async with open_endpoint(model := SmallModel()) as endpoint:
-        done = await cli(folder, "chat", endpoint=endpoint, stdin="look @big.txt\n")
-    assert "[cut to save space]" in said(model.requests[-1])[-1] and "sees only a part of it" in done.stderr
+        done = await cli(folder, "chat", endpoint=endpoint, stdin="look @big.txt\nthen 2\n")
+    assert "too long" in done.stderr and "Reply to 2." in done.stdout and "word" not in str(said(model.requests[-1]))
 
 
 async def test_news_and_the_chosen_model_outlast_the_shell_and_the_news_is_told_once(folder):

@@ -17,11 +17,7 @@ def telling_of_cuts(before_llm: Hook, agent: str) -> Hook:
         old = list(event["messages"])
         changes = await before_llm(event)
         new = changes.get("messages") if isinstance(changes, dict) else None
-        if not isinstance(new, list) or event.get("force") or len(str(new)) >= len(str(old)):
-            return changes
-        if (prompt := {"role": "user", "content": event.get("prompt")}) in old and prompt not in new:
-            note(f"The prompt is too long for {agent}'s model, which sees only a part of it.", "yellow")
-        else:
+        if isinstance(new, list) and not event.get("force") and len(str(new)) < len(str(old)):
             note(f"To make room, older messages or long results of {agent} were summarised or cut.")
         return changes
 

@@ -1,26 +1,36 @@
 """Keeping a long transcript under a size."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..._base._callbacks import on_trio
+from ..._base._context import compactors_run
 from ..._base._either_loop import one_shot
 from ..._base._errors import ConfigError
 from ..._base._messages import CHARS_PER_TOKEN, Message
 from .._tool import Tool
-from ._choosing import choose, steps_of
-from ._cutting import cut_text, fit_anything, fit_results, size
+from ._choosing import choose, never_cut, steps_of
+from ._cutting import cut_text, fit_anything, fit_results, json_size, size
 from ._notes import SUMMARY_HEADING, is_note, note_for, replies_in, summary_in
 from ._summary import Summarizer, summarizer
 
-__all__ = ["compactor", "replies_in"]
+__all__ = ["compactor", "is_over_default", "replies_in"]
 
+_DEFAULT_MAX_TOKENS = 100_000
 # Going well under the limit spares the next turns, and so the provider's cache of the prompt.
 _TARGET = 0.7
 _FOR_SUMMARY = 0.2
+_WITHOUT_SUMMARY = 0.9  # what is kept at the first refusal, if the summary fails
 # After a provider's first, second, third and last refusal, at most this many tokens are left, whatever `max_tokens`.
 _MOST_AFTER_REFUSAL = (500_000, 60_000, 12_000, 1500)
-_LEAST_AFTER_REFUSAL = 150  # if even that is too long, the system prompt or the tools are the cause
+_LEAST_AFTER_REFUSAL = 150  # if even that is too long, the prompt, the system prompt or the tools are the cause
+
+
+class _Room(NamedTuple):
+    limit: int  # for the whole transcript
+    fixed: int  # the part of that which is set aside before the rest is shared out
+    to_summarize: int  # for the prompt of a model that summarises
+    target: float = _TARGET  # how much of the rest is filled
 
 
 class _Agent(Protocol):
@@ -32,17 +42,18 @@ def compactor(
 ) -> Callable[[dict[str, Any]], Awaitable[dict[str, Any] | None]]:
     """Return a `before_llm` hook that drops the oldest steps once the transcript exceeds about `max_tokens`.
 
-    The system prompt, the current task, and the user's first and last messages are kept whole, even if they alone
-    exceed the limit. The newest step is kept too, but its tool results may be shortened. A tool call and its result are
-    kept or dropped together. An old user message is kept only together with its outcome, so even the first message is
-    dropped if its outcome cannot be shortened to fit.
+    The system prompt, the current task and the user's last message are kept whole, even if they alone exceed the
+    limit. The newest step is kept too, but its tool results may be shortened. A tool call and its result are kept or
+    dropped together. An old user message is kept only together with its outcome, and the first has priority.
 
     Each time the provider refuses the prompt as too long, the hook removes more. In the end it shortens anything except
-    the system prompt. With `"force": True` in the event, the hook drops all that it may, whatever the size.
+    the system prompt and the prompt that is being answered. With `"force": True` in the event, the hook drops all that
+    it may, whatever the size.
 
     `summarize` replaces the dropped messages with a summary. With `True`, the agent's own model writes the summary, and
     with an `Agent`, that agent does. Both run as a child of the turn, within its budget. A function is called with the
-    messages, and with a `ToolContext` if it has a `ctx` parameter.
+    messages, and with a `ToolContext` if it has a `ctx` parameter. If the summary fails, nothing is dropped until the
+    provider refuses the prompt.
     """
     if isinstance(max_tokens, bool) or not isinstance(max_tokens, int) or max_tokens < 1:
         raise ConfigError(f"max_tokens must be a positive whole number, not {max_tokens!r}")
@@ -50,47 +61,79 @@ def compactor(
 
     @on_trio
     async def compact(event: dict[str, Any]) -> dict[str, Any] | None:
+        if (others := compactors_run.get()) is not None:
+            others.append(compact)
         messages, prompt = event["messages"], event.get("prompt")
         if refusals := event.get("too_long"):
             return {"messages": await _after_refusal(messages, prompt, limit, summary_of, refusals)}
         if event.get("force"):
-            shorter = await _compact(messages, prompt, limit, summary_of, forced=True)
+            shorter = await _before_refusal(messages, prompt, limit, summary_of, forced=True)
             return None if shorter == messages else {"messages": shorter}
-        return None if size(messages) <= limit else {"messages": await _compact(messages, prompt, limit, summary_of)}
+        if size(messages) <= limit:
+            return None
+        return {"messages": await _before_refusal(messages, prompt, limit, summary_of, forced=False)}
 
     return compact
 
 
+def is_over_default(messages: list[Message]) -> bool:
+    """Whether a compactor with the default `max_tokens` has anything to do."""
+    return size(messages) > _DEFAULT_MAX_TOKENS * CHARS_PER_TOKEN
+
+
+@one_shot
+async def _before_refusal(
+    messages: list[Message], prompt: object, limit: int, summary_of: Summarizer | None, *, forced: bool
+) -> list[Message]:
+    """As far as anybody knows, the model still takes all of it. So nothing goes if the summary fails."""
+    fixed = size([messages[at] for at in never_cut(messages, prompt)])
+    if fixed > limit * _TARGET:  # the work on so large a prompt still needs room
+        room = _Room(fixed + int(limit * (1 - _TARGET)), fixed, limit)
+    else:
+        room = _Room(limit, 0, limit)
+    if not forced and size(messages) <= room.limit:
+        return messages
+    return await _compact(messages, prompt, room, summary_of, forced=forced) or messages
+
+
+@one_shot
 async def _after_refusal(
     messages: list[Message], prompt: object, limit: int, summary_of: Summarizer | None, refusals: int
 ) -> list[Message]:
     """Shorten after a refusal. The provider's limit is unknown, so keep a half, then a third of that, and so on."""
-    fixed = size([message for message in messages if message["role"] == "system"])
+    fixed = size([messages[at] for at in never_cut(messages, prompt)])
     before = size(messages) - fixed
+    least = _LEAST_AFTER_REFUSAL * CHARS_PER_TOKEN
     most = _MOST_AFTER_REFUSAL[min(refusals, len(_MOST_AFTER_REFUSAL)) - 1] * CHARS_PER_TOKEN
-    room = max(_LEAST_AFTER_REFUSAL * CHARS_PER_TOKEN, min(min(before, limit) // (refusals + 1), most))
-    messages = await _compact(messages, prompt, fixed + room, summary_of, fixed=fixed)
-    # If dropping old steps has made real room, the user's words get one more try as they are.
-    if size(messages) - fixed <= (max(room, min(before * _TARGET, limit)) if refusals == 1 else room):
+    left = max(least, min(min(before, limit) // (refusals + 1), most))
+    if before <= left:
         return messages
-    fitted = iter(fit_anything([message for message in messages if message["role"] != "system"], room))
-    return [message if message["role"] == "system" else next(fitted) for message in messages]
+    room = _Room(fixed + left, fixed, max(left, min(int(before * _TARGET), limit)))
+    shorter = await _compact(messages, prompt, room, summary_of)
+    if shorter is None:  # what goes now is not summarised, so at first little goes: it may be enough
+        left = max(left, int(before * _WITHOUT_SUMMARY)) if refusals == 1 else left
+        shorter = await _compact(messages, prompt, _Room(fixed + left, fixed, 0, 1.0), None) or messages
+    # If dropping old steps has made real room, the rest gets one more try as it is.
+    if size(shorter) - fixed <= (max(left, min(before * _TARGET, limit)) if refusals == 1 else left):
+        return shorter
+    whole = never_cut(shorter, prompt)
+    fitted = iter(fit_anything([message for at, message in enumerate(shorter) if at not in whole], left))
+    return [message if at in whole else next(fitted) for at, message in enumerate(shorter)]
 
 
-@one_shot
 async def _compact(
-    messages: list[Message],
-    prompt: object,
-    limit: int,
-    summary_of: Summarizer | None,
-    *,
-    fixed: int = 0,
-    forced: bool = False,
-) -> list[Message]:
-    """Drop old steps, or with `forced` all that may be dropped. Shares of the limit exclude the `fixed` size."""
-    for_summary = int((limit - fixed) * _FOR_SUMMARY) if summary_of else 0
+    messages: list[Message], prompt: object, room: _Room, summary_of: Summarizer | None, *, forced: bool = False
+) -> list[Message] | None:
+    """Drop old steps, or with `forced` all that may be dropped. `None` if the summary fails."""
+    if not messages:
+        return messages
+    limit, fixed = room.limit, room.fixed
+    earlier = "\n".join(summary_in(message) for message in messages if is_note(message))
+    for_summary = int((limit - fixed) * _FOR_SUMMARY)
+    if not summary_of:
+        for_summary = min(for_summary, json_size(SUMMARY_HEADING + earlier)) if earlier else 0
     for_note = size([note_for(messages)]) + for_summary
-    for_steps = 0 if forced else fixed + int((limit - fixed) * _TARGET) - for_note
+    for_steps = 0 if forced else fixed + int((limit - fixed) * room.target) - for_note
     steps = steps_of(messages)
     keep = choose(steps, prompt, for_steps, with_first=not (forced and summary_of))
     dropped = [message for index, step in enumerate(steps) if index not in keep for message in step]
@@ -99,17 +142,13 @@ async def _compact(
     kept[-1] = fit_results(kept[-1], limit - sum(map(size, kept[:-1])) - (for_note if dropped else 0))
     if dropped:
         note = note_for(dropped)
-        if summary_of:
-            room = for_summary - len(SUMMARY_HEADING)
-            summary = None if all(map(is_note, dropped)) else await summary_of(dropped, limit - fixed, room)
-            if (
-                summary is None and forced and size(messages) <= limit
-            ):  # nothing has to go, so nothing goes unsummarized
-                return messages
-            if summary is None:  # the conversation goes on, with the summary that it had
-                summary = "\n".join(summary_in(message) for message in dropped if is_note(message))
-            if summary:
-                note["content"] += SUMMARY_HEADING + cut_text(summary, room)
+        summary: str | None = earlier
+        if summary_of and not all(map(is_note, dropped)):
+            summary = await summary_of(dropped, room.to_summarize, for_summary - len(SUMMARY_HEADING))
+        if summary is None:
+            return None
+        if summary:
+            note["content"] += SUMMARY_HEADING + cut_text(summary, for_summary - len(SUMMARY_HEADING))
         last_gap = max(index for index in range(len(steps)) if index not in keep)
         kept.insert(sum(index < last_gap for index in keep), [note])
     return [message for step in kept for message in step]

@@ -1,5 +1,6 @@
 """Chooses which steps of a transcript to keep."""
 
+from ..._base._inbox import is_untrusted_mail
 from ..._base._messages import Message
 from ._cutting import Step, shorten, size
 from ._notes import is_note
@@ -19,6 +20,19 @@ def steps_of(messages: list[Message]) -> list[Step]:
     return steps
 
 
+def never_cut(messages: list[Message], prompt: object) -> set[int]:
+    """The places of the system messages, of the prompt that is being answered, and of the user's remarks on it.
+
+    An answer to a part of those would pass for an answer to the whole. If a hook has changed the prompt, it is taken to
+    be the last message that the user wrote.
+    """
+    users = [at for at, message in enumerate(messages) if message["role"] == "user" and not is_note(message)]
+    written = [at for at in users if not is_untrusted_mail(messages[at].get("content"))]
+    task = [at for at in users if messages[at].get("content") == prompt][-1:] or written[-1:]
+    system = {at for at, message in enumerate(messages) if message["role"] == "system"}
+    return system.union(task, (at for at in written if task and at > task[0]))
+
+
 def choose(steps: list[Step], prompt: object, room: int, *, with_first: bool) -> dict[int, Step]:
     """Return the steps to keep, by their index."""
     older = [index for index, step in enumerate(steps) if not is_note(step[0])]
@@ -28,12 +42,12 @@ def choose(steps: list[Step], prompt: object, room: int, *, with_first: bool) ->
     outcomes = _outcomes(steps, current=min(task + users[-1:], default=0))
     keep = {index: steps[index] for index in (*system, *task, *users[-1:], len(steps) - 1)}
 
-    # These requests stay whatever their size, so their outcomes are cut to fit.
+    # The task stays, and the first request unless it is large, so their outcomes are cut to fit.
     share = max(int(room * _FOR_OUTCOME), _MIN_FOR_OUTCOME)
     for request in (*task, *users[: 1 if with_first else 0]):
         missing = [index for index in outcomes[request] if index not in keep]
         short = {index: shorten(steps[index], share // len(missing)) for index in missing}
-        if request in keep or sum(map(size, short.values())) <= share:
+        if request in keep or (sum(map(size, short.values())) <= share and size(steps[request]) <= 2 * share):
             keep |= {request: steps[request], **short}
     room -= sum(map(size, keep.values()))
 

@@ -15,7 +15,7 @@ from ._cutting import cut_text, json_size, share
 from ._notes import is_note, summary_in
 
 # A summariser gets the dropped messages, the largest size of its own prompt, and the largest size of the summary. It
-# returns `None` if the model or the agent failed.
+# returns `None` if it failed.
 Summarizer = Callable[[list[Message], int, int], Awaitable[str | None]]
 
 _SOUL = (
@@ -77,8 +77,12 @@ async def _by_function(
     summarize: Callable[..., Any], context_parameter: str | None, dropped: list[Message], prompt_room: int, room: int
 ) -> str | None:
     kwargs = {context_parameter: hook_context.get() or ToolContext()} if context_parameter else {}
-    result = await invoke(summarize, dropped, kwargs=kwargs, blocking=True)
-    return _text_of(result) if isinstance(result, ToolResult) else str(result)
+    try:
+        result = await invoke(summarize, dropped, kwargs=kwargs, blocking=True)
+    except Exception:
+        logger.exception("the compactor got no summary")
+        return None
+    return _text_of(result if isinstance(result, ToolResult) else ToolResult(str(result or "")))
 
 
 def _context_parameter(function: Callable[..., Any]) -> str | None:
