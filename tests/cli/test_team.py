@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from cast import echo
 from cli.kit import cli, in_process, started
+from mcp_fixtures import scripted
 
 from toolnexus import ConfigError, ProviderError
 from toolnexus.agents import Budget
@@ -124,6 +125,42 @@ def test_the_files_key_does_not_follow_a_flag_to_another_endpoint(load, monkeypa
     assert llm(base_url="http://two.invalid") == ("m", None)
     monkeypatch.setenv("TOOLNEXUS_API_KEY", "for-the-flag")
     assert llm(base_url="http://two.invalid") == ("m", "for-the-flag")
+
+
+@pytest.mark.parametrize(
+    ("table", "model", "style", "is_sent"),
+    [
+        ('model = "gpt-5"\napi_key = "k"', "gpt-4", None, True),
+        ('model = "gpt-5"\napi_key = "k"', "claude-5", None, False),
+        ('model = "gpt-5"\napi_key = "k"', None, "anthropic", False),
+        ('model = "gpt-5"\napi_key = "k"', None, "openai-responses", True),
+        ('model = "claude-5"\nheaders = { x-api-key = "k" }', "gpt-5", None, False),
+        ('api_key = "sk-proj-k"', "claude-5", None, False),
+        ('api_key = "sk-ant-k"', "claude-5", None, True),
+        ('api_key = "k"', "claude-5", None, True),
+        ('model = "gpt-5"\nfallback = { model = "gpt-4", api_key = "k" }', "claude-5", None, False),
+        ('model = "gpt-5"\napi_key = "k"\nbase_url = "http://gateway.invalid"', "claude-5", None, True),
+    ],
+)
+def test_the_files_secrets_stay_with_their_vendor(load, monkeypatch, table, model, style, is_sent):
+    for name in "TOOLNEXUS_API_KEY", "OPENAI_BASE_URL":
+        monkeypatch.delenv(name, raising=False)
+    flags = Flags(model=model, base_url=None, style=style, store=None, run_id=None, budget=Budget())
+    llm = flags.llm(load(f"{ONE}[llm]\n{table}"))
+    assert bool(llm.api_key or llm.headers or llm.fallback) == is_sent
+
+
+async def test_with_a_person_there_an_mcp_tool_asks_unless_it_is_read_only_or_allowed(tmp_path):
+    listed = [{"name": "look", "annotations": {"readOnlyHint": True}}, {"name": "add"}, {"name": "note"}]
+    listed.append({"name": "drop", "annotations": {"destructiveHint": True}})
+    server = scripted(tmp_path / "log", TOOLS=json.dumps(listed))
+    (file := tmp_path / "team.toml").write_text(
+        f"[mcp.s]\ncommand = {json.dumps(server['command'])}\nargs = {json.dumps(server['args'])}\n"
+        f"env.TOOLS = {json.dumps(server['env']['TOOLS'])}\n{ONE}tools = ['s']\nallow = ['s_note']"
+    )
+    for attended, asking in (True, ["s_add", "s_drop"]), (False, ["s_drop"]):
+        async with load_team(str(file), attended=attended).open() as first:
+            assert [tool.name for tool in first.uses["tools"] if tool.approval] == asking
 
 
 def test_price_and_pace_come_from_the_file_and_the_flags(load):

@@ -25,7 +25,7 @@ async def test_the_built_ins_and_which_of_them_ask(root, monkeypatch):
     monkeypatch.chdir(root)
     toolkit = await create_toolkit(builtins=True)
     assert [tool.name for tool in toolkit] == ["bash", "read", "write", "edit", "glob", "grep", "webfetch", "question"]
-    assert [tool.name for tool in toolkit if tool.approval] == ["bash", "write", "edit"]
+    assert [tool.name for tool in toolkit if tool.approval] == ["bash", "write", "edit", "webfetch"]
     await toolkit.execute("write", {"path": "a/b.txt", "content": "one\r\n"})
     assert (root / "a/b.txt").read_bytes() == b"one\r\n"
     assert [(t.name, t.approval) for t in builtin_tools(root, ["read", "bash"], ["read"])] == [

@@ -25,8 +25,8 @@ def root(tmp_path):
     return tmp_path
 
 
-async def found(root, tool="glob", gitignore=True, **args):
-    result = await builtin_tools(root, [tool], gitignore=gitignore)[0].execute(args)
+async def found(root, tool="glob", options=None, **args):
+    result = await builtin_tools(root, [tool], **options or {})[0].execute(args)
     assert not result.is_error, result.output
     return {line.partition(":")[0] for line in result.output.splitlines()}
 
@@ -48,7 +48,7 @@ async def test_the_files_are_those_that_git_shows(root, folder):
         ({"pattern": "**/build/*.js"}, "build/out.js src/build/y.js"),
         ({"pattern": "*", "path": "cache"}, "cache/junk cache/kept"),
         ({"pattern": "env/**/*.py"}, "env/lib/z.py"),
-        ({"pattern": ".env"}, ".env"),
+        ({"pattern": "a.log"}, "a.log"),
         ({"pattern": "src/*.log"}, "src/debug.log"),
     ],
 )
@@ -56,11 +56,22 @@ async def test_an_ignored_place_is_searched_if_it_is_named(root, args, expected)
     assert await found(root, **args) == set(expected.split())
 
 
+@pytest.mark.parametrize("name", [".config/git/ignore", "my ignore"])
+async def test_the_users_own_ignore_file_counts(root, tmp_path_factory, monkeypatch, name):
+    (home := tmp_path_factory.mktemp("home")).joinpath(".config/git").mkdir(parents=True)
+    (home / name).write_text("private.txt\n")
+    (home / ".gitconfig").write_text(f"[core]\n\texcludesFile = ~/{name}\n" if name == "my ignore" else "")
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    (root / "private.txt").write_text("needle")
+    assert "private.txt" not in await found(root, "grep", pattern="needle")
+
+
 async def test_grep_reads_an_ignored_file_that_is_named(root):
     assert await found(root, "grep", pattern="needle", path="a.log") == {"a.log"}
 
 
-async def test_it_is_off_by_default_and_needs_no_repository(root):
+async def test_it_can_be_turned_off_and_needs_no_repository(root):
     shutil.rmtree(root / ".git")
-    assert await found(root, pattern="*.log", gitignore=False) == {"a.log", "keep.log"}
+    assert await found(root, pattern="*.log", options={"gitignore": False}) == {"a.log", "keep.log"}
     assert await found(root, pattern="*.log") == {"keep.log"}

@@ -9,7 +9,7 @@ import pytest
 import trio
 from tool_fixtures import alive, lines_of
 
-from toolnexus import ConfigError, builtin_tools
+from toolnexus import Answer, ConfigError, builtin_tools
 from toolnexus.agents import agent
 from toolnexus.testing import ScriptedModel, tool_call
 
@@ -77,7 +77,7 @@ async def test_a_program_on_the_path_runs_even_from_tmp(bash, tmp_path, monkeypa
 
 @needs_bwrap
 @needs_git
-async def test_commits_work_and_what_git_would_run_cannot_be_changed(bash, root):
+async def test_git_can_be_read_but_not_changed(bash, root):
     on_host(
         "git init -q --template= . && git init -q apps/inner && mkdir -p tools/hooks && touch shared.cfg check.sh"
         "&& git config core.hooksPath tools/hooks && git config include.path ../shared.cfg"
@@ -85,29 +85,24 @@ async def test_commits_work_and_what_git_would_run_cannot_be_changed(bash, root)
         "&& mkdir .git/modules && git init -q --separate-git-dir .git/modules/lib lib",
         root,
     )
-    assert not (await bash(f"echo a >a && git add a && {GIT} commit -qm first")).is_error
+    on_host(f"echo a >a && git add a && {GIT} commit -qm first", root)
+    assert not (await bash("echo b >>a && git status && git log && git diff | grep +b")).is_error
     files = ".git/hooks/pre-commit .git/config apps/inner/.git/config tools/hooks/new shared.cfg check.sh lib/.git"
     for command in [
         *(f"echo x >>{file}" for file in [*files.split(), ".git/modules/lib/config"]),
         *(f"mv {path} old" for path in (".git", ".git/hooks", ".git/config", "tools", "apps")),
-        "git config core.fsmonitor ./a",
+        *("git config core.fsmonitor ./a", "rm -rf .git/objects", "rm -rf apps", "echo ../other >.git/commondir"),
     ]:
         assert (await bash(command)).is_error, command
-    await bash("echo ../other >.git/commondir")
-    assert not (root / ".git/commondir").exists()
     on_host("git log --oneline | grep first", root)
 
 
 @needs_bwrap
 @needs_git
-@pytest.mark.parametrize(
-    ("first", "undo"),
-    [("mv sub/.git/HEAD .", "mv HEAD sub/.git"), *((f"chmod 0 {at}", f"chmod 700 {at}") for at in ("sub/.git", "sub"))],
-)
-async def test_a_repository_that_an_earlier_command_made_unreadable_stays_protected(bash, root, first, undo):
+async def test_a_repository_that_an_earlier_command_made_unreadable_stays_protected(bash, root):
     on_host("git init -q sub", root)
-    assert not (await bash(first)).is_error
-    result = await bash(f"{undo}; echo x >sub/.git/hooks/pre-commit")
+    assert not (await bash("chmod 0 sub")).is_error
+    result = await bash("chmod 700 sub; echo x >sub/.git/hooks/pre-commit")
     on_host("chmod 700 sub sub/.git", root)
     assert result.is_error and not (root / "sub/.git/hooks/pre-commit").exists()
 
@@ -125,11 +120,49 @@ async def test_write_and_edit_are_no_way_round(root):
 @needs_bwrap
 async def test_a_command_needs_no_approval_unless_the_host_says_so(root):
     tools = builtin_tools(root, sandbox=True)
-    assert [tool.name for tool in tools if tool.approval] == ["write", "edit"]
+    assert [tool.name for tool in tools if tool.approval] == ["write", "edit", "webfetch"]
     assert builtin_tools(root, ["bash"], ["bash", "write", "edit"], sandbox=True)[0].approval
     model = ScriptedModel([tool_call("bash", command="touch made"), "Done."])
     result = await agent("a", does="works", uses={"tools": tools}).run("Go.", in_process=model)
     assert result.status == "done" and (root / "made").exists()
+
+
+@needs_bwrap
+@pytest.mark.parametrize("ok", [True, False])
+async def test_a_command_leaves_the_sandbox_only_with_approval(root, tmp_path, ok):
+    model = ScriptedModel([tool_call("bash", command="touch ../outside", outside_sandbox=True), "Done."])
+    worker = agent("a", does="works", uses={"tools": builtin_tools(root, approval=(), sandbox=True)})
+    result = await worker.run("Go.", in_process=model)
+    assert "outside the sandbox" in result.pending.prompt and not (tmp_path / "outside").exists()
+    await result.runtime.resume(Answer(result.pending.id, ok))
+    assert (tmp_path / "outside").exists() == ok
+
+
+@needs_bwrap
+async def test_credentials_in_the_home_folder_are_hidden(bash, tmp_path, monkeypatch):
+    secrets = ".ssh/id_ed25519 .aws/credentials .config/gh/hosts.yml .netrc kept/key"
+    on_host(
+        f"mkdir home; cd home; mkdir -p bin kept .ssh .aws .config/gh; ln -s kept .kube; echo seen >notes;"
+        f"for file in {secrets}; do echo hunter2 >$file; done",
+        tmp_path,
+    )
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PATH", f"{tmp_path}/home/bin:{os.environ['PATH']}")  # which shows a home in /tmp
+    output = (await bash(f"cd; cat notes {secrets}")).output
+    assert "seen" in output and "hunter2" not in output
+
+
+@needs_bwrap
+@needs_git
+async def test_secrets_in_the_folder_are_hidden_unless_git_tracks_them(bash, root):
+    on_host(
+        "git init -q; git remote add origin https://me:hunter2@git.example/x.git; mkdir api;"
+        f"echo fixture >test.pem; git add .; {GIT} commit -qm first; echo hunter2 | tee .env api/.env.local",
+        root,
+    )
+    output = (await bash("git remote -v; git diff --stat; cat .env api/.env.local test.pem; rm .env; mv api b")).output
+    assert "git.example" in output and "fixture" in output and "hunter2" not in output and "changed" not in output
+    assert (root / ".env").read_text() == (root / "api/.env.local").read_text() == "hunter2\n"
 
 
 @needs_bwrap

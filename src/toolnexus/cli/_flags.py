@@ -46,14 +46,9 @@ class Flags:
 
     def llm(self, team: Team) -> LLM:
         """The team's own settings under the flags."""
-        llm, given = team.llm, {"model": self.model, "base_url": self.base_url, "style": self.style}
         pace = {"requests_per_minute": self.rpm, "tokens_per_minute": self.tpm}
-        changes: dict[str, Any] = {name: value for name, value in (given | pace).items() if value}
-        if self.base_url and self.base_url != llm.base_url:  # the team's secrets are for the team's endpoint
-            changes |= {"api_key": None, "headers": None}
-        if self.model and llm.model not in (None, self.model):  # and its price is for its model
-            changes["price"] = None
-        llm = attrs.evolve(llm, **changes)
+        changes = {"model": self.model, "base_url": self.base_url, "style": self.style} | pace
+        llm = changed_llm(team.llm, **{name: value for name, value in changes.items() if value})
         return attrs.evolve(llm, api_key=llm.api_key or os.environ.get("TOOLNEXUS_API_KEY") or None)
 
     @contextlib.asynccontextmanager
@@ -90,6 +85,41 @@ class Flags:
         url = "URL" if self.base_url and any(mark in self.base_url for mark in "@?") else self.base_url
         given = {"--model": self.model, "--base-url": url, "--style": self.style, "--rpm": self.rpm, "--tpm": self.tpm}
         return " ".join(f"{flag} {shlex.quote(str(value))}" for flag, value in given.items() if value)
+
+
+def changed_llm(llm: LLM, **changes: Any) -> LLM:
+    """The settings with some replaced. A price stays with its model, and secrets stay with their endpoint."""
+    new = attrs.evolve(llm, **changes)
+    if llm.model not in (None, new.model):
+        new = attrs.evolve(new, price=None)
+    has_moved = new.base_url != llm.base_url
+    if not new.base_url and (new.model, new.style) != (llm.model, llm.style):
+        has_moved = _vendor_of_secrets(llm) not in (None, _vendor(new))
+    if not has_moved:
+        return new
+    # A fallback that names no place would follow the first model, with a key of its own.
+    fallback = [each for each in llm.fallback if each.base_url or each.style or not (each.api_key or each.headers)]
+    return attrs.evolve(new, api_key=None, headers=None, fallback=fallback)
+
+
+def _vendor(llm: LLM) -> str:
+    """Whose address gets the requests of a model that has no `base_url`."""
+    if llm.style:
+        return llm.style.removesuffix("-responses")
+    has_anthropic = any(os.environ.get(name) for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"))
+    is_gateway = os.environ.get("OPENAI_BASE_URL") and not has_anthropic  # which serves every model
+    return "anthropic" if (llm.model or "").startswith("claude") and not is_gateway else "openai"
+
+
+def _vendor_of_secrets(llm: LLM) -> str | None:
+    """`None` if the settings do not tell: they then hold a key for whichever model is chosen."""
+    key = llm.api_key if isinstance(llm.api_key, str) else ""
+    if key.startswith("sk-ant-") and not llm.style:
+        return "anthropic"
+    if llm.model or llm.style:
+        return _vendor(llm)
+    owners = (name for name in ("openai", "anthropic") if key and key == os.environ.get(f"{name.upper()}_API_KEY"))
+    return next(owners, "openai" if key.startswith("sk-") else None)
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

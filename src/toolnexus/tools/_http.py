@@ -14,7 +14,7 @@ from .._base._errors import ConfigError, InvalidArguments, describe, refuse_unkn
 from .._base._json import to_json
 from .._base._results import ToolResult
 from ._secrets import VARIABLE, Secrets
-from ._tool import Tool
+from ._tool import Tool, raised
 
 _SLOT = rf"{VARIABLE}|\{{(?P<argument>[\w-]+)\}}"
 _FIXED_ORIGIN = rf"(?i)(https?://|(?=\$))({VARIABLE}|[^/?#{{}}])+([/?].*)?"
@@ -80,7 +80,7 @@ class _Endpoint:
         try:
             response, text, cut = await exchange(self._request(args, secrets), proxies=True)
         except Exception as error:  # not logged: it may quote a header
-            return ToolResult(secrets.hide(f"the request failed: {describe(error)}"), True)
+            return raised(error, secrets.hide(f"the request failed: {describe(error)}"))
         if not response.is_success:
             text = f"HTTP {response.status_code} {response.reason_phrase}\n{text}"
         output = secrets.hide(text) + (CUT_NOTE if cut else "")

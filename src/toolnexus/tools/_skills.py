@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
 
+from .._base._context import ToolContext
 from .._base._errors import ConfigError, ToolnexusError
 from .._base._media import Document, Image
+from .._base._results import ToolResult
 from ._builtins._files import Files, Positive
 from ._define import FunctionTool
 from ._skill_file import Skill, read_skill
@@ -35,16 +37,19 @@ def skill_tools(folders: Iterable[str | os.PathLike[str]], problems: dict[str, s
         return []
 
     def load(
+        ctx: ToolContext,
         name: str,
         file: Annotated[str | None, "One of the skill's other files, to read in place of its instructions."] = None,
         offset: Annotated[Positive, "The first line of that file."] = 1,
         column: Positive = 1,
-    ) -> str | Image | Document:
+    ) -> str | Image | Document | ToolResult:
         if name not in skills:
             raise ToolnexusError(f"unknown skill {name!r}; the skills are: {', '.join(sorted(skills))}")
         path = skills[name].file
         body = _current_body(path)
-        return Files(path.parent.resolve()).read(file, offset, column=column) if file else body + _other_files(path)
+        if file:
+            return Files(path.parent.resolve()).read(ctx, file, offset, column=column)
+        return body + _other_files(path)
 
     listing = "".join(f"\n- {name}: {skills[name].description}" for name in sorted(skills))
     description = f"Load the instructions of a skill, before doing a task that it fits. The skills:{listing}"

@@ -82,7 +82,7 @@ async def test_undo_takes_back_parallel_edits_and_stops_at_somebody_elses_change
     path, edits = tmp_path / "f", Edits()
     path.write_text("a b c")
     path.chmod(0o751)
-    tool = edits.recording(builtin_tools(tmp_path, ["edit"])[0], tmp_path)
+    [tool] = builtin_tools(tmp_path, ["edit"], watch=edits.recording)
 
     async def capitalise(letter):
         await tool.execute({"path": "f", "old_string": letter, "new_string": letter.upper()})

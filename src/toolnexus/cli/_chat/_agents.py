@@ -31,7 +31,7 @@ def assistant(folder: Path) -> Agent[Any]:
             soul += f"\n\nThe project's instructions, from {path}:\n\n{read_text(path, str(path))}"
         except ConfigError as error:
             note(f"{error}, so the assistant does not read it.", "yellow")
-    tools = builtin_tools(folder, approval=["bash", "write", "edit", "webfetch"], gitignore=True)
+    tools = builtin_tools(folder)
     return Agent("assistant", does="helps in a terminal", soul=soul, uses={"tools": tools})
 
 
@@ -66,7 +66,6 @@ def fit_to_shell(first: Agent[Any], edits: Edits, caps: Budget, *, sandbox: bool
     registry = first.registry()
     agents: dict[str, Any] = {name: copy.copy(each.source) for name, each in registry.items()}
     roots: dict[tuple[str, str], Path] = {}
-    sandboxed = set()
     if sandbox:
         builtin_tools(".", ["bash"], sandbox=True)  # raises if there is no sandbox, also for a team with no bash
 
@@ -74,17 +73,18 @@ def fit_to_shell(first: Agent[Any], edits: Edits, caps: Budget, *, sandbox: bool
         root: Path | None = getattr(tool, "root", None) if tool.source == "builtin" else None
         if root is None or tool.name not in ("bash", "edit", "write"):
             return tool
-        if sandbox:
-            tool = _confined(tool, root)
-        if tool.name == "bash":
-            sandboxed.add(name)
-            return tool
         roots[name, tool.name] = root
-        return edits.recording(tool, root)
+        was_sandboxed = getattr(tool, "sandbox", False)
+        [fitted] = builtin_tools(root, [tool.name], sandbox=sandbox or was_sandboxed, watch=edits.recording)
+        if tool.name != "bash" or was_sandboxed or not sandbox:  # else the sandbox takes the place of approval
+            fitted.approval = tool.approval
+        fitted.description = tool.description if was_sandboxed or not sandbox else fitted.description
+        fitted.timeout_ms = tool.timeout_ms
+        return fitted
 
     def no_other_bash(call: dict[str, Any]) -> str | None:
         """Guard against a `bash` that the shell cannot sandbox: the user's own, or that of an agent used as a tool."""
-        is_loose = call["name"] == "bash" and call["agent"] not in sandboxed
+        is_loose = call["name"] == "bash" and (call["agent"], "bash") not in roots
         return "--sandbox is on, and this bash cannot be put in the sandbox" if is_loose else None
 
     for name, agent in agents.items():
@@ -98,14 +98,6 @@ def fit_to_shell(first: Agent[Any], edits: Edits, caps: Budget, *, sandbox: bool
     first = agents[first.name]
     first.budget = _tighter(first.budget or Budget(), caps)
     return ShellTeam(first, roots, [no_other_bash] * sandbox, sandbox)
-
-
-def _confined(tool: Tool, root: Path) -> Tool:
-    """The sandbox's own form of a built-in. Its `edit` and `write` keep out of git's hooks and config too."""
-    [confined] = builtin_tools(root, [tool.name], sandbox=True)
-    # A `bash` with this description was sandboxed already, so it asks only because the team wants it to.
-    confined.approval = tool.approval and tool.description == confined.description
-    return confined
 
 
 def _tighter(*budgets: Budget) -> Budget:

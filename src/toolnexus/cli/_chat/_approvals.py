@@ -13,7 +13,7 @@ from .._text import exact, to_json
 from ._diff import file_in, proposed_diff
 
 _YES, _ALWAYS, _NO = ("y", "yes"), ("a", "always"), ("", "n", "no")
-_TEXTS = ("content", "old_string", "new_string")
+_TEXTS = ("content", "old_string", "new_string", "file_version")
 
 
 class Approvals:
@@ -62,6 +62,8 @@ class Approvals:
         return Answer(request.id, is_yes, reason=None if is_yes or text.lower() in _NO else text)
 
     def _root(self, request: Request) -> Path | None:
+        if request.tool == "bash":
+            return None
         return self._roots.get((request.path[-1].rpartition(".")[0], request.tool))
 
     def _rule(self, request: Request) -> tuple[Hashable, str]:

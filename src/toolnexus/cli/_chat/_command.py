@@ -68,7 +68,7 @@ def chat(
         note("The sandbox is still on, unless you add --no-sandbox.")
         sandbox = True
     sandbox = bool(sandbox)
-    loaded = load_team(team, sandbox=sandbox) if team else Team.of(assistant(Path.cwd()))
+    loaded = load_team(team, sandbox=sandbox, attended=True) if team else Team.of(assistant(Path.cwd()))
     shell = Shell()
 
     async def work() -> int:

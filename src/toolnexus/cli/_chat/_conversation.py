@@ -11,7 +11,7 @@ from ... import Document, Image, ToolResult
 from ...agents import Conversations
 from ...stores import RunView
 from .._board import Board, Row
-from .._flags import Flags
+from .._flags import Flags, changed_llm
 from .._stored import calls, handle_status
 from .._team import Team
 from .._terminal import note
@@ -105,6 +105,6 @@ class Conversation:
     async def use_model(self, name: str) -> None:
         """Switch the model as `--model` would, and also for the first agent if it has a model of its own."""
         first, self._flags = self.team.first, attrs.evolve(self._flags, model=name)
-        first.model = None if isinstance(first.model, str | None) else attrs.evolve(first.model, model=name)
+        first.model = None if isinstance(first.model, str | None) else changed_llm(first.model, model=name)
         await self.chats.reload(first, llm=self._flags.llm(self._loaded))
         self._chosen_model = name

@@ -1,6 +1,7 @@
 """What a call of the built-in `edit` or `write` would do to its file, as a coloured diff."""
 
 import difflib
+import errno
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -26,8 +27,15 @@ def file_in(root: Path, path: object) -> Path | None:
     return real if real.is_relative_to(root) else None
 
 
+def refuse_open_database(path: Path) -> None:
+    """Raise `OSError` for a SQLite file in use, such as the store. Reading it would drop this process's locks on it."""
+    if os.path.isfile(re.sub(r"-(wal|shm|lock)$", "", os.path.realpath(path)) + "-shm"):
+        raise OSError(errno.EBUSY, "it belongs to a database that is open")
+
+
 def read_file(path: Path) -> bytes | None:
     """Read a file, or return `None` if it does not exist. Raises `OSError` if it cannot be read."""
+    refuse_open_database(path)
     if not path.exists():
         return None
     if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:

@@ -10,6 +10,7 @@ from typing import Any
 from ... import ConfigError, Document, Image
 from .._terminal import note
 from .._text import count
+from ._diff import refuse_open_database
 
 MAX_TEXT_BYTES = 256 * 1024
 MAX_NAMES = 1000
@@ -55,6 +56,7 @@ def read_text(path: Path, name: str) -> str:
     try:
         if not path.is_file():  # opening a pipe would never return
             raise ConfigError(f"{name} is not an ordinary file")
+        refuse_open_database(path)
         with path.open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
     except OSError as error:

@@ -4,14 +4,12 @@ import contextlib
 import hashlib
 import os
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import attrs
-import trio
 
-from ... import Tool, ToolContext, ToolResult
-from ._diff import file_in, read_file
+from ._diff import read_file
 
 MAX_TURNS = 20
 PARTLY = "partly"  # an outcome: something else changed the file between two edits, and undoing stopped there
@@ -33,7 +31,6 @@ class Edits:
     def __init__(self) -> None:
         self._turns: deque[dict[Path, _Change]] = deque(maxlen=MAX_TURNS)
         self._current: dict[Path, _Change] | None = None
-        self._lock = trio.Lock()  # the calls of one reply run at once
 
     def begin_turn(self) -> None:
         self._current = None
@@ -42,21 +39,14 @@ class Edits:
         self._turns.clear()
         self._current = None
 
-    def recording(self, tool: Tool, root: Path) -> Tool:
-        """Wrap a tool so that its changes are recorded, even if a call is cancelled."""
-
-        async def execute(args: dict[str, Any], ctx: ToolContext) -> ToolResult:
-            if (path := file_in(root, args["path"])) is None:
-                return await tool.execute(args, ctx)
-            async with self._lock:
-                before, new_folders = await trio.to_thread.run_sync(_before, path)
-                try:
-                    return await tool.execute(args, ctx)
-                finally:
-                    with trio.CancelScope(shield=True):
-                        self._note(path, before, await trio.to_thread.run_sync(_contents, path), new_folders)
-
-        return Tool(tool.name, tool.description, tool.input_schema, tool.source, execute, approval=tool.approval)
+    @contextlib.contextmanager
+    def recording(self, path: Path) -> Iterator[None]:
+        """The `watch` of the built-in tools."""
+        before, new_folders = _contents(path), [folder for folder in path.parents if not os.path.exists(folder)]
+        try:
+            yield
+        finally:
+            self._note(path, before, _contents(path), new_folders)
 
     def undo(self) -> dict[Path, str]:
         """Undo the edits of the latest turn that made any. Each file maps to "", `PARTLY`, or why it was not restored.
@@ -92,10 +82,6 @@ class Edits:
             earlier.after = _digest(after)
         else:  # a command's change between two edits cannot be told from the person's own, so it has to stay
             self._current[path] = _Change(before, _digest(after), new, earlier=earlier)
-
-
-def _before(path: Path) -> tuple[bytes | OSError | None, list[Path]]:
-    return _contents(path), [folder for folder in path.parents if not os.path.exists(folder)]
 
 
 def _contents(path: Path) -> bytes | OSError | None:

@@ -29,11 +29,12 @@ class Team:
         return cls(lambda: contextlib.nullcontext(agent))
 
 
-def load_team(spec: str, *, sandbox: bool = False) -> Team:
+def load_team(spec: str, *, sandbox: bool = False, attended: bool = False) -> Team:
     """Read a TOML file or import `module:attr`; a mistake raises `ConfigError`. Call it before trio runs.
 
     Importing runs the user's code, which may start a loop of its own. What it prints is kept out of stdout.
-    `sandbox` turns that setting on for every agent of a file.
+    `sandbox` turns that setting on for every agent of a file. `attended` says that a person is there to answer, so
+    each MCP tool asks unless its server marks it as read-only.
     """
     path = Path(spec)
     with contextlib.redirect_stdout(sys.stderr):
@@ -44,7 +45,7 @@ def load_team(spec: str, *, sandbox: bool = False) -> Team:
             return Team.of(agent)
         if path.suffix == ".py" or Path(f"{spec}.py").is_file():
             raise ConfigError(f"name the agent too, as in {spec}:lead")
-        file = TeamFile(path, sandbox)
+        file = TeamFile(path, always_sandbox=sandbox, attended=attended)
     return Team(file.open, file.llm)
 
 

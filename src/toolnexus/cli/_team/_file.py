@@ -44,8 +44,8 @@ class _Member:
 class TeamFile:
     """A team file. The constructor reads and checks the file, and imports what it names. Raises `ConfigError`."""
 
-    def __init__(self, path: Path, always_sandbox: bool) -> None:
-        self._path, self._always_sandbox = path, always_sandbox
+    def __init__(self, path: Path, *, always_sandbox: bool, attended: bool) -> None:
+        self._path, self._always_sandbox, self._attended = path, always_sandbox, attended
         with self._at(""):
             top = as_table(read_toml(path), ("entry", "llm", "mcp", "a2a", "agents", *_FOR_ALL_KEYS))
         with self._at("llm"):
@@ -201,7 +201,7 @@ class TeamFile:
         """Apply `ask` and `allow`, on copies: another agent may have the same tool."""
         groups = {tool.name: [tool] for tool in tools} | servers
         member = self._members[name]
-        approval: dict[str, bool] = {}
+        approval = {tool.name: True for tool in tools if self._attended and _may_change_things(tool)}
         for key, names in (("allow", member.allow), ("ask", member.ask)):
             with self._at(f"agents.{name}.{key}"):
                 for each in names:
@@ -210,6 +210,10 @@ class TeamFile:
         for tool in tools:
             tool.approval = approval.get(tool.name, tool.approval)
         return tools
+
+
+def _may_change_things(tool: Tool) -> bool:
+    return tool.source == "mcp" and getattr(tool, "annotations", {}).get("readOnlyHint") is not True
 
 
 def _compaction(value: Any) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ import shutil
 import threading
 import uuid
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated
 
@@ -15,10 +16,15 @@ import msgspec
 import trio
 
 from ..._base._callbacks import on_trio
+from ..._base._context import ToolContext
 from ..._base._errors import ToolnexusError
 from ..._base._media import Document, Image
 from ..._base._media_bytes import IMAGE_TYPES, sniff
+from ..._base._results import ToolResult, pending
+from . import _versions
 from ._git_files import GitFiles
+from ._paths import inside
+from ._secret_files import has_secret_name, holds_secrets
 
 PAGE_CHARS = 50_000
 MAX_EDIT_BYTES = 32 * 2**20
@@ -36,39 +42,38 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 
-# The calls of one reply run at once, and two edits of one file must both hold.
+# Agents work at once, and two edits of one file must both hold.
 _changing = threading.Lock()
 
 
-def inside(root: Path, path: str) -> Path:
-    """The real path, with every link followed, if that is under `root`."""
-    real = Path(os.path.realpath(root / path))
-    if not real.is_relative_to(root):
-        raise ToolnexusError(f"{path!r} is outside the working folder")
-    # At a loop `realpath` gives up, and leaves the links in the rest of the path unfollowed.
-    if any(map(os.path.islink, (real, *real.parents))):
-        raise ToolnexusError(f"{path!r} leads through a loop of symbolic links")
-    return real
+Watch = Callable[[Path], AbstractContextManager[object]]
 
 
 class Files:
-    def __init__(self, root: Path, *, protect_git: bool = False) -> None:
+    def __init__(self, root: Path, *, protect_git: bool = False, watch: Watch | None = None) -> None:
         self._root = root
         self._protect_git = protect_git
+        self._watch: Watch = watch or contextlib.nullcontext
 
     def read(
         self,
+        ctx: ToolContext,
         path: FilePath,
         offset: Annotated[Positive, "The first line."] = 1,
         limit: Annotated[Positive, "How many lines."] = 2000,
         column: Annotated[Positive, "Where to start in the first line."] = 1,
-    ) -> str | Image | Document:
+    ) -> str | Image | Document | ToolResult:
         """Read a text file, an image or a PDF. Long text comes in pages, and a note says how to get the next."""
-        if medium := _medium(self._existing(path)):
+        target = self._existing(path)
+        is_secret = has_secret_name(os.path.abspath(self._root / path)) or holds_secrets(str(target))
+        if is_secret and not (ctx.answer and ctx.answer.ok):
+            return pending(prompt="This file may hold secrets. Send it to the model?")
+        _versions.note_read(ctx, target)  # first, so that a change during the read counts as unseen
+        if medium := _medium(target):
             return medium
         page: list[str] = []
         room, line, position = PAGE_CHARS, 1, 1
-        with self._existing(path).open(encoding="utf-8-sig", errors="replace", newline="\n") as file:
+        with target.open(encoding="utf-8-sig", errors="replace", newline="\n") as file:
             while True:
                 wanted = (line, position) >= (offset, column)
                 size = PAGE_CHARS if wanted or line < offset else min(PAGE_CHARS, column - position)
@@ -92,9 +97,11 @@ class Files:
     @on_trio
     async def write(
         self,
+        ctx: ToolContext,
         path: FilePath,
         content: str,
         exact: Annotated[bool, "Do not keep the old file's byte-order mark and CRLF line ends."] = False,
+        file_version: str | None = None,  # from `WriteArguments`, and not offered to the model
     ) -> str:
         """Create a file, or replace all of it. Missing folders are created."""
 
@@ -107,8 +114,11 @@ class Files:
                     with target.open("rb") as file:
                         old = file.read(MAX_EDIT_BYTES)
             data = _in_the_form_of(old, content, path)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            _replace(target, data)
+            _versions.check_unchanged(ctx, target, path, file_version)
+            with self._watch(target):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                _replace(target, data)
+            _versions.note_change(ctx, target, None)
             return f"wrote {len(data)} bytes to {path}"
 
         return await _to_the_end(change)
@@ -116,6 +126,7 @@ class Files:
     @on_trio
     async def edit(
         self,
+        ctx: ToolContext,
         path: FilePath,
         old_string: Annotated[str, msgspec.Meta(min_length=1), "The exact text to replace."],
         new_string: str,
@@ -129,7 +140,7 @@ class Files:
             if target.stat().st_size > MAX_EDIT_BYTES:
                 raise ToolnexusError(f"{path!r} is over {MAX_EDIT_BYTES >> 20} MiB, too large to edit")
             # As bytes, so that all the rest of the file stays as it is, whatever its encoding.
-            data = target.read_bytes()
+            before, data = _versions.version_of(target), target.read_bytes()
             if (encoding := _mark_of(data)[1]) != "utf-8":
                 raise ToolnexusError(f"{path!r} is {encoding.upper()}, and only UTF-8 can be edited")
             if not new_string.isascii() and not data.isascii() and data.decode(errors="ignore").isascii():
@@ -147,7 +158,9 @@ class Files:
                 raise ToolnexusError(f"old_string is not in {path!r}; read the file and copy the text exactly")
             if count > 1 and not replace_all:
                 raise ToolnexusError(f"old_string is in {path!r} {count} times; give more of it, or set replace_all")
-            _replace(target, changed)
+            with self._watch(target):
+                _replace(target, changed)
+            _versions.note_change(ctx, target, before)
             return f"replaced {count} in {path}"
 
         return await _to_the_end(change)

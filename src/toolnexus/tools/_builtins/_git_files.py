@@ -1,7 +1,7 @@
-"""The files under a folder that tell git which programs to run: its hooks and its configuration.
+"""Git's own files under a folder: each `.git`, and the hooks and configuration that are kept elsewhere.
 
-Whoever can write one of them can run a program the next time that the user runs git, outside any sandbox.
-They are looked for before each command, so an earlier command must have no way to hide them from the search.
+Whoever can write them can destroy the history, or run a program the next time that the user runs git, outside any
+sandbox. They are looked for before each command, so an earlier command must have no way to hide them from the search.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ class GitFiles:
 
     def __init__(self, root: Path) -> None:
         self.protected: set[Path] = set()  # real paths under the root, which need not exist
-        self.git_dirs: set[Path] = set()
+        self.configs: set[Path] = set()  # real paths, also outside the root
         self._root = root
         self._read: set[tuple[Path, Path]] = set()
         if _is_locked(root):
@@ -53,32 +53,17 @@ class GitFiles:
 
     def _add_git_dir(self, git: Path, work_tree: Path) -> None:
         git = Path(os.path.realpath(git))
-        if git in self.git_dirs or not git.is_relative_to(self._root) or not os.path.isdir(git):
-            return
-        self.git_dirs.add(git)
-        self._add(git / "commondir")  # it tells git to take the hooks and the configuration from another folder
+        self._add(git)
         self._add_hooks(git / "hooks")
         for name in "config", "config.worktree":
             self._add_config(git / name, work_tree)
-        if any(os.path.islink(git / name) for name in ("hooks", "config")):  # a link could be replaced
-            self._add(git)
-        for kind in "modules", "worktrees":
-            self._add_git_dirs_under(git / kind, work_tree)
-
-    def _add_git_dirs_under(self, folder: Path, work_tree: Path) -> None:
-        if _is_locked(folder):
-            self._add(folder)
-        elif any(os.path.isfile(folder / name) for name in ("config", "commondir")):
-            self._add_git_dir(folder, work_tree)
-        else:
-            for inner in _folders_in(folder):
-                self._add_git_dirs_under(inner, work_tree)
 
     def _add_config(self, config: Path, work_tree: Path) -> None:
         """The file, the files that it includes, and the folder that it names for hooks."""
         if (seen := (Path(os.path.realpath(config)), work_tree)) in self._read:
             return
         self._read.add(seen)
+        self.configs.add(seen[0])
         self._add(config)
         for name, value in _SETTING.findall(_text(config)):
             if name.lower() == "path":

@@ -1,9 +1,10 @@
-"""Running a command under bubblewrap: it sees the whole disk, and can change only one folder."""
+"""Running a command under bubblewrap: it sees the disk less the user's credentials, and can change only one folder."""
 
 import contextlib
 import os
 import shutil
 import subprocess
+import tempfile
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,9 @@ import trio
 from ..._base._errors import ConfigError
 from ..._base._tasks import protected_context
 from .._process import open_session
+from .._secrets import mask_by_look
 from ._git_files import GitFiles
-
-FOR_THE_MODEL = (
-    "It runs in a sandbox with no network. It can write only to the working folder, but not to git's hooks and "
-    "config, and to a /tmp that is empty again for each command."
-)
+from ._hidden_files import hidden_paths
 
 _HOW_TO_INSTALL = (
     "The sandbox needs Linux and bubblewrap: `apt install bubblewrap`, `dnf install bubblewrap` or "
@@ -46,7 +44,7 @@ class Sandbox:
             raise ConfigError(f"bwrap is not on the PATH, outside the working folder. {_HOW_TO_INSTALL}")
         self._bwrap = os.path.realpath(bwrap)
         try:
-            trial = self._command(["/bin/sh", "-c", ":"], [])
+            trial = self._command(["/bin/sh", "-c", ":"], {})
             subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=20)
         except (OSError, subprocess.SubprocessError) as error:
             said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
@@ -58,27 +56,29 @@ class Sandbox:
         self, command: Sequence[str], *, env: dict[str, str], **options: Any
     ) -> AsyncIterator[trio.Process]:
         """As `_process.open_session`, for a command in the sandbox. It has no input."""
-        protected, absent = await trio.to_thread.run_sync(self._protect_git, abandon_on_cancel=True)
-        whole = [*_DIE_WITH_HOST, *self._command(command, protected)]
-        try:
+        with tempfile.TemporaryDirectory(prefix="toolnexus-sandbox-") as stand_ins:
+            read_only = await trio.to_thread.run_sync(self._read_only, Path(stand_ins))
+            whole = [*_DIE_WITH_HOST, *self._command(command, read_only)]
             async with open_session(whole, stdin=subprocess.PIPE, env=env | {"TMPDIR": "/tmp"}, **options) as process:
                 yield process
-        finally:
-            for path in absent:
-                with contextlib.suppress(OSError):
-                    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
-    def _protect_git(self) -> tuple[list[Path], list[Path]]:
-        """What to mount read-only, and what to remove afterwards, since only a path that exists can be mounted on."""
-        files = GitFiles(self._root)
-        for git in files.git_dirs:
+    def _read_only(self, stand_ins: Path) -> dict[Path, Path]:
+        """The paths to mount over, each with what the command sees there: itself, or a stand-in with no secret."""
+        git = GitFiles(self._root)
+        mounts = {path: path for path in git.protected if os.path.lexists(path)}
+        for number, config in enumerate(filter(os.path.isfile, git.configs)):  # a remote's URL may hold a token
             with contextlib.suppress(OSError):
-                if not os.path.lexists(git / "commondir"):
-                    (git / "hooks").mkdir(exist_ok=True)
-        absent = [path for path in files.protected if not os.path.lexists(path)]
-        return list(files.protected.difference(absent)), [path for path in absent if path.parent in files.git_dirs]
+                text = config.read_text("latin-1")
+                if (masked := mask_by_look(text)) != text:
+                    mounts[config] = stand_ins / str(number)
+                    mounts[config].write_text(masked, "latin-1")
+        (stand_ins / "file").touch()
+        (stand_ins / "folder").mkdir()
+        hidden = hidden_paths(self._root)
+        mounts = {path: shown for path, shown in mounts.items() if hidden.isdisjoint(path.parents)}
+        return mounts | {path: stand_ins / ("folder" if path.is_dir() else "file") for path in hidden}
 
-    def _command(self, command: Sequence[str], protected: list[Path]) -> list[str]:
+    def _command(self, command: Sequence[str], read_only: dict[Path, Path]) -> list[str]:
         """Build the bubblewrap command line. Later mounts cover earlier mounts.
 
         There is no --new-session: the session is new already, and has no terminal. So the first process of the
@@ -96,11 +96,13 @@ class Sandbox:
             if any(above in hidden for above in prefix.parents) and not prefix.is_relative_to(root):
                 line += ["--ro-bind-try", prefix, prefix]
         line += ["--bind", root, root]
-        # A folder that is a mount point cannot be renamed, to make way for one with other hooks.
-        for folder in sorted({above for path in protected for above in path.parents if root in above.parents}):
-            line += ["--bind", folder, folder]
-        for path in sorted(protected):
-            line += ["--ro-bind", path, path]
+        # A folder that is a mount point cannot be renamed, to take what it holds out of the next command's search.
+        pinned = {above for path in read_only for above in path.parents if root in above.parents}
+        for path in sorted(pinned | read_only.keys()):
+            if path in read_only:
+                line += ["--ro-bind", read_only[path], path]
+            elif read_only.keys().isdisjoint(path.parents):
+                line += ["--bind", path, path]
         for folder in hidden + beside:
             if folder not in (Path("/tmp"), root):
                 line += ["--remount-ro", folder]

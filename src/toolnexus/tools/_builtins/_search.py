@@ -14,7 +14,8 @@ from ..._base._errors import ToolnexusError
 from ..._base._results import ToolResult
 from ..._base._tasks import ki_protected
 from .._process import Capture, open_session
-from ._files import inside
+from ._paths import inside
+from ._secret_files import has_secret_name
 
 SECONDS = 20
 
@@ -31,7 +32,7 @@ class Search:
 
     @on_trio
     async def glob(self, pattern: Annotated[str, "Such as src/**/*.{py,md}"], path: Place = ".") -> ToolResult:
-        """List files by name. Folders such as .git, .venv and node_modules are left out unless named."""
+        """List files by name. What git ignores, and folders such as node_modules, are left out unless named."""
         return await self._search(path, pattern)
 
     @on_trio
@@ -42,7 +43,7 @@ class Search:
         glob: Annotated[str, "Only these files, such as *.py"] = "*",
         ignore_case: bool = False,
     ) -> ToolResult:
-        """Find lines in text files, as file:line:text. Folders such as .git and .venv are left out unless named."""
+        """Find lines in text files, as file:line:text. What git ignores is left out unless named."""
         return await self._search(path, glob if "/" in glob else f"**/{glob}", regex=pattern, ignore_case=ignore_case)
 
     async def _search(self, path: str, glob: str, **job: Any) -> ToolResult:
@@ -52,6 +53,8 @@ class Search:
         start = inside(self._root, os.path.join(path, "".join(f"{folder}/" for folder in folders[:fixed])))
         if not inside(self._root, path).exists():
             raise ToolnexusError(f"{path!r} does not exist")
+        if start.is_file() and has_secret_name(os.path.abspath(self._root / path)):  # `start` has lost a link's name
+            raise ToolnexusError(f"{path!r} may hold secrets, so it is not searched; `read` asks before it opens it")
         if fixed and not start.is_dir():
             return ToolResult("no matches")
         job.update(root=str(self._root), start=str(start), glob="/".join([*folders[fixed:], last]), seconds=SECONDS)

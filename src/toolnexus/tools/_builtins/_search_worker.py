@@ -1,9 +1,10 @@
-"""The program behind `glob` and `grep`. It imports nothing of toolnexus, so that it starts quickly."""
+"""The program behind `glob` and `grep`. It does not import toolnexus, so that it starts quickly."""
 
 import contextlib
 import json
 import os
 import re
+import runpy
 import signal
 import sys
 from collections.abc import Iterator
@@ -76,10 +77,21 @@ class Ignored:
         anything = folder + "\x01"
         is_repository = os.path.lexists(folder + ".git")
         outer = [] if is_repository or (named and (folder in self or anything in self)) else self._specs
-        own = [(folder, spec) for name in (".gitignore", ".git/info/exclude") if (spec := read_spec(folder + name))]
+        paths = [folder + ".gitignore", *([folder + ".git/info/exclude", users_ignore_file()] if is_repository else [])]
+        own = [(folder, spec) for path in paths if (spec := read_spec(path))]
         if named and not is_root and anything in Ignored(own):
             own = []
         return Ignored(own + outer)
+
+
+def users_ignore_file() -> str:
+    """The file that the user's `core.excludesFile` names, or else git's default for it."""
+    folder = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
+    for config in os.path.expanduser("~/.gitconfig"), os.path.join(folder, "config"):
+        with contextlib.suppress(OSError), open(config, encoding="utf-8-sig", errors="surrogateescape") as file:
+            if names := re.findall(r'(?im)^\s*excludesfile\s*=\s*"?([^"#;\n]*[^"#;\s])', file.read()):
+                return os.path.expanduser(str(names[-1]))
+    return os.path.join(folder, "ignore")
 
 
 def read_spec(path: str) -> "pathspec.GitIgnoreSpec | None":
@@ -153,7 +165,18 @@ def main() -> None:
     root = job["root"]
     if gitignore := "pathspec_folder" in job:
         sys.path.append(job["pathspec_folder"])
-    paths = files(root, job["start"], job["glob"], gitignore)
+    secret_files = runpy.run_path(os.path.join(os.path.dirname(__file__), "_secret_files.py"))
+    is_secret, skipped = secret_files["holds_secrets" if "regex" in job else "has_secret_name"], 0
+
+    def public_files() -> Iterator[str]:
+        nonlocal skipped
+        for path in files(root, job["start"], job["glob"], gitignore):
+            if is_secret(path):
+                skipped += 1
+            else:
+                yield path
+
+    paths = public_files()
     if "regex" in job:
         regex = re.compile(job["regex"], re.IGNORECASE if job["ignore_case"] else 0)
         results = (f"{os.path.relpath(path, root)}:{line}" for path in paths for line in matching_lines(path, regex))
@@ -164,6 +187,8 @@ def main() -> None:
             print(f"[only the first {MAX_RESULTS} are shown: narrow the search]")
             break
         print(result)
+    if skipped:
+        print(f"[files left out because they may hold secrets: {skipped}; `read` asks before it opens one]")
 
 
 if __name__ == "__main__":

@@ -2,8 +2,9 @@
 
 import codecs
 import math
-import os
 import subprocess
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -14,10 +15,10 @@ import trio
 from ..._base._callbacks import on_trio
 from ..._base._context import ToolContext
 from ..._base._records import UNKNOWN
-from ..._base._results import ToolResult
+from ..._base._results import ToolResult, pending
 from ..._base._tasks import ki_protected, plain_nursery
 from .._process import Capture, end_session, open_session
-from .._secrets import is_secret
+from .._secrets import environment_without_secrets
 from .._tool import CutOff
 from ._sandbox import Sandbox
 
@@ -44,36 +45,69 @@ _KEPT_BYTES = 15_000  # of the start of the output, and as many of its end
 _PROGRESS_SECONDS = 0.05
 
 
+Timeout = Annotated[int, msgspec.Meta(ge=1, le=3_600_000)]
+Start = Callable[..., AbstractAsyncContextManager[trio.Process]]
+
+_unconfined: Start = partial(open_session, stdin=subprocess.DEVNULL)
+
+
 @ki_protected
 class Shell:
-    def __init__(self, root: Path, sandbox: Sandbox | None) -> None:
+    def __init__(self, root: Path) -> None:
         self._root = root
-        self._sandbox = sandbox
+
+    @on_trio
+    async def bash(self, ctx: ToolContext, command: str, timeout_ms: Timeout = 120_000) -> ToolResult:
+        """Run a command in a new shell in the working folder. It has no input, and background jobs end with it."""
+        return await _run(_unconfined, self._root, ctx, command, timeout_ms)
+
+
+@ki_protected
+class SandboxedShell:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._sandbox = Sandbox(root)
 
     @on_trio
     async def bash(
-        self, ctx: ToolContext, command: str, timeout_ms: Annotated[int, msgspec.Meta(ge=1, le=3_600_000)] = 120_000
+        self,
+        ctx: ToolContext,
+        command: str,
+        timeout_ms: Timeout = 120_000,
+        outside_sandbox: Annotated[bool, "Ask the person to let this command run outside the sandbox."] = False,
     ) -> ToolResult:
-        """Run a command in a new shell in the working folder. It has no input, and background jobs end with it."""
-        output, code = _Output(ctx), None
-        env = {name: value for name, value in os.environ.items() if not is_secret(name)} | _UNATTENDED
-        start = self._sandbox.open_session if self._sandbox else partial(open_session, stdin=subprocess.DEVNULL)
-        try:
-            async with (
-                start(["bash", "-c", command], cwd=self._root, env=env, stderr=subprocess.STDOUT) as process,
-                plain_nursery() as nursery,
-            ):
-                nursery.start_soon(output.read, process.stdout)
-                with trio.move_on_after(timeout_ms / 1000):
-                    code = await process.wait()
-                await end_session(process)
-                nursery.cancel_scope.relative_deadline = 1  # a daemon that left the session may hold the pipe open
-        except trio.Cancelled:
-            if not (so_far := str(output.whole)):
-                raise
-            return CutOff(f"{UNKNOWN.output}. It was stopped. Its output so far:\n{so_far}", True, {"exit_code": code})
-        note = "" if code == 0 else f"\n[timed out after {timeout_ms} ms]" if code is None else f"\n[exit code {code}]"
-        return ToolResult(f"{output.whole}{note}", code != 0, {"exit_code": code})
+        """Run a command in a new shell in the working folder. It has no input, and background jobs end with it.
+
+        It runs in a sandbox with no network, where files of credentials such as .env look empty. It can write only to
+        the working folder, but not to .git, and to a /tmp that is empty again for each command. For a command that
+        needs more, such as git commit, set outside_sandbox.
+        """
+        if outside_sandbox and not (ctx.answer and ctx.answer.ok):
+            return pending(prompt="Run this command outside the sandbox?")
+        start = _unconfined if outside_sandbox else self._sandbox.open_session
+        return await _run(start, self._root, ctx, command, timeout_ms)
+
+
+@ki_protected
+async def _run(start: Start, root: Path, ctx: ToolContext, command: str, timeout_ms: int) -> ToolResult:
+    output, code = _Output(ctx), None
+    env = environment_without_secrets() | _UNATTENDED
+    try:
+        async with (
+            start(["bash", "-c", command], cwd=root, env=env, stderr=subprocess.STDOUT) as process,
+            plain_nursery() as nursery,
+        ):
+            nursery.start_soon(output.read, process.stdout)
+            with trio.move_on_after(timeout_ms / 1000):
+                code = await process.wait()
+            await end_session(process)
+            nursery.cancel_scope.relative_deadline = 1  # a daemon that left the session may hold the pipe open
+    except trio.Cancelled:
+        if not (so_far := str(output.whole)):
+            raise
+        return CutOff(f"{UNKNOWN.output}. It was stopped. Its output so far:\n{so_far}", True, {"exit_code": code})
+    note = "" if code == 0 else f"\n[timed out after {timeout_ms} ms]" if code is None else f"\n[exit code {code}]"
+    return ToolResult(f"{output.whole}{note}", code != 0, {"exit_code": code})
 
 
 @ki_protected

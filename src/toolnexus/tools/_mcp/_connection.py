@@ -8,8 +8,10 @@ import contextvars
 import hashlib
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
+import attrs
 import trio
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
@@ -19,7 +21,7 @@ from ..._base._errors import ToolnexusError, describe
 from ..._base._results import ToolResult
 from ..._base._tasks import ki_protected
 from .._arguments import SchemaArguments
-from .._tool import Tool
+from .._tool import Tool, raised
 from ._config import Server
 from ._listing import ListedTool
 from ._results import as_result
@@ -28,7 +30,19 @@ from ._session import Session
 # The pause before the next start, by the number of sessions that have failed since a call was last answered.
 _BACKOFF_SECONDS = (0, 0.5, 1, 2, 4, 8, 16, 30)
 _MAX_WAIT_SECONDS = 1  # a call waits out a pause this short; otherwise it fails at once
+_MIN_HIDDEN_CHARS = 16  # of a credential in a result. A shorter one, such as "postgres", may be a word of the result
 _CLOSED = "is closed, as its toolkit is"
+
+
+class McpTool(Tool):
+    """A server's tool. `annotations` has the server's hints about it, such as `readOnlyHint`."""
+
+    def __init__(self, name: str, listed: ListedTool, call: Callable[..., Any]) -> None:
+        is_destructive = listed.annotations.get("destructiveHint") not in (None, False)
+        super().__init__(name, listed.description, listed.schema, "mcp", call, approval=is_destructive)
+        self.annotations = listed.annotations
+        # The schema may have patterns that only JavaScript reads.
+        self._arguments = SchemaArguments(listed.schema, checked_later=True)
 
 
 @ki_protected
@@ -73,14 +87,11 @@ class Connection:
             try:
                 return await self._call(listed.name, args)
             except ToolnexusError as error:
-                return ToolResult(self._report(str(error)), True)
+                return raised(error, self._report(str(error)))
             except Exception as error:
-                return ToolResult(self._report(f"failed: {describe(error)}"), True)
+                return raised(error, self._report(f"failed: {describe(error)}"))
 
-        tool = Tool(name, listed.description, listed.schema, "mcp", call)
-        # The schema may have patterns that only JavaScript reads.
-        tool._arguments = SchemaArguments(listed.schema, checked_later=True)
-        return tool
+        return McpTool(name, listed, call)
 
     async def _call(self, tool: str, args: dict[str, Any]) -> ToolResult:
         try:
@@ -102,7 +113,8 @@ class Connection:
                 cause = session.failure or _CLOSED
             raise ToolnexusError(f"{cause}\nThe call was not repeated, since it may have taken effect.") from None
         self._failures = 0
-        return as_result(result)
+        shown = as_result(result)
+        return attrs.evolve(shown, output=self._server.secrets.hide(shown.output, shortest=_MIN_HIDDEN_CHARS))
 
     async def _usable_session(self) -> Session:
         """The current session, or a new one. Calls that arrive together share one start, and its failure."""

@@ -20,6 +20,7 @@ class ListedTool:
     name: str
     description: str
     schema: dict[str, Any]
+    annotations: dict[str, Any]
 
 
 class Listing:
@@ -63,7 +64,8 @@ class Listing:
                 try:
                     if name not in accepted:
                         raise ToolnexusError("its input schema has an invalid x-mcp-header")
-                    tool = ListedTool(name, _description(entry), _schema(entry.get("inputSchema")))
+                    schema = _schema(entry.get("inputSchema"))
+                    tool = ListedTool(name, _description(entry), schema, _object(entry, "annotations"))
                     if self.tools.setdefault(name, tool) != tool:
                         raise ToolnexusError("it is a second tool of that name")
                 except ToolnexusError as error:

@@ -1,0 +1,56 @@
+"""What a sandboxed command must not read: the user's credentials, and files of secrets in the working folder."""
+
+import contextlib
+import os
+import pwd
+from collections.abc import Iterator
+from pathlib import Path
+
+from ._paths import is_open_store
+from ._secret_files import IN_HOME, has_secret_name
+
+_DEPTH = 3  # how many folders below the root they are looked for, before each command
+_NOT_ENTERED = {".git", ".venv", "node_modules", "__pycache__"}
+
+
+def hidden_paths(root: Path) -> set[Path]:
+    """Real paths of files and folders that exist. It reads the disk, and so blocks."""
+    found = {*_in_homes(), *_in_working_folder(root)}
+    if data_home := os.environ.get("XDG_DATA_HOME"):
+        found.add(Path(data_home, "toolnexus"))
+    real = {Path(os.path.realpath(path)) for path in found if os.path.isdir(path) or os.path.isfile(path)}
+    real = {path for path in real if not root.is_relative_to(path)}
+    return {path for path in real if real.isdisjoint(path.parents)}
+
+
+def _in_homes() -> Iterator[Path]:
+    homes = {os.path.expanduser("~")}
+    with contextlib.suppress(KeyError):  # a container's user may have no entry
+        homes.add(pwd.getpwuid(os.getuid()).pw_dir)
+    for home in homes:
+        yield from (Path(home, name) for name in IN_HOME)
+        with contextlib.suppress(OSError):
+            yield from (path for path in Path(home).iterdir() if has_secret_name(str(path)) and path.is_file())
+
+
+def _in_working_folder(root: Path) -> Iterator[Path]:
+    """A file that git tracks is not hidden: `git show` has it anyway, and `git diff` would show it as emptied."""
+    index = b""
+    with contextlib.suppress(OSError):
+        if (root / ".git/index").is_file():
+            index = (root / ".git/index").read_bytes()
+    for folder, folders, names in os.walk(root):
+        relative = Path(folder).relative_to(root)
+        folders[:] = set(folders) - _NOT_ENTERED if len(relative.parts) < _DEPTH else ()
+        has_database = any(name.endswith("-shm") for name in names)
+        for name in names:
+            if has_secret_name(path := os.path.join(folder, name)):
+                if not _is_tracked(os.fsencode(relative / name), index):
+                    yield Path(path)
+            elif has_database and is_open_store(Path(path)):
+                yield Path(path)
+
+
+def _is_tracked(path: bytes, index: bytes) -> bool:
+    """In git's index, a path stands between its length and a null byte."""
+    return len(path).to_bytes(2) + path + b"\0" in index
