@@ -115,12 +115,14 @@ class ModelCall(Protocol):
     stream: bool  # somebody listens, so deltas are wanted
     needs_price: bool  # a cap in dollars is in force
 
-    def acquire(self, max_output_tokens: int | None, price: Price | None = None, thinking: int = 0) -> Awaitable[int]:
+    def acquire(
+        self, max_output_tokens: int | None, price: Price | None = None, thinking: int = 0, batched: bool = False
+    ) -> Awaitable[int]:
         """Wait for room in the budget and for a model slot. Comes before each attempt.
 
         Returns the output limit that the budget sets for the request, or 0. `thinking` is the tokens that the provider
         sets aside out of any limit. `price` is for reserving and estimating: a `usage` that is given to `release` has
-        its cost already.
+        its cost already. An attempt that is `batched` takes no slot, and after a kill its ticket accounts for it.
         """
 
     def release(self, usage: Usage | None = None, received: int | None = None) -> None:
@@ -129,6 +131,20 @@ class ModelCall(Protocol):
         Give `usage` if the provider told it. Give `received`, the characters that it produced, if it may have
         billed the attempt without telling: an estimate is charged. With neither, the attempt was free.
         """
+
+    @property
+    def ticket(self) -> str | None:
+        """What `keep_ticket` was last given in this turn, also before a restart."""
+
+    def keep_ticket(self, ticket: str | None) -> None:
+        """Record how to collect the request from the provider, or that there is nothing to collect any more."""
+
+    async def save(self) -> None:
+        """Return once the ticket is stored, if there is a store."""
+
+    @property
+    def can_resume(self) -> bool:
+        """Whether the turn, if it were cancelled now, could be carried on from a store."""
 
     def on_text(self, delta: str) -> None:
         """Pass on a piece of a streamed answer."""

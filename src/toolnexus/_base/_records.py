@@ -308,6 +308,24 @@ class InFlight(Record, tag="inflight"):
         agent.in_flight = Estimate(tokens, EXACT.add(before.usd or ZERO, self.usd)) if tokens else None
 
 
+class Submitted(Record, tag="submitted"):
+    """The turn's model call is in a provider's batch, and `ticket` is how to collect it. With none, it no longer is."""
+
+    ticket: str | None = None
+    tokens: int = 0
+    usd: Decimal = ZERO
+
+    def apply(self, agent: AgentState) -> None:
+        turn_of(agent).submitted = (self.ticket, Estimate(self.tokens, self.usd)) if self.ticket else None
+
+    @staticmethod
+    def write_off(agent: AgentState, turn: Turn) -> None:
+        """Charge the estimate of a call that the turn will never collect."""
+        assert turn.submitted
+        (_, cost), turn.submitted = turn.submitted, None
+        Spent(None, cost.tokens, cost.usd or ZERO).apply(agent)
+
+
 class NestedWork(Record, tag="nested"):
     """What a run inside one of the agent's tools has used. It counts as a child's would."""
 
@@ -341,6 +359,8 @@ class Replied(Record, tag="replied"):
         while payer and not payer.unpriced:
             payer.unpriced, payer = True, payer.parent
         turn, made = turn_of(agent), self.message.get("tool_calls") or ()
+        if turn.submitted:
+            Submitted.write_off(agent, turn)
         agent.say(self.message)
         agent.turns += 1
         turn.steps += 1
@@ -504,7 +524,7 @@ class CarriedOn(Record, tag="carried"):
 
     def apply(self, agent: AgentState) -> None:
         turn = turn_of(agent)
-        turn.crashes += not turn.set_aside
+        turn.crashes += not (turn.set_aside or turn.submitted)  # waiting for a batch kills no process
         turn.set_aside = turn.was_cut = False
         agent.run.has_crashed |= turn.crashes > 0
 
@@ -548,6 +568,8 @@ class Ended(Record, tag="ended"):
 
     def apply(self, agent: AgentState) -> None:
         turn, outcome = turn_of(agent), self.outcome
+        if turn.submitted:
+            Submitted.write_off(agent, turn)
         for call in turn.calls:
             if call.result is None:
                 not_run = ToolResult(f"not run: the turn was stopped ({outcome.limit or outcome.status})", True)

@@ -123,6 +123,7 @@ class Turn(Mutable):
     cut: str | None = None  # the provider's limit on the last reply
     refused: bool = False  # a call went past `max_tool_calls`
     rejections: int = 0
+    submitted: tuple[str, Estimate] | None = None  # the ticket of a model call in a batch, and its least cost
     parked: bool = False
     stop: Outcome | None = None  # told to end like this
     requests: Sequence[Asking] = ()  # its own open ones and those of the turns that it delegated, in call order

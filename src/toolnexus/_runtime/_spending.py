@@ -107,7 +107,7 @@ class Spending:
         finally:
             outer_call.reset(before)
 
-    async def acquire(self, model: str, demand: Demand, cut_text: str) -> int:
+    async def acquire(self, model: str, demand: Demand, cut_text: str, batched: bool) -> int:
         """Reserve the attempt's cost, and take a model slot. See `ModelCall.acquire`."""
         cell = self._cell
         while True:
@@ -117,6 +117,8 @@ class Spending:
                 holds = await self._reserve(quote, cut_text)
                 if self.needs_price and demand.rates is None and model in self._account().unpriced:
                     raise no_price(model)
+                if batched:
+                    return 0 if demand.own_limit else quote.limit
                 await cell.tree.pool.take_slot()
                 has_slot = True
                 if not _supervisor.run_out(cell):

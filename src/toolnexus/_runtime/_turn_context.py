@@ -94,10 +94,12 @@ class CellContext:
     async def admit_calls(self, wanted: int) -> None:
         await (self._spending.admit_calls(wanted) if self._spending else _supervisor.admit_calls(self._cell, wanted))
 
-    async def acquire(self, demand: Demand | None, cut_text: str) -> int:
+    async def acquire(self, demand: Demand | None, cut_text: str, batched: bool) -> int:
         cell = self._cell
         if demand and self._spending:
-            return await self._spending.acquire(self.model.name, demand, cut_text)
+            return await self._spending.acquire(self.model.name, demand, cut_text, batched)
+        if batched:
+            return 0
         while True:
             await cell.tree.pool.take_slot()
             if not (self.capped and _supervisor.run_out(cell)):
@@ -118,8 +120,10 @@ class CellContext:
     def likely_usd(self) -> Decimal | None:
         return self._spending.likely_usd() if self._spending else None
 
-    def release(self, charged: Estimate | None, usage: Usage | None) -> None:
+    def release_slot(self) -> None:
         self._cell.tree.pool.release_slot()
+
+    def release(self, charged: Estimate | None, usage: Usage | None) -> None:
         if self._spending:
             self._spending.release(charged, usage)
 

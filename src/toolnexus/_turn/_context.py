@@ -75,14 +75,16 @@ class TurnContext(Protocol):
 
     def context_for_hook(self) -> ToolContext: ...
 
-    async def acquire(self, demand: Demand | None, cut_text: str) -> int:
+    async def acquire(self, demand: Demand | None, cut_text: str, batched: bool) -> int:
         """Reserve a call's cost, take a model slot, and return the budget's output limit for the call, or 0.
 
         If a reply was cut and there is no more room for it, the turn ends with `cut_text`.
         """
 
     def release(self, charged: Estimate | None, usage: Usage | None) -> None:
-        """Release the reservation and the model slot."""
+        """Release the reservation."""
+
+    def release_slot(self) -> None: ...
 
     def enforce(self) -> None:
         """Stop the other turns under a cap on tokens or money that has run out."""

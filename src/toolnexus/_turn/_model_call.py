@@ -8,7 +8,7 @@ from .._base._budget import Estimate
 from .._base._errors import ProviderError
 from .._base._messages import CHARS_PER_TOKEN, Message, Reply, ToolSpec, Usage
 from .._base._quote import HIGHEST_LIMIT, Demand, Rates
-from .._base._records import Spent
+from .._base._records import Spent, Submitted
 from .._base._state import ZERO, Mutable
 from ._context import TurnContext
 
@@ -25,6 +25,7 @@ class MeteredCall(Mutable):
     prompt_tokens: int  # an estimate
     billed: Usage | None = None  # over all attempts
     price: Any = None  # of the attempt under way
+    has_slot: bool = False
     estimated: int = 0  # for the attempts that told no usage
     cut: Reply | None = None  # the last reply, if the budget's output limit cut it
 
@@ -53,13 +54,15 @@ class MeteredCall(Mutable):
     def lacks_price(self, reply: Reply) -> bool:
         return self.price is None and (reply.usage is None or reply.usage.cost is None)
 
-    def acquire(self, max_output_tokens: int | None, price: Any = None, thinking: int = 0) -> Awaitable[int]:
-        self.price = price
+    def acquire(
+        self, max_output_tokens: int | None, price: Any = None, thinking: int = 0, batched: bool = False
+    ) -> Awaitable[int]:
+        self.price, self.has_slot = price, not batched
         if not self.context.reserves:
-            return self.context.acquire(None, "")
+            return self.context.acquire(None, "", batched)
         cut_at, cut_text = (self.cut.limit, self.cut.message.get("content") or "") if self.cut else (0, "")
         demand = Demand(self.prompt_tokens, max_output_tokens, self._rates(), thinking, cut_at)
-        return self.context.acquire(demand, cut_text)
+        return self.context.acquire(demand, cut_text, batched)
 
     def _rates(self) -> Rates | None:
         """For a prompt of this length. At worst, all of it is written to the cache."""
@@ -92,7 +95,28 @@ class MeteredCall(Mutable):
             charged = Estimate(self.prompt_tokens + output, usage.cost if usage else self._estimated_usd(output))
             self.context.record(Spent(None, charged.tokens, ZERO if usage else charged.usd or ZERO))
             self.estimated += charged.tokens
+        if self.has_slot:
+            self.context.release_slot()
         self.context.release(charged, usage)
+
+    @property
+    def ticket(self) -> str | None:
+        turn = self.context.agent.turn
+        return turn.submitted[0] if turn and turn.submitted else None
+
+    def keep_ticket(self, ticket: str | None) -> None:
+        if self.context.durable:
+            cost = (self.prompt_tokens, self._estimated_usd(0) or ZERO) if ticket else ()
+            self.context.record(Submitted(ticket, *cost))
+
+    async def save(self) -> None:
+        if self.context.durable:
+            await self.context.flush()
+
+    @property
+    def can_resume(self) -> bool:
+        turn = self.context.agent.turn
+        return bool(self.context.durable and turn and not turn.stop)
 
     def on_reasoning(self, delta: str) -> None:
         if delta:
