@@ -37,7 +37,7 @@ class _Vendor(NamedTuple):
 _OPENAI = _Vendor("OPENAI_API_KEY", "OPENAI_BASE_URL", "https://api.openai.com/v1", re.compile(r"gpt-|o\d|chatgpt"))
 _ANTHROPIC = _Vendor("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "https://api.anthropic.com", re.compile("claude"))
 _ANTHROPIC_KEY = "sk-ant-"
-_PATHS = {"openai": "/chat/completions", "openai-responses": "/responses", "anthropic": "/v1/messages"}
+PATHS = {"openai": "/chat/completions", "openai-responses": "/responses", "anthropic": "/v1/messages"}
 _PUBLIC_HEADER = re.compile(r"anthropic-|content-type|accept|user-agent|http-referer|x-title")
 _MAX_SHOWN = 2000
 _LEAST_SECRET = 6  # characters. A shorter one is a placeholder, and hiding it would garble the message.
@@ -76,7 +76,7 @@ class Endpoint:
     def as_responses(self) -> "Endpoint":
         """The Responses API beside this endpoint for chat completions."""
         parts = urlsplit(self.url)
-        url = parts._replace(path=parts.path.removesuffix(_PATHS["openai"]) + _PATHS["openai-responses"]).geturl()
+        url = parts._replace(path=parts.path.removesuffix(PATHS["openai"]) + PATHS["openai-responses"]).geturl()
         return attrs.evolve(self, style="openai-responses", url=url, shown=shown_url(url))
 
     def _redacted(self, text: str) -> str:
@@ -173,8 +173,8 @@ def _endpoint(llm: LLM, model: str, style: Style) -> Endpoint:
         key = next(filter(None, keys), "")
 
     parts = urlsplit(base_url)
-    path = parts.path.rstrip("/").removesuffix(_PATHS[style])
-    path = (_root(path) if style == "anthropic" else path) + _PATHS[style]
+    path = parts.path.rstrip("/").removesuffix(PATHS[style])
+    path = (_root(path) if style == "anthropic" else path) + PATHS[style]
     url = parts._replace(netloc=parts.netloc.rpartition("@")[2], path=path, fragment="").geturl()
 
     headers = {"content-type": "application/json"}

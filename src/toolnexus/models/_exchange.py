@@ -4,18 +4,22 @@ import json
 import math
 import sys
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
 import trio
 
 from .._base._callbacks import invoke
-from .._base._errors import describe
+from .._base._errors import ConfigError, describe
 from .._base._messages import MAX_REPLY_BYTES
 from ._endpoint import Endpoint
 from ._failure import Failure, refused, too_large
+from ._llm import header_value
 from ._wire._json import decode
 from ._wire._reader import Reader
+
+if TYPE_CHECKING:
+    import httpx
 
 DEFAULT_TIMEOUT = 600.0  # a reasoning model can think for minutes before its first byte
 
@@ -41,12 +45,29 @@ class Post:
         return Failure(f"timed out: {what} {self.timeout:g} s, the limit that `timeout_ms` sets", retry=True)
 
 
+async def fresh_key(post: Post) -> str:
+    """Ask the `api_key` function, if there is one. A sync one runs in a thread, since it may go to the network."""
+    if not callable(get_key := post.endpoint.llm.api_key):
+        return ""
+    with trio.move_on_after(post.timeout) as scope:
+        try:
+            key = await invoke(get_key, blocking=True)
+        except Exception as error:
+            raise Failure(f"the `api_key` function failed: {describe(error)}", reason="api_key") from error
+    if scope.cancelled_caught:
+        raise post.timed_out("the `api_key` function gave no key in")
+    return header_value("the key that the `api_key` function returned", key)
+
+
 class Exchange(Protocol):
     def streams(self) -> bool:
         """Whether the current task may ask for a stream."""
 
     async def send(self, request: Post, reader: Reader) -> None:
         """Feed the reply to `reader`, or raise `Failure`. Leave `reader.received` as `None` if nothing was billed."""
+
+    async def fetch(self, request: "httpx.Request", like: Post) -> "httpx.Response":
+        """Make any other request to the provider, with the timeout of `like`, and read its whole response."""
 
 
 @attrs.frozen
@@ -81,6 +102,9 @@ class PostExchange:
         if len(body if isinstance(body, bytes) else body.encode(errors="replace")) > MAX_REPLY_BYTES:
             raise too_large()
         reader.whole(decode(body))
+
+    async def fetch(self, request: "httpx.Request", like: Post) -> "httpx.Response":
+        raise ConfigError("a batch needs more than `post`: give an httpx.AsyncClient as the transport, or none")
 
 
 def _usual(name: str) -> str:

@@ -141,6 +141,10 @@ class Failure(ProviderError):
         return ""
 
 
+class SendAgain(Exception):
+    """The request never reached the model. It is sent again at once, which costs no retry."""
+
+
 def too_large() -> Failure:
     return Failure(f"the reply is larger than the limit of {MAX_REPLY_BYTES >> 20} MiB")
 

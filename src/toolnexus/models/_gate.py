@@ -3,22 +3,26 @@
 The slot and the reservation come last, so that a call holds neither while the endpoint keeps it waiting.
 """
 
-from collections.abc import Hashable
+from collections.abc import Awaitable, Hashable
 
 from .._base._messages import CHARS_PER_TOKEN, ModelCall, Usage, size
 from ._endpoint import Endpoint
+from ._exchange import Exchange, Post
 from ._limits import Limits, Ticket
 from ._output_limit import OutputLimit
 from ._pace import Pace
 from ._shared import process_registry
 from ._tariff import Tariff
 from ._wire._json import count, obj
+from ._wire._reader import Reader
 
 _CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 class Gate:
     """Admits the attempts of one model call to one endpoint. `place` names the limits shared with other calls."""
+
+    is_batch = False
 
     def __init__(self, call: ModelCall, endpoint: Endpoint, place: Hashable, tariff: Tariff) -> None:
         llm = self.llm = endpoint.llm
@@ -39,7 +43,7 @@ class Gate:
 
     async def enter(self) -> None:
         """Wait until a request may leave. Unless this raises, `leave` must follow."""
-        call, limits, llm = self._call, self._limits, self.llm
+        limits, llm = self._limits, self.llm
         while True:
             acquired = False
             try:
@@ -49,9 +53,8 @@ class Gate:
                     )
                 await self.pace.wait()
                 slowdowns = self.pace.slowdowns
-                reserved = await call.acquire(self._cap, self.tariff.expected, self._thinking)
+                await self._acquire()
                 acquired = True
-                self.limit.choose(reserved)
                 # After a slowdown, the turn was given at a pace that no longer holds.
                 if self.pace.slowdowns == slowdowns and (
                     not (limits and self._ticket) or await limits.depart(self._ticket)
@@ -64,6 +67,16 @@ class Gate:
                     self._settle(0)
                 raise
             self.leave()
+
+    async def _acquire(self) -> None:
+        self.limit.choose(await self._call.acquire(self._cap, self.tariff.expected, self._thinking, self.is_batch))
+
+    def address(self, post: Post) -> Post:
+        """The request of the attempt that has entered."""
+        return post
+
+    def send(self, exchange: Exchange, post: Post, reader: Reader) -> Awaitable[None]:
+        return exchange.send(post, reader)
 
     def leave(self, usage: Usage | None = None, received: int | None = None) -> None:
         """End the attempt. See `ModelCall.release`."""

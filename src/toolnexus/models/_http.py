@@ -3,7 +3,7 @@
 import math
 import ssl
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 import attrs
 import httpcore
@@ -90,6 +90,20 @@ class PoolExchange:
             raise
         self._pool.give_back(connection)
 
+    async def fetch(self, request: httpx.Request, like: Post) -> httpx.Response:
+        return await _fetched(self._fetch, request, like)
+
+    async def _fetch(self, request: httpx.Request) -> httpx.Response:
+        """On a connection of its own: such requests are far apart, and may serve the calls of several runtimes."""
+        url, headers, extensions = core_url(request.url), request.headers.raw, request.extensions
+        outgoing = httpcore.Request(
+            request.method, url, headers=headers, content=request.content, extensions=extensions
+        )
+        async with aclosing(await Pool().take(request.url)) as connection:
+            response = await connection.send(outgoing)
+            await response.aread()
+        return response
+
 
 @attrs.frozen
 class ClientExchange:
@@ -109,13 +123,40 @@ class ClientExchange:
         # httpx would carry `x-api-key` along to whatever host a redirect names.
         await _round_trip(self._client.send(outgoing, stream=True, follow_redirects=False), request, reader, watch)
 
+    async def fetch(self, request: httpx.Request, like: Post) -> httpx.Response:
+        return await _fetched(lambda request: invoke(self._fetch, request), request, like)
+
+    async def _fetch(self, request: httpx.Request) -> httpx.Response:
+        outgoing = self._client.build_request(
+            request.method, request.url, headers=request.headers, content=request.content, extensions=request.extensions
+        )
+        outgoing.stream = Upload(request.content)
+        return await self._client.send(outgoing, follow_redirects=False)
+
+
+async def _fetched(
+    fetch: Callable[[httpx.Request], Awaitable[httpx.Response]], request: httpx.Request, like: Post
+) -> httpx.Response:
+    request.read()
+    request.headers.update({name: text for name, text in _HEADERS.items() if name not in request.headers})
+    request.extensions["timeout"] = _timeout(like)
+    with trio.move_on_after(like.timeout):
+        try:
+            return await fetch(request)
+        except Exception as error:
+            raise _failure(error) from error
+    raise like.timed_out("no complete reply in")
+
+
+def _timeout(request: Post) -> dict[str, float | None]:
+    return httpx.Timeout(None, connect=min(CONNECT_TIMEOUT, request.timeout)).as_dict()
+
 
 def _outgoing(build: Callable[..., httpx.Request], request: Post) -> httpx.Request:
-    timeout = httpx.Timeout(None, connect=min(CONNECT_TIMEOUT, request.timeout))
     accept = "text/event-stream, application/json" if request.stream else "application/json"
     headers = {**_HEADERS, "accept": accept, **request.endpoint.headers}
     return build(
-        "POST", request.endpoint.url, headers=headers, content=request.body, extensions={"timeout": timeout.as_dict()}
+        "POST", request.endpoint.url, headers=headers, content=request.body, extensions={"timeout": _timeout(request)}
     )
 
 

@@ -17,7 +17,8 @@ import msgspec
 
 from .._base._callbacks import logger
 from .._base._errors import ConfigError, describe
-from .._base._messages import Usage
+from .._base._messages import EXACT, Usage
+from ._price import BATCH_SHARE, BATCH_TERMS
 
 # Patterns as text, so that they are compiled only if they are used.
 _VENDORS_MODEL = (
@@ -48,13 +49,13 @@ def may_be_listed(url: str, model: str) -> bool:
 
 
 async def list_price(url: str, model: str) -> "ListPrice | None":
-    """`url` is empty for an in-process model. There is no checkpoint once the model has been looked up."""
+    """`url` is empty for an in-process model. There is no checkpoint once any model has been looked up."""
     with suppress(KeyError):
         return _found[url, model]
     from .._base._threads import in_thread  # these import trio, which defining an agent does not
     from ._shared import on_real_time, run_lock
 
-    if not on_real_time():  # a mock clock would jump ahead while the thread works
+    if _found or not on_real_time():  # the list is loaded, or a mock clock would jump ahead while the thread works
         return _look_up(url, model)
     async with run_lock("list prices"):  # so that a fan-out starts one thread
         with suppress(KeyError):
@@ -129,4 +130,4 @@ class ListPrice(msgspec.Struct, frozen=True):
                 with suppress(LookupError):
                     if (cost := total(place, special)) != total(place):
                         return cost
-        return total(self.place)
+        return EXACT.multiply(total(self.place), BATCH_SHARE) if terms == BATCH_TERMS else total(self.place)

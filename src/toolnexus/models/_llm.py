@@ -112,6 +112,11 @@ def _flag(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
         raise ConfigError(f"LLM.{field.name} must be True or False, not {value!r}")
 
 
+def _batch(_: object, __: object, value: object) -> None:
+    if not (isinstance(value, bool) or value == "cancel"):
+        raise ConfigError(f"LLM.batch must be True, False or 'cancel', not {value!r}")
+
+
 def _number(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
     if value is None and field.default is None:
         return
@@ -150,6 +155,7 @@ class LLM:
     fallback: "tuple[LLM, ...]" = attrs.field(default=(), converter=_fallback)
     price: Mapping[str, Decimal] | None = attrs.field(default=None, converter=checked_price, hash=False)
     cache: bool = attrs.field(default=True, validator=_flag)
+    batch: bool | Literal["cancel"] = attrs.field(default=False, validator=_batch)
     requests_per_minute: float | None = attrs.field(default=None, validator=_number)
     tokens_per_minute: float | None = attrs.field(default=None, validator=_number)
 

@@ -8,6 +8,8 @@ import msgspec
 from .._base._errors import ConfigError, refuse_unknown
 from .._base._messages import EXACT, Price, Usage
 
+BATCH_SHARE = Decimal("0.5")  # of the usual price, at both vendors
+BATCH_TERMS = {"processing": "batch"}
 _MAX_DOLLARS = 10**12
 
 

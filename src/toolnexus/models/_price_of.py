@@ -6,9 +6,9 @@ from typing import Any
 
 from .._base._messages import EXACT, Usage
 from ._endpoint import endpoints
-from ._list_prices import list_price
 from ._llm import LLM, as_llm
 from ._resolve import model_name
+from ._tariff import Tariff
 
 _SAMPLE = 1000  # tokens: few enough to be in the lowest tier of a price that grows with the prompt
 _SAMPLES = {
@@ -22,13 +22,13 @@ _SAMPLES = {
 async def price_of(llm: LLM | Mapping[str, Any]) -> dict[str, Decimal] | None:
     """Return a model's price in dollars per million tokens, under the four keys of `LLM.price`.
 
-    The price is the `LLM`'s own, or else the list price from genai-prices. The result is `None` if neither is known.
-    This function sends no request and needs no key. Raises `ConfigError` if neither `llm` nor the environment names a
-    model.
+    The price is the `LLM`'s own, or else the list price from genai-prices, for a batch or a service tier if `llm` asks
+    for one. The result is `None` if neither is known. This function sends no request and needs no key. Raises
+    `ConfigError` if neither `llm` nor the environment names a model.
     """
     llm = as_llm(llm)
     first = endpoints(llm, model_name(llm.model))[0]
-    price = first.price or await list_price(first.shown, first.model)
+    price = await Tariff(first, first.model).find()
     if price is None:
         return None
     fee = price.cost(Usage())  # for each request

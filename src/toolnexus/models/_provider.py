@@ -1,23 +1,24 @@
 """A model behind an endpoint: attempts, the waits between them, and fallbacks."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import attrs
 import trio
 
-from .._base._callbacks import invoke, logger
-from .._base._errors import ProviderError, describe
+from .._base._callbacks import logger
+from .._base._errors import ProviderError
 from .._base._messages import ModelCall, Reply
 from ._adapt import Draft, Switches
 from ._cut_prompt import check_prompt_was_read
 from ._endpoint import Endpoint
-from ._exchange import Exchange, Post
-from ._failure import Failure
+from ._exchange import Exchange, Post, fresh_key
+from ._failure import Failure, SendAgain
 from ._gate import Gate
-from ._llm import LLM, header_value
+from ._llm import LLM
 from ._provider_names import provider_name
 from ._tariff import Tariff
+from ._ticket import Ticket
 from ._warm_up import shared_prefix
 from ._wire import CODECS
 from ._wire._cache import is_marked
@@ -54,19 +55,23 @@ class ProviderModel:
         if call.needs_price:  # of the fallbacks too, and not only once the first model is down
             for tariff in tariffs:
                 await tariff.require()
-        tried: list[tuple[str, str]] = []
-        for endpoint, model, tariff in zip(self._endpoints, models, tariffs, strict=True):
+        places = [(endpoint.shown, model) for endpoint, model in zip(self._endpoints, models, strict=True)]
+        ticket = call.ticket and Ticket.read(call.ticket)
+        sent_to = places.index(ticket.place) if ticket and ticket.place in places else None
+        for at in range(sent_to or 0, len(places)):
+            endpoint, model = self._endpoints[at], models[at]
             if errors:
                 logger.warning("falling back to %s after: %s", model, errors[-1])
                 call.on_retry(errors[-1], 0.0)
-            place = endpoint.shown, model
             # A fallback to the same model at the same address is another account, with limits of its own.
-            gate = Gate(call, endpoint, (*place, tried.count(place)), tariff)
-            tried.append(place)
+            place = *places[at], places[:at].count(places[at])
+            gate = _gate(call, endpoint, place, tariffs[at], ticket if ticket and at == sent_to else None)
             try:
                 return await self._ask(call, endpoint, model, gate)
             except Failure as failure:
                 errors.append(endpoint.explain(failure, model))
+                if endpoint.llm.batch == "cancel":
+                    break
         # Raised out here, so that the `Failure`, which can quote the key, is not its context.
         raise errors[0] if len(errors) == 1 else _all_failed(errors)
 
@@ -78,14 +83,15 @@ class ProviderModel:
             model=model,
             messages=call.messages,
             tools=call.tools,
-            stream=call.stream and self._exchange.streams(),
+            stream=call.stream and not gate.is_batch and self._exchange.streams(),
             cache=llm.cache,
             max_output_tokens=llm.max_output_tokens,
             params=llm.request_params,
             quirks=known,
         )
         draft = Draft(endpoint, ask, known)
-        prefix = shared_prefix(ask, hash(endpoint.secrets)) if is_marked(ask, endpoint.style) else None
+        warms_cache = not gate.is_batch and is_marked(ask, endpoint.style)
+        prefix = shared_prefix(ask, hash(endpoint.secrets)) if warms_cache else None
         if prefix is None:
             return await self._persist(call, draft, model, gate, None)
         try:
@@ -107,16 +113,18 @@ class ProviderModel:
             await gate.enter()
             try:
                 # Only now, so that it has what others learned while this call waited.
-                post = draft.post(gate.limit.sent)
-                key = await _fresh_key(llm.api_key, post) if callable(llm.api_key) else ""
+                post = gate.address(draft.post(gate.limit.sent))
+                key = "" if gate.is_batch else await fresh_key(post)  # a batch outlasts a key, and asks for its own
             except BaseException:
                 gate.leave()
                 raise
             attempts.append(pace.sending())
             try:
                 reply = await self._attempt(call, post, key, model, gate, on_begun)
+            except SendAgain:
+                continue
             except Failure as failure:
-                failure.key = key
+                failure.key = failure.key or key
                 if draft.adapt(post, failure) or gate.limit.was_refused(failure):
                     if failure.status == 200:  # some of an answer may have been streamed
                         call.on_retry(post.endpoint.explain(failure, model), 0.0)
@@ -155,7 +163,7 @@ class ProviderModel:
         reader.on_begun = on_begun
         reply = None
         try:
-            await self._exchange.send(post.with_key(key), reader)
+            await gate.send(self._exchange, post.with_key(key), reader)
             reply = reader.reply(model)
             if on_begun:
                 on_begun()
@@ -177,6 +185,15 @@ class ProviderModel:
             gate.leave(usage, None if usage and usage.total_tokens else reader.received)
 
 
+def _gate(call: ModelCall, endpoint: Endpoint, place: Hashable, tariff: Tariff, ticket: Ticket | None) -> Gate:
+    """A request that is in a batch already is collected from there, whatever the settings say now."""
+    if not (endpoint.llm.batch or ticket):
+        return Gate(call, endpoint, place, tariff)
+    from ._batch._gate import BatchGate
+
+    return BatchGate(call, endpoint, place, tariff, ticket)
+
+
 def _all_failed(errors: list[ProviderError]) -> ProviderError:
     """The error when every model has failed.
 
@@ -185,18 +202,6 @@ def _all_failed(errors: list[ProviderError]) -> ProviderError:
     reasons = [error.reason for error in errors]
     reason = "too_long" if "too_long" in reasons else reasons[0] if all(reasons) else None
     return ProviderError(" Then the fallback failed: ".join(map(str, errors)), status=errors[-1].status, reason=reason)
-
-
-async def _fresh_key(get_key: Callable[[], object], post: Post) -> str:
-    """Ask an `api_key` function. A sync one runs in a thread, since it may go to the network for a token."""
-    with trio.move_on_after(post.timeout) as scope:
-        try:
-            key = await invoke(get_key, blocking=True)
-        except Exception as error:
-            raise Failure(f"the `api_key` function failed: {describe(error)}", reason="api_key") from error
-    if scope.cancelled_caught:
-        raise post.timed_out("the `api_key` function gave no key in")
-    return header_value("the key that the `api_key` function returned", key)
 
 
 def _delay(failure: Failure, failures: int, llm: LLM) -> float:

@@ -9,7 +9,7 @@ import msgspec
 from .._base._messages import EXACT, Price, Usage
 from ._endpoint import Endpoint
 from ._list_prices import ListPrice, check_can_be_priced, list_price, may_be_listed
-from ._price import Bill, Charge
+from ._price import BATCH_SHARE, BATCH_TERMS, Bill, Charge
 
 
 class Tariff:
@@ -19,13 +19,14 @@ class Tariff:
     """
 
     def __init__(self, endpoint: Endpoint, model: str) -> None:
-        self._endpoint, self._model, self._own = endpoint, model, endpoint.price
+        self._endpoint, self.model, self._own = endpoint, model, endpoint.price
+        self.is_batch = bool(endpoint.llm.batch)
         self._listed: dict[str, ListPrice | None] = {}  # by model
 
     @property
     def expected(self) -> Price | None:
         """The price to reserve by, if there is one yet."""
-        return self if self._own or self._listed.get(self._model) else None
+        return self if self._own or self._listed.get(self.model) else None
 
     def cost(self, usage: Usage) -> Decimal:
         """See `Price`."""
@@ -34,15 +35,20 @@ class Tariff:
         extras = {"cache_write_1h_tokens": usage.cache_write_tokens} if for_an_hour else {}
         return self._cost_of(Charge("", usage, extras), Bill()) or Decimal(0)
 
+    async def find(self) -> Price | None:
+        if not self._own:
+            await self._look_up(self.model)
+        return self.expected
+
     async def require(self) -> None:
-        """Look the price up for a cap in dollars. Raises `ConfigError` if no reply will tell the cost either."""
-        if not self._own and not await self._look_up(self._model):
-            check_can_be_priced(self._endpoint.url, self._model)
+        """Find the price for a cap in dollars. Raises `ConfigError` if no reply will tell the cost either."""
+        if not await self.find():
+            check_can_be_priced(self._endpoint.url, self.model)
 
     async def prepare(self, bill: Bill) -> None:
         """Look up the list prices that `priced` will need. There is no checkpoint once they are known."""
         others = [charge.model for charge in bill.charges if charge.model]
-        for model in others if self._own else (self._model, bill.model, *others):
+        for model in others if self._own else (self.model, bill.model, *others):
             if model and may_be_listed(self._endpoint.shown, model):
                 await self._look_up(model)
 
@@ -54,22 +60,22 @@ class Tariff:
         known = [cost for cost in costs if cost is not None]
         return msgspec.structs.replace(usage, cost=functools.reduce(EXACT.add, known)) if known == costs else usage
 
-    async def _look_up(self, model: str) -> ListPrice | None:
+    async def _look_up(self, model: str) -> None:
         self._listed[model] = await list_price(self._endpoint.shown, model)
-        return self._listed[model]
 
     def _cost_of(self, charge: Charge, bill: Bill) -> Decimal | None:
         listed = self._listed.get(charge.model)
         if self._own and not listed:
-            return self._own.cost(charge.usage)
+            return EXACT.multiply(self._own.cost(charge.usage), BATCH_SHARE if self.is_batch else 1)
         listed = listed or self._price_of_answerer(bill.model)
         params = self._endpoint.llm.request_params
         asked = {name: params[name] for name in ("service_tier", "speed") if isinstance(params.get(name), str)}
-        return listed.cost(charge.usage, asked | bill.terms, charge.extras) if listed else None
+        terms = BATCH_TERMS if self.is_batch else asked | bill.terms
+        return listed.cost(charge.usage, terms, charge.extras) if listed else None
 
     def _price_of_answerer(self, named: str) -> ListPrice | None:
         """The reply's model, unless the request's name is that model's with a seller or a region before it."""
-        asked = self._listed.get(self._model)
-        if asked and re.search(rf"[./]{re.escape(named)}(-v\d[\d:]*)?$", self._model):
+        asked = self._listed.get(self.model)
+        if asked and re.search(rf"[./]{re.escape(named)}(-v\d[\d:]*)?$", self.model):
             return asked
         return self._listed.get(named) or asked
