@@ -112,9 +112,12 @@ def test_a_text_file_becomes_text(encoding, tmp_path):
     ("medium", "tokens"),
     [
         (Image(png(1500, 500, bytes(10**6)), "image/png"), 1000),
-        (Image(png(2**31, 2**31), "image/png"), 3278),
+        (Image(png(2**31 - 1, 2**31 - 1, bytes(9)), "image/png"), 3278),
         (Image(b"GIF89a" + struct.pack("<HH", 1500, 500), "image/gif"), 1000),
-        (Image(b"\xff\xd8\xff\xe0\0\4xx\xff\xc0\0\x11\x08" + struct.pack(">HH", 500, 1500), "image/jpg"), 1000),
+        (
+            Image(b"\xff\xd8\xff\xe0\0\4xx\xff\xc0\0\x11\x08" + struct.pack(">HH", 500, 1500) + bytes(10), "image/jpg"),
+            1000,
+        ),
         (Image(b"RIFF\0\0\0\0WEBPVP8X" + bytes(8) + b"\xdb\x05\0\xf3\x01\0", "image/webp"), 1000),
         (Image(b"\xff\xd8\xff", "image/jpeg"), 1600),
         (Image.from_url("https://example.com/a.png"), 1600),

@@ -19,6 +19,7 @@ import attrs
 
 from ._errors import ConfigError
 from ._media_bytes import (
+    HEADER_BYTES,
     IMAGE_TYPES,
     PAGE_TOKENS,
     PDF,
@@ -35,7 +36,6 @@ Part = dict[str, Any]
 MAX_MEDIA_BYTES = 20 * 1024 * 1024
 TOKENS = "tokens"
 _TEXT = "text/plain"
-_HEADER_CHARS = 512 * 1024  # of base64: enough to get past a photo's metadata to its dimensions
 # A hook may write parts in any provider's shape.
 _IMAGE_PARTS = ("image_url", "image", "input_image")
 _DOCUMENT_PARTS = ("file", "document", "input_file")
@@ -244,7 +244,7 @@ def media_tokens(part: Part) -> int:
     try:
         encoded = split_data_url(url)[1] if url.startswith("data:") else ""
         return (
-            image_tokens(binascii.a2b_base64(encoded[:_HEADER_CHARS]))
+            image_tokens(binascii.a2b_base64(encoded[: HEADER_BYTES // 3 * 4]))
             if image
             else pdf_tokens(binascii.a2b_base64(encoded))
         )

@@ -3,14 +3,15 @@
 Only headers are read. No picture is decoded, so a small file that claims huge dimensions costs nothing.
 """
 
+import io
 import re
-import struct
 from collections.abc import Iterator
 
 PDF = "application/pdf"
 UNSEEN_IMAGE_TOKENS = 1600  # for one whose size is unknown, as behind a URL
 PAGE_TOKENS = 2500  # providers give the model each page twice: as text, and as a picture
 UNSEEN_PAGES = 5
+HEADER_BYTES = 384 * 1024  # enough to get past a photo's metadata to its dimensions
 
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
@@ -24,7 +25,6 @@ IMAGE_TYPES = tuple(name for name in _SIGNATURES if name != PDF)
 _PIXELS_PER_TOKEN = 750
 _LONGEST_EDGE = 1568  # providers scale a larger image down to about this
 _LEAST_IMAGE_TOKENS = 85
-_MAX_JPEG_SEGMENTS = 4096
 _MAX_OBJECT_STREAMS = 1024
 _MAX_INFLATED = 8 * 1024 * 1024
 
@@ -35,37 +35,13 @@ def sniff(data: bytes) -> str | None:
 
 
 def image_tokens(data: bytes) -> int:
-    try:
-        width, height = _dimensions(data)
-    except (struct.error, IndexError):  # the header is cut short
-        return UNSEEN_IMAGE_TOKENS
-    if not (width and height):
+    import imagesize
+
+    width, height = imagesize.get(io.BytesIO(data[:HEADER_BYTES])) if sniff(data) else (0, 0)
+    if width <= 0 or height <= 0:
         return UNSEEN_IMAGE_TOKENS
     scale = min(1.0, _LONGEST_EDGE / max(width, height))
-    return max(_LEAST_IMAGE_TOKENS, round(width * height * scale**2 / _PIXELS_PER_TOKEN))
-
-
-def _dimensions(data: bytes) -> tuple[int, ...]:
-    match sniff(data), data[12:16]:
-        case "image/png", _:
-            return struct.unpack_from(">II", data, 16)
-        case "image/gif", _:
-            return struct.unpack_from("<HH", data, 6)
-        case "image/webp", b"VP8 ":
-            return tuple(edge & 0x3FFF for edge in struct.unpack_from("<HH", data, 26))
-        case "image/webp", b"VP8L":
-            [bits] = struct.unpack_from("<I", data, 21)
-            return (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
-        case "image/webp", b"VP8X":
-            return tuple(int.from_bytes(edge, "little") + 1 for edge in struct.unpack_from("3s3s", data, 24))
-        case "image/jpeg", _:
-            at = 2
-            for _ in range(_MAX_JPEG_SEGMENTS):
-                marker = data[at + 1]
-                if 0xC0 <= marker <= 0xCF and marker not in (0xC4, 0xC8, 0xCC):  # the start of a frame
-                    return struct.unpack_from(">HH", data, at + 5)
-                at += 1 if marker == 0xFF else 2 + struct.unpack_from(">H", data, at + 2)[0]
-    return 0, 0
+    return max(_LEAST_IMAGE_TOKENS, round(float(width * height * scale**2 / _PIXELS_PER_TOKEN)))
 
 
 def pdf_tokens(data: bytes) -> int:

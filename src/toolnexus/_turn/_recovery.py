@@ -31,10 +31,11 @@ async def take_step(context: TurnContext, turn: Turn) -> None:
     agent = context.agent
     if context.capped or turn.steps >= context.turn_cap:
         await context.admit_step()
-    if agent.inbox and any(steers for _, steers in agent.inbox):
-        context.record(Steered())
-    if turn.unread:
-        context.record(Delivered())
+    if not turn.submitted:  # else the request is in a batch already, and what has come since is for the next one
+        if agent.inbox and any(steers for _, steers in agent.inbox):
+            context.record(Steered())
+        if turn.unread:
+            context.record(Delivered())
     if follows_refusal := _has_marks(agent.messages):
         _refused.clear_marks(context)
 

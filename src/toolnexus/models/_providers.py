@@ -3,6 +3,8 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
+from cachetools import LRUCache
+
 from ._endpoint import endpoints
 from ._exchange import Exchange, PostExchange
 from ._llm import LLM
@@ -12,21 +14,20 @@ if TYPE_CHECKING:
     from ._pool import Pool
 
 _DEFAULTS = LLM()
+_MAX_MODELS = 256  # `as_tool_with` can make an LLM for each call
 
 
 class Providers:
     """Makes each model once. httpx is imported only for a model that needs it."""
 
     def __init__(self) -> None:
-        self._models: dict[tuple[str, int, int], ProviderModel] = {}
+        self._models: LRUCache[tuple[str, int, int], ProviderModel] = LRUCache(_MAX_MODELS)
         self._pool: Pool | None = None
         self._quirks: KnownQuirks = {}
 
     def model(self, name: str, llm: LLM | None, transport: object | None) -> ProviderModel:
         key = (name, id(llm or _DEFAULTS), id(transport))  # the model keeps both alive, so their ids stay theirs
         if key not in self._models:
-            if len(self._models) >= 256:  # `as_tool_with` can make an LLM for each call
-                self._models.clear()
             found = endpoints(llm or _DEFAULTS, name)
             self._models[key] = ProviderModel(found, self._exchange(transport), self._quirks)
         return self._models[key]

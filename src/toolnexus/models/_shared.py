@@ -4,11 +4,13 @@ Each trio run has a clock of its own with a random offset, so shared state keeps
 those clocks follow. A run on any other clock, such as a test's `MockClock`, shares only within itself.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+import cachetools
 import trio
 
 T = TypeVar("T")
@@ -16,7 +18,6 @@ Clock = Callable[[], float]
 
 _DAY = 86_400.0
 _IDLE_SECONDS = 600.0
-_LEAST_TO_SWEEP = 256
 
 
 def on_real_time() -> bool:
@@ -31,24 +32,18 @@ class Registry:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._lock = threading.Lock()
-        self._entries: dict[Hashable, tuple[Any, float]] = {}  # with when each was last asked for
-        self._sweep_at = _LEAST_TO_SWEEP
+        self._entries = cachetools.TTLCache[Hashable, Any](math.inf, _IDLE_SECONDS, clock)
 
     def get(self, kind: Callable[[Clock], T], key: Hashable) -> T:
         """Make the object if there is none."""
         with self._lock:
-            now = self._clock()
-            if len(self._entries) >= self._sweep_at:
-                self._entries = {at: entry for at, entry in self._entries.items() if now - entry[1] < _IDLE_SECONDS}
-                self._sweep_at = max(_LEAST_TO_SWEEP, 2 * len(self._entries))
-            entry = self._entries.get((kind, key))
-            found: T = entry[0] if entry else kind(self._clock)
-            self._entries[kind, key] = found, now
+            found: T = self._entries.get((kind, key)) or kind(self._clock)
+            self._entries[kind, key] = found
             return found
 
     def find(self, kind: Callable[[Clock], T], key: Hashable) -> T | None:
-        entry = self._entries.get((kind, key))
-        return entry[0] if entry else None
+        with self._lock:
+            return self._entries.get((kind, key))
 
 
 _of_the_process = Registry(time.perf_counter)
