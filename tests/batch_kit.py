@@ -1,9 +1,12 @@
 """OpenAI's and Anthropic's batch APIs as one mock, whose requests and replies are checked with the vendors' types."""
 
+import contextlib
 import email
 import functools
+import http.server
 import json
 import re
+import threading
 import time
 from datetime import UTC, datetime
 
@@ -180,3 +183,33 @@ def _openais_line(id, outcome):
         case _:
             response = {"status_code": 200, "body": outcome}
     return {"custom_id": id, "response": response, "error": None}
+
+
+@contextlib.contextmanager
+def on_loopback(provider):
+    """Serve the mock over HTTP in a thread, and give its base URL."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            content = self.rfile.read(int(self.headers.get("content-length", 0)))
+            url = f"http://127.0.0.1{self.path}"
+            response = provider(httpx.Request(self.command, url, headers=self.headers.items(), content=content))
+            with contextlib.suppress(ConnectionError):  # the client was killed
+                self.send_response(response.status_code)
+                self.send_header("content-length", str(len(response.content)))
+                self.end_headers()
+                self.wfile.write(response.content)
+
+        do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        thread = threading.Thread(target=server.serve_forever, args=[0.02])
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/v1"
+        finally:
+            server.shutdown()
+            thread.join()

@@ -1,5 +1,6 @@
 """`LLM(batch=True)`: model calls through OpenAI's and Anthropic's batch APIs."""
 
+import asyncio
 import itertools
 import logging
 from decimal import Decimal
@@ -8,7 +9,7 @@ import genai_prices
 import httpx
 import pytest
 import trio
-from batch_kit import Batches, echo
+from batch_kit import Batches, echo, on_loopback
 from model_wires import STYLES, llm, whole
 
 from toolnexus import define_tool
@@ -316,3 +317,17 @@ async def test_progress_is_logged_when_it_changes(caplog, autojump_clock):
         "Batch batch_0: in progress, 0 of 3 finished",
         "Batch batch_0: completed, 3 of 3 finished",
     ]
+
+
+@pytest.mark.parametrize("style", VENDORS)
+def test_a_batch_goes_over_a_real_connection_under_asyncio_with_a_fresh_key_each_time(style, monkeypatch):
+    monkeypatch.setattr(_batch, "QUIET_SECONDS", 0)
+    provider, keys, seen = Batches(polls=1), map(str, itertools.count()), []
+
+    def serve(request):
+        seen.append(request.headers.get("x-api-key") or request.headers["authorization"].removeprefix("Bearer "))
+        return provider(request)
+
+    with on_loopback(serve) as url:
+        result = asyncio.run(SUBJECT.run("go", llm=llm(style, base_url=url, batch=True, api_key=lambda: next(keys))))
+    assert (result.text, seen) == ("GO", [str(number) for number in range(3 + (style == "openai"))])
