@@ -66,6 +66,12 @@ async def test_prune_deletes_only_what_it_is_told_to(store, command):
     assert json.loads((await command("prune", "--older-than-ms", "0", "--json")).stdout) == {"deleted": 1}
 
 
+async def test_prune_deletes_a_cut_run_only_with_unfinished(store, command):
+    await write(store, "cut", status="running")
+    assert (await command("prune", "--older-than", "0s")).stdout == "Deleted 0 runs.\n"
+    assert (await command("prune", "--older-than", "0s", "--unfinished")).stdout == "Deleted 1 run.\n"
+
+
 async def test_a_conversation_is_shown_whole_with_its_title_cost_and_media(store, command):
     shop = Shop(hooks={"before_llm": lambda event: {"messages": event["messages"][-1:]}})
     media = Image(GIF, "image/gif"), Document.from_url("https://files.test/a.pdf?signature=hunter2")

@@ -29,10 +29,17 @@ async def test_only_old_runs_with_no_owner_and_no_request_go(store, where):
         assert owner.stdout.readline() == "held\n"
         async with contextlib.aclosing(await store.open("x/here")) as journal:
             assert await store.prune(older_than_ms=3 * DAY_MS) == await store.prune(older_than_ms=math.inf) == 0
-            assert await store.prune(older_than_ms=DAY_MS, prefix="x/") == 2
+            assert await store.prune(older_than_ms=DAY_MS, prefix="x/", unfinished=True) == 2
             await journal.append([b"1"], status="done", requests={})
     assert sorted(await ids(store)) == ["x/asks", "x/here", "x/new", "x/there", "y/old"]
     assert await journal_of(store, "x/old") == []
+
+
+async def test_an_unfinished_run_stays_unless_asked(store):
+    for status in "running", "idle", "done", "error", "interrupted":
+        await write(store, status, status=status)
+    assert (await store.prune(older_than_ms=0), await ids(store)) == (3, ["running", "idle"])
+    assert (await store.prune(older_than_ms=0, unfinished=True), await ids(store)) == (2, [])
 
 
 async def test_a_request_keeps_its_run_until_it_expires(store):
@@ -76,4 +83,6 @@ async def test_a_bad_argument_deletes_nothing(store):
     for bad in None, -1, math.nan, "0", False:
         with pytest.raises(ConfigError, match="older_than_ms"):
             await store.prune(older_than_ms=bad)
+    with pytest.raises(ConfigError, match="unfinished"):
+        await store.prune(older_than_ms=0, unfinished="no")
     assert await ids(store) == ["a"]

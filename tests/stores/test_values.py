@@ -155,7 +155,7 @@ async def test_numbers_that_the_first_release_wrote_and_could_not_read_are_read(
 
 
 def test_the_manual_lists_every_record_with_its_fields():
-    manual = (Path(__file__).parents[2] / "docs/durability.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/store-format.md").read_text(encoding="utf-8")
     for kind in Record.__subclasses__():
         fields = ", ".join(f"`{name}`" for name in kind.__struct_fields__)
         assert f"`{kind.__struct_config__.tag}`{f' ({fields})' if fields else ''}" in manual

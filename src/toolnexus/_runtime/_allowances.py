@@ -9,7 +9,7 @@ import trio
 from .._base._allowance import Allowance, Claim, InMemory, join_by_name
 from .._base._budget import Budget, Estimate, tighter
 from .._base._quote import CostHistory, Quote
-from .._base._tasks import ki_protected, uninterrupted
+from .._base._tasks import ki_protected
 from ._tree import Cell
 
 MAX_HISTORIES = 10_000
@@ -82,7 +82,7 @@ class Drawer:
             async with line:
                 while self._reservation is None:
                     settled = shared.settled
-                    await uninterrupted(self._ask, claim)
+                    self._reservation = await self._keeper._reserve(claim)
                     if isinstance(spent := self._reservation, str):
                         self._reservation = None
                         return spent
@@ -94,9 +94,6 @@ class Drawer:
                 shared.lines.pop(names, None)
         quote.limit = claim.limit
         return None
-
-    async def _ask(self, claim: Claim) -> None:
-        self._reservation = await self._keeper._reserve(claim)
 
     def release(self, charged: Estimate | None, nursery: trio.Nursery) -> None:
         reservation, self._reservation = self._reservation, None

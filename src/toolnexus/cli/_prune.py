@@ -27,9 +27,12 @@ def _age_in_ms(_context: click.Context, _option: click.Parameter, text: str | No
 @click.option("--older-than", metavar="AGE", callback=_age_in_ms, help="Since the last step: 30d, 12h, 15min or 0s.")
 @click.option("--older-than-ms", type=click.IntRange(0), metavar="N", help="The same in milliseconds.")
 @click.option("--prefix", default="", metavar="TEXT", help="Only runs whose id starts with this.")
+@click.option("--unfinished", is_flag=True, help="Also runs that were cut short, and could be continued.")
 @json_option
-def prune(store: str, older_than: float | None, older_than_ms: int | None, prefix: str, as_json: bool) -> None:
-    """Delete old runs for good, and give their space back. Runs that are in use or wait for an answer stay."""
+def prune(
+    store: str, older_than: float | None, older_than_ms: int | None, prefix: str, unfinished: bool, as_json: bool
+) -> None:
+    """Delete old runs for good, and give their space back. Runs that are in use, unfinished or waiting stay."""
     if older_than is not None and older_than_ms is not None:
         raise click.UsageError("Give only one of --older-than and --older-than-ms.")
     age = older_than_ms if older_than is None else older_than
@@ -38,7 +41,7 @@ def prune(store: str, older_than: float | None, older_than_ms: int | None, prefi
 
     async def main() -> int:
         async with open_store(store) as opened:
-            return await opened.prune(older_than_ms=age, prefix=prefix)
+            return await opened.prune(older_than_ms=age, prefix=prefix, unfinished=unfinished)
 
     deleted = trio.run(main)
     if as_json:

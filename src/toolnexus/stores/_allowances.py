@@ -54,7 +54,10 @@ class AllowanceKeeping(Database[S]):
             return Spend()
 
     async def _reserve(self, claim: Claim) -> str | _Reservation[S] | None:
-        """Return a reservation, or the name of a used-up allowance, or `None` if calls in flight leave no room."""
+        """Return a reservation, or the name of a used-up allowance, or `None` if calls in flight leave no room.
+
+        If it raises, for a cancel or a Ctrl-C too, nothing is reserved.
+        """
         session, lock = await self._in_lock_thread("open", lambda: self._new_lock(create=True))
         names = [allowance.name for allowance in claim.allowances]
         outcome: str | Spend | None = None

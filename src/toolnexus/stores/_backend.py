@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 
 class Appendable(Protocol):
-    """The part of a journal that a running tree uses. Neither a cancel nor a Ctrl-C cuts `append` or `aclose` short."""
+    """The part of a journal that a running tree uses.
+
+    Neither a cancel nor a Ctrl-C cuts `append` or `aclose` short, unless another process's lock holds the append up.
+    """
 
     @property
     def keeps_entries(self) -> bool:
@@ -119,7 +122,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     async def _asked_to_stop(self, journals: Iterable[OwnedJournal]) -> list[OwnedJournal]:
-        """Those that are open, and were asked to stop since they were taken or last returned from here."""
+        """Those that are open, and have lost their lock or were asked to stop since this last returned them."""
 
     @abc.abstractmethod
     def _kept_open(self) -> AbstractAsyncContextManager[None]:

@@ -2,17 +2,19 @@
 
 import abc
 import contextlib
+import functools
 import secrets
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, Generic, NoReturn, TypeVar, cast
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from typing import Any, Generic, TypeVar, cast
 
 import trio
 
 from .._base._errors import RunLocked, StoreError
+from . import _batches, _media
 from ._session import Session, write_each
 from ._tables import Connection, Run
-from ._threads import in_batch
+from ._threads import Outcome, in_batch
 from ._waiting import once_unlocked
 
 T = TypeVar("T")
@@ -23,36 +25,57 @@ MAX_THREADS = 32
 _threads: trio.lowlevel.RunVar[trio.CapacityLimiter | None] = trio.lowlevel.RunVar("toolnexus store threads")
 _keeping_mutex = threading.Lock()
 
+BUSY_SECONDS = 30  # how long a call waits while another process has rows or tables locked
+
 
 class Database(abc.ABC, Generic[S]):
     """Each call runs in a thread. A cancel waits for that thread, so a call has happened in full or not at all.
+
+    A call that meets another process's lock is tried again, and can be cancelled between the tries.
 
     A lock is a number below 2**62. It is held by a session, and goes when the session's process dies.
     """
 
     _where: str  # names the store in errors, and holds no secret
     _failures: tuple[type[Exception], ...]  # what the driver raises
+    _busy: tuple[type[Exception], ...] = ()  # those that say that a lock was in the way, and nothing was done
+    _full: tuple[type[Exception], ...] = ()  # those of them that say that the server has no locks left
     _patience = 0.0  # seconds to try for a run's lock, for a caller that does not try again itself
     _keeping = 0  # how many `async with` blocks keep the session between runs
+
+    async def _retrying(
+        self, verb: str, call: Callable[[], Awaitable[T]], sleep: Callable[[float], Awaitable[None]] = trio.sleep
+    ) -> T:
+        """What the driver raises becomes a `StoreError`."""
+        try:
+            return await once_unlocked(call, BUSY_SECONDS, locked=self._busy, sleep=sleep)
+        except UnicodeDecodeError as error:  # SQLite's own message can quote a damaged schema
+            raise StoreError(f"{self._where} is damaged ({error}): restore it from a backup") from error
+        except self._failures as error:
+            raise self._cannot(verb, error) from error
+
+    def _cannot(self, verb: str, error: Exception) -> StoreError:
+        return StoreError(f"cannot {verb} {self._where}: {self._explain(error)}")
 
     async def _in_thread(self, verb: str, work: Callable[[], T]) -> T:
         limiter = _threads.get(None)
         if limiter is None:
             _threads.set(limiter := trio.CapacityLimiter(MAX_THREADS))
-        try:
-            return await trio.to_thread.run_sync(work, limiter=limiter)
-        except Exception as error:
-            self._raise(verb, error)
+        return await self._retrying(verb, functools.partial(trio.to_thread.run_sync, work, limiter=limiter))
 
     async def _in_lock_thread(self, verb: str, work: Callable[[], T]) -> T:
         """For taking a lock or giving one up. These happen one at a time anyway, so many share one trip to a thread."""
-        result, error = await in_batch(self._call_each, work)
-        if error is not None:
-            self._raise(verb, error)
-        return cast(T, result)
 
-    def _call_each(self, works: list[Callable[[], Any]]) -> list[tuple[Any, Exception | None]]:
-        outcomes: list[tuple[Any, Exception | None]] = []
+        async def call() -> T:
+            result, error = await in_batch(self._call_each, work)
+            if error is not None:
+                raise error
+            return cast(T, result)
+
+        return await self._retrying(verb, call)
+
+    def _call_each(self, works: list[Callable[[], Any]]) -> list[Outcome]:
+        outcomes: list[Outcome] = []
         for work in works:
             try:
                 outcomes.append((work(), None))
@@ -61,10 +84,7 @@ class Database(abc.ABC, Generic[S]):
         return outcomes
 
     async def _write(self, session: S, write: Callable[[Connection], T], guards: Collection[int] = ()) -> T:
-        try:
-            return await session.write(write_each, write, guards)
-        except Exception as error:
-            self._raise("write to", error)
+        return await self._retrying("write to", lambda: session.write(write_each, write, guards))
 
     async def _read(self, work: Callable[[Connection, int], T]) -> T:
         """Call `work` with a connection and the format's version, on one snapshot of the store and with no lock."""
@@ -78,14 +98,6 @@ class Database(abc.ABC, Generic[S]):
         finally:
             await self._unlock(session, lock)
 
-    def _raise(self, verb: str, error: Exception) -> NoReturn:
-        """What the driver raises becomes a `StoreError`."""
-        if isinstance(error, UnicodeDecodeError):  # SQLite's own message can quote a damaged schema
-            raise StoreError(f"{self._where} is damaged ({error}): restore it from a backup") from error
-        if isinstance(error, self._failures):
-            raise StoreError(f"cannot {verb} {self._where}: {self._explain(error)}") from error
-        raise error
-
     async def _own(self, run: Run, then: Callable[[S], T], *, create: bool = True, patient: bool = True) -> T:
         """Take the run's lock, and call `then` in the same thread. If that raises, the lock is given up again."""
 
@@ -95,14 +107,27 @@ class Database(abc.ABC, Generic[S]):
                     f"run {run.id!r} in {self._where} has another owner: try again once that one has left it"
                 )
             try:
-                self._check_format(session)
+                self._check_new_owner(session)
                 return then(session)
             except BaseException:
                 self._release(session, run.lock)
                 raise
 
+        def take_unless_full() -> T:
+            try:
+                return take()
+            except self._full as error:  # a new run is refused at once, where one under way waits
+                raise self._cannot("open", error) from error
+
         await trio.lowlevel.checkpoint_if_cancelled()
-        return await once_unlocked(lambda: self._in_lock_thread("open", take), self._patience if patient else 0)
+        return await once_unlocked(
+            lambda: self._in_lock_thread("open", take_unless_full), self._patience if patient else 0
+        )
+
+    async def _delete_rows(self, session: S, run: Run) -> bool:
+        """Delete a run whose lock the session holds. Return whether there was anything of it."""
+        guards = await self._in_lock_thread("read", lambda: session.read(lambda db: _media.guards_of(db, [run.key])))
+        return await self._write(session, lambda db: _batches.delete(db, run.key), guards)
 
     def _new_lock(self, *, create: bool) -> tuple[S, int]:
         """Blocks. Take a lock that is no run's."""
@@ -128,9 +153,6 @@ class Database(abc.ABC, Generic[S]):
         with _keeping_mutex:
             self._keeping += change
 
-    def _check_format(self, session: S) -> None:
-        """Blocks. A session can outlast many runs, and a newer toolnexus may migrate the store meanwhile."""
-
     def _own_at_once(self, lock: int, look: Callable[[S], T | None]) -> T | None:
         """Like `_own`, but only if that needs no waiting, which saves a thread. `look` must be quick, and only read.
 
@@ -150,6 +172,10 @@ class Database(abc.ABC, Generic[S]):
     @abc.abstractmethod
     def _acquire(self, lock: int, *, create: bool) -> S | None:
         """Take the lock and return the session that holds it, or `None` if it is taken. Migrate an older store."""
+
+    @abc.abstractmethod
+    def _check_new_owner(self, session: S) -> None:
+        """The session has just taken a run's lock. Raise if it must not keep it."""
 
     @abc.abstractmethod
     def _release(self, session: S, lock: int) -> None:

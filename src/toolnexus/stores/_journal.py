@@ -6,13 +6,14 @@ from typing import Any
 
 from .._base._errors import StoreError
 from .._base._tasks import ki_protected
-from . import _batches
+from . import _batches, _media
 from ._appending import Append, Batch, append_all
 from ._batches import Head, Position
 from ._database import Database
-from ._session import SHARED_ROWS, Session
+from ._session import Session
 from ._tables import Run
 from ._threads import in_batch
+from ._waiting import PausesThatOutlastACancel
 
 
 @ki_protected
@@ -26,7 +27,7 @@ class SqlJournal:
         self.position = head.end
         self.stops = head.stops  # how many requests to stop its owner knows of
         self.closed = False
-        self._store, self._session = store, session
+        self.session, self._store = session, store
         # Those that it knows to be open, as an ordered set. Each append checks that the last is still listed.
         self._open_requests = {} if head.open_request is None else {head.open_request: None}
 
@@ -35,7 +36,7 @@ class SqlJournal:
         if not self.position.batches:
             return []
         return await self._store._in_thread(
-            "read", lambda: self._session.read(lambda db: _batches.records(db, self.run))
+            "read", lambda: self.session.read(lambda db: _batches.records(db, self.run))
         )
 
     async def read_page(self, after: int) -> tuple[Sequence[bytes], int]:
@@ -43,7 +44,7 @@ class SqlJournal:
         records: Sequence[bytes] = ()
         while not records and after < self.position.batches:
             page = functools.partial(_batches.page, self.run, after, self.position.batches)
-            records, after = await self._store._in_thread("read", functools.partial(self._session.read, page))
+            records, after = await self._store._in_thread("read", functools.partial(self.session.read, page))
         return records, after
 
     async def append(
@@ -60,10 +61,8 @@ class SqlJournal:
         if batch.needs_packing():
             await in_batch(_pack_each, batch)  # megabytes to decode and hash
         append = Append(self.run, self.position, batch, next(reversed(self._open_requests), ""))
-        try:
-            end = await self._session.write(append_all, append, [SHARED_ROWS] if batch.media else ())
-        except Exception as error:
-            self._store._raise("write to", error)
+        write = functools.partial(self.session.write, append_all, append, _media.guards(batch.media))
+        end = await self._store._retrying("write to", write, PausesThatOutlastACancel().sleep)
         if end is None:
             raise StoreError(
                 f"run {self.run.id!r} in {self._store._where} was changed or deleted by somebody else, "
@@ -78,13 +77,13 @@ class SqlJournal:
 
     async def delete(self) -> None:
         self._check_open()
-        await self._store._write(self._session, lambda db: _batches.delete(db, self.run.key), [SHARED_ROWS])
+        await self._store._delete_rows(self.session, self.run)
         self.position, self.stops, self._open_requests = Position(), 0, {}
 
     async def aclose(self) -> None:
         if not self.closed:
             self.closed = True
-            await self._store._unlock(self._session, self.run.lock)
+            await self._store._unlock(self.session, self.run.lock)
 
     def _check_open(self) -> None:
         if self.closed:

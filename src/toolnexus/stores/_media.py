@@ -12,7 +12,7 @@ unless it starts with NUL, which JSON never does: then it gets an empty header.
 import binascii
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
@@ -74,6 +74,18 @@ def _read(db: Connection, digest: bytes) -> bytes:
     if not (row and isinstance(row[0], bytes) and hashlib.sha256(row[0]).digest() == digest):
         raise ValueError(f"its image or document {digest.hex()} is missing or changed")
     return row[0]
+
+
+def guards(digests: Iterable[bytes]) -> set[int]:
+    """The guards for adding or dropping this media. There are only 256, since each takes one of the server's locks."""
+    return {digest[0] for digest in digests}
+
+
+def guards_of(db: Connection, keys: Iterable[bytes]) -> set[int]:
+    """The guards for deleting the runs with these keys."""
+    sql = "SELECT digest FROM toolnexus_media_uses WHERE run = ?"
+    digests = (digest for key in keys for (digest,) in db.execute(sql, (key,)))
+    return guards(digest for digest in digests if digest and isinstance(digest, bytes))  # a run may be damaged
 
 
 def keep(db: Connection, run: Run, media: Mapping[bytes, bytes]) -> None:

@@ -7,13 +7,14 @@ from typing import TypeVar
 
 import trio
 
+from .._base._errors import StoreError
 from .._base._tasks import ki_protected
 from . import _batches
 from ._backend import Backend, News, OwnedJournal
 from ._batches import Position
 from ._database import Database
 from ._journal import SqlJournal
-from ._session import SHARED_ROWS, Session
+from ._session import Session
 from ._tables import Connection, NoStore, Run
 
 T = TypeVar("T")
@@ -95,21 +96,32 @@ class RunOwning(Database[S], Backend):
                     _batches.ask_to_stop(db, run)
 
             with contextlib.suppress(NoStore), self._any_session() as session:
-                session.commit([write], [SHARED_ROWS])
+                session.commit([write])
 
         await self._in_thread("write to", ask)
 
     async def _asked_to_stop(self, journals: Iterable[OwnedJournal]) -> list[OwnedJournal]:
-        ours = [(journal, journal.run.key) for journal in journals if isinstance(journal, SqlJournal)]
-        if not (keys := [key for journal, key in ours if not journal.closed]):
-            await trio.lowlevel.checkpoint()
-            return []
-        counts = await self._read(lambda db, _: _batches.stops(db, keys))
-        asked: list[OwnedJournal] = []
-        for journal, key in ours:
-            if not journal.closed and counts.get(key, 0) > journal.stops:
-                journal.stops = counts[key]
-                asked.append(journal)
+        by_session: dict[Session, list[SqlJournal]] = {}
+        for journal in journals:
+            if isinstance(journal, SqlJournal) and not journal.closed:
+                by_session.setdefault(journal.session, []).append(journal)
+        await trio.lowlevel.checkpoint()
+        return [each for session, ours in by_session.items() for each in await self._must_stop(session, ours)]
+
+    async def _must_stop(self, session: Session, journals: list[SqlJournal]) -> list[SqlJournal]:
+        """Ask through the session that holds their locks, which so shows whether it still does."""
+        keys = [journal.run.key for journal in journals]
+        try:
+            counts = await self._in_thread("read", lambda: session.read(lambda db: _batches.stops(db, keys)))
+        except StoreError:
+            if (still_open := [journal for journal in journals if not journal.closed]) and not session.is_lost():
+                raise
+            return still_open
+        asked = [
+            journal for journal in journals if not journal.closed and counts.get(journal.run.key, 0) > journal.stops
+        ]
+        for journal in asked:
+            journal.stops = counts[journal.run.key]
         return asked
 
     @contextlib.asynccontextmanager

@@ -1,19 +1,15 @@
-"""The store that many machines share.
-
-A run's lock is an advisory lock of the very connection that writes the run. So the lock goes when its owner does,
-and an owner whose lock has gone has nothing left to write with.
-"""
+"""The store that many machines share. `_postgres_session.py` says how it locks runs."""
 
 import contextlib
-import re
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from .._base._errors import ConfigError
 from . import _schema
-from ._session import Session
+from ._postgres_connection import LOCK_TIMEOUT_MS, Db, Watchdog, connection_options, parse_url
+from ._postgres_session import FROZEN_MS, LOCKS_HELD, DirectSession, PinnedSession
 from ._store import SqlStore
 from ._tables import Connection, NoStore, transaction
 
@@ -27,74 +23,26 @@ _Need = Literal["read", "write", "create"]  # to write, an older format is migra
 
 MAX_CONNECTIONS = 5
 
-# Both ends give up on a silent peer after about half a minute. The URL can override the client's side.
-_CLIENT_SETTINGS = {
-    "application_name": "toolnexus",
-    "connect_timeout": 10,
-    "keepalives_idle": 10,
-    "keepalives_interval": 5,
-    "keepalives_count": 4,
-    "tcp_user_timeout": 30_000,
-}
-_SERVER_SETTINGS = """SELECT set_config(name, wanted, false) FROM pg_settings JOIN (VALUES
+# For a connection to the server itself, which then gives up on a silent client after about half a minute.
+_SERVER_SETTINGS = f"""SELECT set_config(name, wanted, false) FROM pg_settings JOIN (VALUES
     ('tcp_keepalives_idle', '10'), ('tcp_keepalives_interval', '5'), ('tcp_keepalives_count', '4'),
-    ('tcp_user_timeout', '30000'), ('idle_session_timeout', '0'),
-    ('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'))
+    ('tcp_user_timeout', '30000'), ('idle_session_timeout', '0'), ('lock_timeout', '{LOCK_TIMEOUT_MS}')
 ) AS settings (name, wanted) USING (name)"""
 
-# Advisory locks are the whole database's, so this keeps apart the stores in different schemas.
-_SALT = "'toolnexus_runs'::regclass::bigint"
-_LOCKS_HELD = f"""SELECT (classid::bigint << 32 | objid::bigint) # {_SALT} FROM pg_locks
-    WHERE locktype = 'advisory' AND objsubid = 1 AND granted
-    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
-_CREATION_LOCK = -int.from_bytes(b"TLNX")  # those of runs are not negative
-
 # The lock waits out a migration, and comes before the transaction's snapshot, which so sees all of one or none.
-_BEGIN_READ = "BEGIN ISOLATION LEVEL REPEATABLE READ; LOCK toolnexus_format IN ACCESS SHARE MODE"
+_BEGIN_READ = f"""BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL lock_timeout = {LOCK_TIMEOUT_MS};
+    LOCK toolnexus_format IN ACCESS SHARE MODE"""
+
+# A migration waits longer for its lock than other statements do, as it needs all of them to end.
+_BEGIN_PREPARING = f"""BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = 1000;
+    SET LOCAL idle_in_transaction_session_timeout = {FROZEN_MS}"""
+_CREATION_LOCK = -int.from_bytes(b"TLNX")  # those of runs are not negative
+# Not `to_regclass`, whose cache would miss the tables of a replica that was quicker.
+_HAS_TABLES = """SELECT 1 FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+    WHERE relname = 'toolnexus_format' AND nspname = ANY (current_schemas(false))"""
 
 
-class _Db:
-    """A psycopg connection with SQLite's placeholders."""
-
-    def __init__(self, raw: "psycopg.Connection[Any]") -> None:
-        self.raw = raw
-
-    def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Any:
-        return self.raw.execute(sql.replace("?", "%s"), parameters)
-
-    def rollback(self) -> None:
-        self.raw.rollback()
-
-
-class _PooledSession(Session):
-    db: _Db
-
-    def __init__(self, pool: "ConnectionPool[Any]") -> None:
-        # No write touches the table of the format, but the store cannot be opened again without it.
-        super().__init__(_Db(pool.getconn()), "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT FROM toolnexus_format")
-        self.pool = pool
-
-    def call(self, function: str, lock: int) -> bool:
-        """Lock or unlock. After a failure nobody knows what it holds, so it hangs up, and then holds nothing."""
-        with self.mutex:
-            try:
-                return bool(self.db.execute(f"SELECT {function}(?::bigint # {_SALT})", (lock,)).fetchone()[0])
-            except BaseException:
-                self.db.raw.close()
-                raise
-
-    def living(self, locks: Collection[int]) -> set[int]:
-        return {lock for (lock,) in self.db.execute(_LOCKS_HELD)}.intersection(locks)
-
-    def _wait_for(self, guards: Sequence[int]) -> None:
-        for guard in guards:  # a lock named by two numbers is never one of those named by one
-            self.db.execute(f"SELECT pg_advisory_xact_lock({_SALT}::bit(32)::int, ?::int)", (guard,))
-
-    def _check(self, *, after_commit: bool) -> None:
-        """The server reports every loss."""
-
-
-class PostgresStore(SqlStore[_PooledSession]):
+class PostgresStore(SqlStore[DirectSession]):
     """A store in a PostgreSQL database. `url` is a `postgresql://` URL, or any other libpq connection string.
 
     The store connects on first use, and the first run creates its tables. It keeps a pool of up to five connections,
@@ -110,36 +58,37 @@ class PostgresStore(SqlStore[_PooledSession]):
             import psycopg_pool  # noqa: F401
         except ImportError as error:
             raise ConfigError("PostgresStore needs psycopg: pip install 'toolnexus-trio[postgres]'") from error
-        given = _parse(url)
-        self._url = url
-        self._options: dict[str, Any] = {name: value for name, value in _CLIENT_SETTINGS.items() if name not in given}
-        self._options["autocommit"] = True
+        given = parse_url(url)
+        self._url, self._options = url, connection_options(given)
         self._label = " ".join(f"{name}={given[name]}" for name in ("host", "port", "dbname", "user") if name in given)
         self._where = f"the PostgreSQL store ({self._label})"
         self._failures = (psycopg.Error,)
+        self._full = (psycopg.errors.OutOfMemory,)
+        self._busy = psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetected, *self._full
+        self._watchdog = Watchdog()
+        self._has_pooler = False  # as last checked
         self._pool: ConnectionPool[Any] | None = None
         self._pool_mutex = threading.Lock()
         self._version = 0  # of the format, as last checked
-        self._session: _PooledSession | None = None
+        self._session: DirectSession | None = None
         self._session_mutex = threading.Lock()
 
     def __repr__(self) -> str:
         return f"<PostgresStore {self._label}>"
 
-    def _acquire(self, lock: int, *, create: bool) -> _PooledSession | None:
+    def _acquire(self, lock: int, *, create: bool) -> DirectSession | None:
         return self._with_pool(lambda pool: self._try_lock(pool, lock), "create" if create else "write")
 
-    def _try_lock(self, pool: "ConnectionPool[Any]", lock: int) -> _PooledSession | None:
+    def _try_lock(self, pool: "ConnectionPool[Any]", lock: int) -> DirectSession | None:
         with self._session_mutex:
-            if self._session is None or self._session.db.raw.closed:
-                lost, self._session = self._session, _PooledSession(pool)
+            if self._session is None or self._session.is_lost():
+                lost, self._session = self._session, self._new_session(pool)
                 if lost:
                     self._end_if_idle(lost)
             session = self._session
             try:
                 if lock in session.held:
-                    with session.mutex:
-                        session.db.execute("SELECT 1")  # it holds the lock only if it is still connected
+                    session.ping()  # it holds the lock only if it is still connected
                     return None
                 if not session.call("pg_try_advisory_lock", lock):
                     return None
@@ -148,7 +97,13 @@ class PostgresStore(SqlStore[_PooledSession]):
             finally:
                 self._end_if_idle(session)
 
-    def _release(self, session: _PooledSession, lock: int) -> None:
+    def _new_session(self, pool: "ConnectionPool[Any]") -> DirectSession:
+        return (PinnedSession if self._has_pooler else DirectSession)(pool, self._watchdog, self._busy)
+
+    def _check_new_owner(self, session: DirectSession) -> None:
+        session.check_spare_locks()
+
+    def _release(self, session: DirectSession, lock: int) -> None:
         with self._session_mutex:
             session.held.remove(lock)
             with contextlib.suppress(*self._failures):
@@ -160,30 +115,36 @@ class PostgresStore(SqlStore[_PooledSession]):
             if self._session:
                 self._end_if_idle(self._session)
 
-    def _end_if_idle(self, session: _PooledSession) -> None:
-        if not (session.held or (self._keeping and not session.db.raw.closed)):
+    def _end_if_idle(self, session: DirectSession) -> None:
+        if not (session.held or (self._keeping and not session.is_lost())):
             if self._session is session:
                 self._session = None
-            session.pool.putconn(session.db.raw)
+            session.end()
 
     def _query(self, work: Callable[[Connection, int], T]) -> T:
         def query(pool: "ConnectionPool[Any]") -> T:
-            with pool.connection() as raw, transaction(db := _Db(raw), _BEGIN_READ):
+            with pool.connection() as raw, transaction(db := Db(raw, self._watchdog), _BEGIN_READ):
                 return work(db, self._stored_version(db))
 
         return self._with_pool(query, "read")
 
     def _owned(self, db: Connection, locks: Sequence[int]) -> set[int]:
-        return {lock for (lock,) in db.execute(_LOCKS_HELD)}
+        return {lock for (lock,) in db.execute(LOCKS_HELD)}
 
-    def _vacuum(self, session: _PooledSession) -> None:
+    def _vacuum(self, session: DirectSession) -> None:
         with session.pool.connection() as raw:  # not the session's own, so that runs go on writing meanwhile
-            raw.execute(f"VACUUM {', '.join(_schema.TABLES_OF_A_RUN)}, toolnexus_media")
+            raw.execute(f"VACUUM (SKIP_LOCKED) {', '.join(_schema.TABLES_OF_A_RUN)}, toolnexus_media")
 
     def _close(self) -> None:
         self._discard(self._pool)
 
     def _explain(self, error: Exception) -> str:
+        if isinstance(error, self._full):
+            return (
+                "the server has no memory for more locks: open fewer runs at once, or raise max_locks_per_transaction"
+            )
+        if isinstance(error, self._busy):
+            return "another program has kept it locked"
         return " ".join(str(error).split())
 
     def _with_pool(self, work: "Callable[[ConnectionPool[Any]], T]", need: _Need) -> T:
@@ -196,6 +157,8 @@ class PostgresStore(SqlStore[_PooledSession]):
         pool = self._open_pool(need)
         try:
             return work(pool)
+        except self._busy:
+            raise
         except (psycopg.OperationalError, psycopg.errors.UndefinedTable):
             self._discard(pool)
         return work(self._open_pool(need))
@@ -207,13 +170,14 @@ class PostgresStore(SqlStore[_PooledSession]):
         with self._pool_mutex:
             if self._pool is None or (need != "read" and self._version < _schema.VERSION):
                 # Not through the pool, which would turn a wrong host or password into a timeout with no cause.
-                with psycopg.connect(self._url, **self._options) as raw:
-                    self._version = self._prepare(_Db(raw), need)
+                with psycopg.connect(self._url, prepare_threshold=None, **self._options) as raw:
+                    db = Db(raw, self._watchdog)
+                    self._has_pooler, self._version = db.is_through_pooler(), self._prepare(db, need)
             if self._pool is None:
                 self._pool = ConnectionPool(
                     self._url,
                     kwargs=self._options,
-                    configure=_configure,
+                    configure=_configure_for_pooler if self._has_pooler else _configure,
                     min_size=2,  # one to write, and one to read
                     max_size=MAX_CONNECTIONS,
                     num_workers=1,
@@ -230,26 +194,26 @@ class PostgresStore(SqlStore[_PooledSession]):
                 self._pool = None
                 self._close_pool()
 
-    def _prepare(self, db: _Db, need: _Need) -> int:
+    def _prepare(self, db: Db, need: _Need) -> int:
         """Check the format, create or migrate the tables if that is needed, and return their version."""
-        # Before the transaction, which would otherwise not see the tables of a replica that was quicker.
-        db.execute("SELECT pg_advisory_lock(?)", (_CREATION_LOCK,))
-        with transaction(db, "BEGIN"):
-            if db.execute("SELECT to_regclass('toolnexus_format')").fetchone()[0]:
-                version = self._stored_version(db)
-            elif need == "create":
-                db.execute("CREATE TABLE toolnexus_format AS SELECT 0 AS version")
-                version = 0
-            else:
+        with transaction(db, _BEGIN_PREPARING):
+            version = self._stored_version(db) if db.execute(_HAS_TABLES).fetchone() else 0
+            if not version and need != "create":
                 raise NoStore(f"{self._where} does not exist: check the URL, or start a run with it first")
             if need == "read" or version == _schema.VERSION:
                 return version
+            db.execute("SELECT pg_advisory_xact_lock(?)", (_CREATION_LOCK,))
+            if not db.execute(_HAS_TABLES).fetchone():
+                db.execute("CREATE TABLE toolnexus_format AS SELECT 0 AS version")
+            elif (version := self._stored_version(db)) == _schema.VERSION:  # another replica was quicker
+                return version
+            db.is_patient = True
             db.execute("LOCK toolnexus_format")  # every write starts there, so none is half way through the others
             _schema.migrate(db, version, "BYTEA")
             db.execute("UPDATE toolnexus_format SET version = ?", (_schema.VERSION,))
             return _schema.VERSION
 
-    def _stored_version(self, db: _Db) -> int:
+    def _stored_version(self, db: Db) -> int:
         return _schema.checked_version(self._where, *db.execute("SELECT max(version) FROM toolnexus_format").fetchone())
 
 
@@ -257,15 +221,5 @@ def _configure(raw: "psycopg.Connection[Any]") -> None:
     raw.execute(_SERVER_SETTINGS)
 
 
-def _parse(url: str) -> dict[str, Any]:
-    """Refuse a bad URL in words of our own, with no cause attached: libpq's would quote it, password and all."""
-    import psycopg
-
-    # With a bare "@" or "/" in the password, libpq takes a part of it for the host, port or database.
-    if isinstance(url, str) and not re.match(r"\w+://[^@/]*[@/][^?]*@", url):
-        with contextlib.suppress(psycopg.Error, UnicodeError):
-            return psycopg.conninfo.conninfo_to_dict(url)
-    raise ConfigError(
-        "the PostgreSQL URL is not valid: write postgresql://user:password@host:port/database, "
-        "with any of @ / % in the password as %40 %2F %25"
-    )
+def _configure_for_pooler(raw: "psycopg.Connection[Any]") -> None:
+    raw.prepare_threshold = None  # a prepared statement would stay behind on a server connection

@@ -14,8 +14,12 @@ RUNS_PER_COMMIT = 200  # other writers wait for one such commit at most
 Place = tuple[float, bytes]  # a run's `created` and key
 
 
-def prunable(older_than_ms: float | None, prefix: str) -> Where:
+def prunable(older_than_ms: float | None, prefix: str, unfinished: bool) -> Where:
+    if not isinstance(unfinished, bool):
+        raise ConfigError(f"unfinished must be True or False, not {unfinished!r}")
     where = starting_with(prefix)
+    if not unfinished:
+        where = where.also("status NOT IN ('running', 'idle')")  # an idle run has yet to begin its first turn
     if older_than_ms is None:
         if not prefix:
             raise ConfigError("prune needs older_than_ms or a prefix: to delete runs of any age, give older_than_ms=0")

@@ -1,4 +1,4 @@
-"""The tables, which are the stored format (docs/durability.md). A change here is a new version.
+"""The tables, which are the stored format (docs/store-format.md). A change here is a new version.
 
 A new store goes through every version in turn, so it is the same as one that was migrated.
 """

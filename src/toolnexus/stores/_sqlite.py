@@ -16,6 +16,7 @@ from typing import TypeVar
 
 from .._base._errors import ConfigError, StoreError
 from . import _file_locks, _schema
+from ._database import BUSY_SECONDS
 from ._sqlite_session import FileSession
 from ._store import SqlStore
 from ._tables import Connection, NoStore, transaction
@@ -23,7 +24,6 @@ from ._tables import Connection, NoStore, transaction
 T = TypeVar("T")
 
 APPLICATION_ID = int.from_bytes(b"TLNX")
-BUSY_SECONDS = 30
 
 _REMEDIES = {
     sqlite3.SQLITE_BUSY: "another program has kept it locked",
@@ -108,7 +108,8 @@ class SqliteStore(SqlStore[FileSession]):
         finally:
             _mutex.release()
 
-    def _check_format(self, session: FileSession) -> None:
+    def _check_new_owner(self, session: FileSession) -> None:
+        """A session can outlast many runs, and a newer toolnexus may migrate the store meanwhile."""
         with session.mutex:
             [(version,)] = session.db.execute("PRAGMA user_version")
         _schema.checked_version(self._where, version)

@@ -12,10 +12,12 @@ import contextlib
 import os
 import sqlite3
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 
 from .._base._errors import StoreError
 from ._file_locks import is_locked
 from ._session import Session
+from ._tables import transaction
 
 _MAIN, _LOG, _LOG_INDEX, _LOCKS = _SUFFIXES = "", "-wal", "-shm", "-lock"
 
@@ -28,7 +30,7 @@ class FileSession(Session):
     db: sqlite3.Connection
 
     def __init__(self, db: sqlite3.Connection, path: str) -> None:
-        super().__init__(db, "BEGIN IMMEDIATE")
+        super().__init__(db)
         self.path = path
         self._paths = [(suffix, os.fsencode(path + suffix)) for suffix in _SUFFIXES]
         self.keepers: set[object] = set()  # the stores that keep it open while it holds no lock
@@ -68,8 +70,9 @@ class FileSession(Session):
     def living(self, locks: Collection[int]) -> set[int]:
         return {lock for lock in locks if lock in self.held or is_locked(self.lock_file, lock)}
 
-    def _wait_for(self, guards: Sequence[int]) -> None:
-        """Do nothing: SQLite has one writer at a time, so it needs no guards."""
+    def _writing(self, guards: Sequence[int], waits: bool) -> AbstractContextManager[None]:
+        """SQLite has one writer at a time, so it needs no guards."""
+        return transaction(self.db, "BEGIN IMMEDIATE")
 
     def _check(self, *, after_commit: bool) -> None:
         if self._loss is None:

@@ -9,10 +9,10 @@ from typing import Self, TypeVar
 
 from .._base._either_loop import one_shot
 from .._base._errors import ConfigError, StoreError
-from . import _batches, _listing, _pruning, _titles
+from . import _batches, _listing, _media, _pruning, _titles
 from ._allowances import AllowanceKeeping
 from ._owning import RunOwning
-from ._session import SHARED_ROWS, Session, Write
+from ._session import Session, Write
 from ._tables import Connection, Run, lock_of
 from ._views import OpenRequest, RunInfo, RunView, view
 
@@ -112,19 +112,20 @@ class SqlStore(RunOwning[S], AllowanceKeeping[S]):
         run = Run(run_id)
         session = await self._own(run, lambda session: session, create=False)
         try:
-            if not await self._write(session, lambda db: _batches.delete(db, run.key), [SHARED_ROWS]):
+            if not await self._delete_rows(session, run):
                 raise self._no_such(run)
         finally:
             await self._unlock(session, run.lock)
 
     @one_shot
-    async def prune(self, *, older_than_ms: float | None = None, prefix: str = "") -> int:
+    async def prune(self, *, older_than_ms: float | None = None, prefix: str = "", unfinished: bool = False) -> int:
         """Delete the runs whose id starts with `prefix` and whose last step is older than the given age.
 
         Returns the number of deleted runs. A run is kept if a runtime owns it, or if it has a request that has not
-        expired. After a cancellation, each run is either intact or completely deleted.
+        expired. A run that was cut short is kept too, unless `unfinished` is true: to start it again from nothing would
+        repeat its tool calls. After a cancellation, each run is either intact or completely deleted.
         """
-        where, deleted = _pruning.prunable(older_than_ms, prefix), 0
+        where, deleted = _pruning.prunable(older_than_ms, prefix, unfinished), 0
         after: _pruning.Place | None = (-math.inf, b"")
         while after:
             count, after = await self._in_thread("write to", functools.partial(self._prune_some, where, after))
@@ -146,7 +147,8 @@ class SqlStore(RunOwning[S], AllowanceKeeping[S]):
                 if holder := self._acquire(lock_of(key), create=False):
                     locks.callback(self._release, holder, lock_of(key))
                     writes.append(functools.partial(_pruning.delete, where, key))
-            return sum(session.commit(writes, [SHARED_ROWS])), last
+            guards = session.read(lambda db: _media.guards_of(db, keys))
+            return sum(session.commit(writes, guards)), last
 
     @one_shot
     async def aclose(self) -> None:

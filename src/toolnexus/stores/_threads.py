@@ -15,6 +15,8 @@ from .._base._tasks import ki_protected
 Item = TypeVar("Item")
 T = TypeVar("T")
 
+Outcome = tuple[Any, Exception | None]  # a result or an error, for work in which one item can fail alone
+
 _Work = Callable[[list[Any]], Sequence[Any]]
 
 

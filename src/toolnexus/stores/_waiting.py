@@ -1,6 +1,8 @@
-"""The two ways in which a store's caller waits: for a lock that another has, and for work that must not be cut."""
+"""How a store's caller waits: for a lock that another has, and for work that must not be cut."""
 
 import contextvars
+import functools
+import math
 import random
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -13,6 +15,7 @@ from .._base._tasks import ki_protected
 T = TypeVar("T")
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.005, 0.1  # seconds between two tries
+GRACE_SECONDS = 1.0
 
 
 @ki_protected
@@ -20,10 +23,10 @@ async def once_unlocked(
     try_once: Callable[[], Awaitable[T]],
     patience: float,
     *,
-    locked: type[Exception] = RunLocked,
+    locked: tuple[type[Exception], ...] = (RunLocked,),
     sleep: Callable[[float], Awaitable[None]] = trio.sleep,
 ) -> T:
-    """Call `try_once` until it does not raise `locked`. After `patience` seconds, let that error out.
+    """Call `try_once` until it raises none of `locked`. After `patience` seconds, let that error out.
 
     No lock has a queue, because a waiter in the database would keep a connection from all other work.
     """
@@ -36,6 +39,20 @@ async def once_unlocked(
                 raise
         await sleep(min(pause * random.uniform(0.5, 1), left))
         pause = min(pause * 2, LONGEST_PAUSE)
+
+
+@ki_protected
+class PausesThatOutlastACancel:
+    """For a write whose loss would end its run. Only a cancel that has waited for `GRACE_SECONDS` stops it."""
+
+    _give_up_at = math.inf
+
+    async def sleep(self, seconds: float) -> None:
+        if trio.current_effective_deadline() <= (now := trio.current_time()):
+            self._give_up_at = min(self._give_up_at, now + GRACE_SECONDS)
+        if now >= self._give_up_at:
+            await trio.lowlevel.checkpoint()
+        await to_the_end(functools.partial(trio.sleep, seconds))
 
 
 @ki_protected
