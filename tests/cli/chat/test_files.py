@@ -36,10 +36,11 @@ async def test_edits_are_approved_from_a_diff_and_can_be_undone(folder):
         await shell.send("a")
         await shell.send("two")
         assert shell.text.count("Allow?") == 1 and "-keep\n  │ +kept" in shell.text
-        for other in "git", "create":  # `a` has allowed neither git's own files nor another tool
-            await shell.send(other)
-            assert shell.text.splitlines()[-1].startswith("Allow?")
-            await shell.send("y" if other == "create" else "n")
+        await shell.send("git")  # `a` has allowed `write` too, but not git's own files
+        assert shell.text.splitlines()[-1].startswith("Allow?")
+        await shell.send("n")
+        await shell.send("create")
+        assert (folder / "deep/er/made.txt").exists()
 
         await shell.send("/undo")
         assert not (folder / "deep").exists()

@@ -12,6 +12,7 @@ from toolnexus.agents import Budget, agent
 from toolnexus.cli._chat import _slash
 from toolnexus.cli._chat._agents import assistant, fit_to_shell
 from toolnexus.cli._chat._approvals import Approvals
+from toolnexus.cli._chat._command import _team_and_prompt
 from toolnexus.cli._chat._cuts import telling_of_cuts
 from toolnexus.cli._chat._diff import proposed_diff
 from toolnexus.cli._chat._markdown import MarkdownStream
@@ -124,6 +125,29 @@ def test_a_guardrails_own_question_is_not_covered_by_an_earlier_always():
 )
 def test_a_line_that_starts_with_a_slash_is_a_command_unless_it_is_a_path_or_code(line, words):
     assert _slash.parse(line) == words
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["fix the tests"], (None, "fix the tests")),
+        (["fix", "a.py"], (None, "fix a.py")),
+        (["explain a.py"], (None, "explain a.py")),
+        (["gone.toml"], ("gone.toml", "")),
+        (["mine:lead", "go on"], ("mine:lead", "go on")),
+    ],
+)
+def test_the_first_argument_is_a_team_only_if_it_is_named_like_one(words, expected):
+    assert _team_and_prompt(words) == expected
+
+
+def test_claude_md_is_read_where_a_folder_has_no_agents_md(tmp_path):
+    (tmp_path / ".git").mkdir()
+    (tmp_path / "inner").mkdir()
+    for name in "CLAUDE.md", "inner/CLAUDE.md", "inner/AGENTS.md":
+        (tmp_path / name).write_text(f"<{name}>")
+    soul = assistant(tmp_path / "inner").soul
+    assert "<CLAUDE.md>" in soul and "<inner/AGENTS.md>" in soul and "<inner/CLAUDE.md>" not in soul
 
 
 def test_an_agents_md_that_links_out_of_the_repository_is_not_sent(tmp_path, capsys):

@@ -157,7 +157,7 @@ async def test_news_and_the_chosen_model_outlast_the_shell_and_the_news_is_told_
         done = await cli(folder, "chat", "-c", endpoint=endpoint, stdin="/undo\nnext\n")
         told = said(model.requests[-1])[-1]
         assert "taken back your last edits of a.txt" in told and "42" in told
-        assert model.requests[-1]["model"] == "other" and "before this shell started are not kept" in done.stdout
+        assert model.requests[-1]["model"] == "other" and "no edits to take back" in done.stdout
         await cli(folder, "chat", "-c", "--model", "third", endpoint=endpoint, stdin="last\n")
     assert (model.requests[-1]["model"], said(model.requests[-1])[-1]) == ("third", "last")
 

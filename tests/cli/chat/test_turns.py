@@ -132,7 +132,7 @@ async def test_a_draft_keeps_the_cursor_when_an_approval_arrives(folder, way_out
         await shell.type("y")
         await shell.see("press Tab.\n> any\nAllow?")
         await shell.type(way_out)
-        await shell.until(lambda screen: "press Tab" not in screen)
+        await shell.until(lambda screen: "press Tab" not in screen and "Allow?" in screen)
         await shell.send("n")
         assert shell.text.endswith("> any") == (way_out == "\t")
     assert ("any" in said(model.requests[-1])[-1]) == (way_out == "\r")

@@ -11,6 +11,7 @@ import attrs
 
 from ... import ConfigError, Tool, builtin_tools, compactor
 from ...agents import Agent, Budget
+from .._team import COMPACTS_AT
 from .._terminal import note
 from ._cuts import telling_of_cuts
 from ._mentions import read_text
@@ -36,11 +37,12 @@ def assistant(folder: Path) -> Agent[Any]:
 
 
 def _instruction_files(folder: Path) -> list[Path]:
-    """Each AGENTS.md from the top of the git repository down to the folder."""
+    """Each AGENTS.md, or else CLAUDE.md, from the top of the git repository down to the folder."""
     top = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
-    paths = [each / "AGENTS.md" for each in (folder, *folder.parents) if each.is_relative_to(top)]
     found = []
-    for path in filter(Path.exists, reversed(paths)):
+    for each in [each for each in (*reversed(folder.parents), folder) if each.is_relative_to(top)]:
+        if not (path := next(filter(Path.exists, (each / "AGENTS.md", each / "CLAUDE.md")), None)):
+            continue
         if path.resolve().is_relative_to(top):
             found.append(path)
         else:  # a repository that one has only cloned must not get a private file sent to a provider
@@ -56,6 +58,7 @@ class ShellTeam:
     roots: dict[tuple[str, str], Path]  # by the names of the agent and the tool
     guardrails: list[Callable[[dict[str, Any]], str | None]]
     is_sandboxed: bool
+    compacts_at: int | None  # if the shell gave the first agent its compactor
 
 
 def fit_to_shell(first: Agent[Any], edits: Edits, caps: Budget, *, sandbox: bool, compacts: bool) -> ShellTeam:
@@ -95,9 +98,10 @@ def fit_to_shell(first: Agent[Any], edits: Edits, caps: Budget, *, sandbox: bool
         if inspect.iscoroutinefunction(before_llm):  # as every compactor is
             others = {hook: getattr(hooks, hook, None) for hook in ("after_llm", "before_tool", "after_tool")}
             agent.hooks = others | {"before_llm": telling_of_cuts(before_llm, name)}
+    has_ours = compacts and not getattr(registry[first.name].hooks, "before_llm", None)
     first = agents[first.name]
     first.budget = _tighter(first.budget or Budget(), caps)
-    return ShellTeam(first, roots, [no_other_bash] * sandbox, sandbox)
+    return ShellTeam(first, roots, [no_other_bash] * sandbox, sandbox, COMPACTS_AT if has_ours else None)
 
 
 def _tighter(*budgets: Budget) -> Budget:

@@ -1,6 +1,6 @@
 """Asks the person about a request: what is shown, what the answer means, and what `a` (always) has allowed."""
 
-from collections.abc import Hashable
+from collections.abc import Collection
 from pathlib import Path
 
 import attrs
@@ -9,29 +9,32 @@ from rich.text import Text
 
 from ... import Answer, Request
 from .._terminal import describe_request, options_of
-from .._text import exact, to_json
+from .._text import exact, one_line, to_json
+from ._commands import family_of, only_reads
 from ._diff import file_in, proposed_diff
 
+KEYS = ("y", "a", "n")  # each of these is a whole answer to an approval
 _YES, _ALWAYS, _NO = ("y", "yes"), ("a", "always"), ("", "n", "no")
 _TEXTS = ("content", "old_string", "new_string", "file_version")
 
 
 class Approvals:
-    """`roots` has the folder of each built-in `edit` and `write`, by the names of the agent and the tool."""
+    """`roots` has the folder of each built-in `bash`, `edit` and `write`, by the names of the agent and the tool.
 
-    def __init__(self, roots: dict[tuple[str, str], Path]) -> None:
-        self._roots = roots
-        self._allowed: set[Hashable] = set()
+    The agents in `always_asking` ask even before a command that only reads. `allowed` has what `a` has allowed: each
+    rule, and that in words.
+    """
 
-    def forget(self) -> None:
-        self._allowed.clear()
+    def __init__(self, roots: dict[tuple[str, str], Path], always_asking: Collection[str] = ()) -> None:
+        self._roots, self._always_asking = roots, always_asking
+        self.allowed: dict[str, str] = {}
 
     def is_allowed(self, request: Request) -> bool:
-        return request.kind == "approval" and self._rule(request)[0] in self._allowed
+        return request.kind == "approval" and (self._only_reads(request) or self._rule(request)[0] in self.allowed)
 
     async def describe(self, request: Request) -> Text:
         """An edit's texts are left out, since its diff has them."""
-        if request.prompt == f"Run {request.tool}?":  # which says nothing new
+        if _is_routine(request):
             request = attrs.evolve(request, prompt="")
         if not (diff := await self.diff(request)):
             return describe_request(request)
@@ -39,7 +42,7 @@ class Approvals:
         return Text("\n").join([describe_request(attrs.evolve(request, args=args)), diff])
 
     async def diff(self, request: Request) -> Text | None:
-        if (root := self._root(request)) is None:
+        if request.tool == "bash" or (root := self._root(request)) is None:
             return None
         lines = await trio.to_thread.run_sync(proposed_diff, root, request.tool, request.args, abandon_on_cancel=True)
         return Text("\n").join(Text.assemble(("  │ ", "yellow"), line) for line in lines)
@@ -57,22 +60,46 @@ class Approvals:
             data = text if is_option else numbered.get(text.rstrip(".)"), text)
             return Answer(request.id, bool(text), data=data or None)
         if text.lower() in _ALWAYS:
-            self._allowed.add(self._rule(request)[0])
+            self.allowed.update([self._rule(request)])
         is_yes = text.lower() in (*_YES, *_ALWAYS)
         return Answer(request.id, is_yes, reason=None if is_yes or text.lower() in _NO else text)
 
     def _root(self, request: Request) -> Path | None:
-        if request.tool == "bash":
-            return None
-        return self._roots.get((request.path[-1].rpartition(".")[0], request.tool))
+        return self._roots.get((_agent(request), request.tool))
 
-    def _rule(self, request: Request) -> tuple[Hashable, str]:
+    def _only_reads(self, request: Request) -> bool:
+        if request.tool != "bash" or not _is_routine(request) or _agent(request) in self._always_asking:
+            return False
+        return (root := self._root(request)) is not None and only_reads(request.args["command"], root)
+
+    def _rule(self, request: Request) -> tuple[str, str]:
         """What `a` would allow, and that in words. A guardrail that asks something else is a rule of its own."""
-        asked, args = (request.tool, request.prompt, request.url), request.args
-        if (root := self._root(request)) and (path := file_in(root, args.get("path"))):
-            if ".git" not in map(str.lower, path.relative_to(root).parts):  # git runs what its hooks and config name
-                return (*asked, root), f"every {exact(request.tool)}"
-        elif request.tool == "bash" and "command" in args:
-            args = {name: value for name, value in args.items() if name != "timeout_ms"}
-            return (*asked, to_json(sorted(args.items()))), "this command from now on"
-        return (*asked, to_json(sorted(args.items()))), "this call from now on"
+        root, args = self._root(request), request.args
+        asked = "" if _is_routine(request) else f"{request.tool} {request.prompt}"
+
+        def rule(tool: str, covered: dict[str, object]) -> str:
+            return to_json([asked, request.url, root, tool, sorted(covered.items())])
+
+        if root and request.tool != "bash":
+            path = file_in(root, args.get("path"))
+            if path and ".git" not in map(str.lower, path.relative_to(root).parts):  # git runs what its files name
+                return rule("edit", {}), "every edit and write"
+        elif request.tool == "bash" and isinstance(command := args.get("command"), str):
+            others = {name: value for name, value in args.items() if name not in ("command", "timeout_ms")}
+            if root and (family := family_of(command)):
+                return rule("bash", others | {"family": family}), f"every {_shown(family)}"
+            return rule("bash", others | {"command": command}), f"just {_shown(command)}"
+        return rule(request.tool, args), f"this {exact(request.tool)} from now on"
+
+
+def _is_routine(request: Request) -> bool:
+    """Whether the tool asks for every call, and nobody has more to say about this one."""
+    return request.prompt == f"Run {request.tool}?"
+
+
+def _agent(request: Request) -> str:
+    return request.path[-1].rpartition(".")[0]
+
+
+def _shown(command: str) -> str:
+    return f"`{exact(one_line(command, 40))}`"

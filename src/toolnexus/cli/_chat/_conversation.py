@@ -7,16 +7,18 @@ from typing import Any
 
 import attrs
 
-from ... import Document, Image, ToolResult
-from ...agents import Conversations
+from ... import ConfigError, Document, Image, ToolResult
+from ...agents import Budget, Conversations
 from ...stores import RunView
 from .._board import Board, Row
 from .._flags import Flags, changed_llm
-from .._stored import calls, handle_status
+from .._stored import calls, handle_status, when
 from .._team import Team
 from .._terminal import note
+from .._text import count, one_line
 from ._agents import ShellTeam
 from ._approvals import Approvals
+from ._reopening import read_conversation, recap, recent_runs
 from ._saving import Latest, ShellState, StateFile
 from ._undo import Edits
 
@@ -27,6 +29,7 @@ class Conversation:
     def __init__(
         self,
         chats: Conversations[Any],
+        store: Any,
         key: str,
         team: ShellTeam,
         edits: Edits,
@@ -36,40 +39,46 @@ class Conversation:
         attachments: Sequence[Image | Document],
     ) -> None:
         self.chats, self.team, self.edits, self.attachments = chats, team, edits, list(attachments)
-        self._flags, self._loaded, self._spec = flags, loaded, spec
+        self._store, self._flags, self._loaded, self._spec = store, flags, loaded, spec
+        self._listed: list[str] = []  # what `/resume` last showed
         self._latest = Latest(flags.store) if flags.store else None
         self._chosen_model: str | None = None
         self._begin(key)
 
     def _begin(self, key: str) -> None:
         self.key = key
-        self.has_begun = self.was_continued = False
+        self.has_begun = False
         self._file = StateFile(self._flags.store, key) if self._flags.store else None
-        self.approvals = Approvals(self.team.roots)
+        self.edits.switch_to(self._file.undo_folder if self._file else None)
+        self.approvals = Approvals(self.team.roots, self._loaded.ask_before_bash)
+        self.context_tokens = 0  # of the first agent's latest model call
         self.board = Board()  # every agent so far
         self.news: list[str] = []
         self.raised: Counter[str] = Counter()  # what `/budget` has added to caps that have only their default
         self.last_result: ToolResult | None = None
 
     async def open(self, stored: RunView | None) -> Sequence[dict[str, Any]]:
-        """End any turn that a killed process left unfinished, and return the conversation's history."""
+        """End any turn that a killed process left unfinished, recall the latest messages, and return them all."""
         if stored is None:
             await self.chats.inspect(self.key)  # a store that cannot be used says so before anything is typed
             if self._flags.store and self._flags.run_id:
                 note(f"A new conversation, kept as the run {self.key}.")
             return []
         await self.chats.interrupt(self.key)
-        self.has_begun = self.was_continued = True
+        self.has_begun = True
         if self._file:
             await self._take_up(self._file.state)
         for each in stored.handles:
             state = handle_status(stored, each)
             row = Row(state, each.total_tokens, each.estimated_tokens, calls(each), cost=each.cost_usd)
             self.board.rows[each.id] = row
-        return stored.root.children[0].history
+        history = stored.root.children[0].history
+        recap(stored, history, has_caps=self._flags.budget != Budget())
+        return history
 
     async def _take_up(self, state: ShellState) -> None:
-        self.news = list(state.news)
+        self.news, self.context_tokens = list(state.news), state.context_tokens
+        self.approvals.allowed = dict(state.allowed)
         if state.model and self._flags.model in (None, state.model):
             await self.use_model(state.model)
             note(f"The model is still {state.model}, as /model set it.")
@@ -79,7 +88,15 @@ class Conversation:
 
     def save_state(self) -> None:
         if self._file and self.has_begun:
-            self._file.set(ShellState(self._chosen_model, self.team.is_sandboxed, list(self.news)))
+            state = ShellState(
+                model=self._chosen_model,
+                sandbox=self.team.is_sandboxed,
+                news=list(self.news),
+                allowed=dict(self.approvals.allowed),
+                folder=os.getcwd(),
+                context_tokens=self.context_tokens,
+            )
+            self._file.set(state)
 
     def begin_turn(self) -> None:
         self.has_begun = True
@@ -94,8 +111,49 @@ class Conversation:
         if not self._flags.store:
             await self.chats.delete(old)
         self._begin(os.urandom(6).hex())
-        self.edits.forget()
         return "A new conversation." + f" The last one is saved as the run {old}." * bool(is_saved)
+
+    async def list_saved(self) -> str:
+        """This folder's other conversations, numbered for `resume`."""
+        runs = await recent_runs(self._store, self._saved_in())
+        runs = [run for run in runs if run.run_id != self.key]
+        self._listed = [run.run_id for run in runs]
+        lines = [
+            f"{number:>2}. {when(run.updated)}  {run.run_id}  {one_line(run.title or '', 60)}"
+            for number, run in enumerate(runs, 1)
+        ]
+        return "\n".join(
+            [*lines, "Reopen one with /resume NUMBER."] if lines else ["This folder has no other conversation."]
+        )
+
+    async def resume(self, choice: str) -> str:
+        """Switch to a saved conversation, by its number in the list or by its id. Raises `ConfigError`."""
+        if not self._listed:
+            await self.list_saved()
+        key = {str(number): each for number, each in enumerate(self._listed, 1)}.get(choice.rstrip("."), choice)
+        if key == self.key:
+            return "That is this conversation."
+        if (stored := await read_conversation(self._store, key, self.team.first.name)) is None:
+            raise ConfigError(f"there is no saved conversation {choice!r}: /resume lists them")
+        if StateFile(self._saved_in(), key).state.sandbox and not self.team.is_sandboxed:
+            raise ConfigError(f"that conversation is in the sandbox: leave, and start again with --run-id {key}")
+        self._begin(key)
+        await self.open(stored)
+        return f"Reopened {key}."
+
+    def _saved_in(self) -> str:
+        if not self._flags.store:
+            raise ConfigError("this shell saves nothing, so it has no conversation to reopen")
+        return self._flags.store
+
+    @property
+    def is_saved(self) -> bool:
+        return self._file is not None
+
+    def context_use(self) -> str:
+        """How full the context is: the share of the size at which older messages are summarised."""
+        most = self._loaded.compacts_at or self.team.compacts_at
+        return f"{self.context_tokens / most:.0%} of {most:,} tokens" if most else count(self.context_tokens, "token")
 
     def model_name(self) -> str:
         own = self.team.first.model

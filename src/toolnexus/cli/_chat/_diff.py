@@ -4,7 +4,7 @@ import difflib
 import errno
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +61,19 @@ def proposed_diff(root: Path, tool: str, args: Mapping[str, Any]) -> list[Text]:
         else:
             old, remark = wanted, f"! this would fail now: the old text is in the file {found} times"
     lines = [*filter(None, [remark]), *_unified(old, new)] or ["! no line changes"]
-    return [Text(exact(line.replace("\t", "→   ")), _COLOURS.get(line[0], "")) for line in lines]
+    return coloured(lines)
+
+
+def diff_since(path: Path, original: bytes | None) -> list[str]:
+    """The lines of a diff from earlier content to the file as it is. It reads the file, and so blocks."""
+    try:
+        return list(_unified(_text(original or b""), _text(read_file(path) or b"")))
+    except OSError as error:
+        return [f"! the file cannot be compared: {error.strerror or error}"]
+
+
+def coloured(lines: Iterable[str]) -> list[Text]:
+    return [Text(exact(line.replace("\t", "→   ")), _COLOURS.get(line[:1], "")) for line in lines]
 
 
 def _text(data: bytes) -> str:

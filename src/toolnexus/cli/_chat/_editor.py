@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import termios
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from prompt_toolkit.application import Application, run_in_terminal
 from prompt_toolkit.buffer import Buffer
@@ -25,9 +25,10 @@ from prompt_toolkit.output.vt100 import Vt100_Output
 from prompt_toolkit.widgets import SearchToolbar
 
 from .._text import clean
-from ._keyboard import Key
+from ._keyboard import QUIET_SECONDS, Key
 
 ESC_SECONDS = 0.03  # how long Esc waits to see whether it is the start of another key
+LONE_KEY_SECONDS = 0.35  # how long a key that answers waits to see whether it is the start of a word
 _PASTE_ON, _PASTE_OFF = "\x1b[?2004h", "\x1b[?2004l"
 _WAITING: StyleAndTextTuples = [("ansiyellow", "To answer, send or clear your line, or press Tab.")]
 
@@ -49,6 +50,8 @@ class Editor:
         self._on_typed = on_typed
         self._on_answer: Listener | None = None  # while a question shows
         self._question = ""
+        self._answer_keys: Collection[str] = ()
+        self._pause: asyncio.TimerHandle | None = None  # runs out if no key is pressed while a question shows
         self._is_busy = False
         self._to_print: list[str] = []
         self._status: StyleAndTextTuples = []
@@ -66,7 +69,7 @@ class Editor:
             max_render_postpone_time=0,
         )
         self._app.ttimeoutlen = ESC_SECONDS
-        self._app.key_processor.after_key_press += lambda _: self._focus_answer_if_free()
+        self._app.key_processor.after_key_press += lambda _: self._watch_for_pause()
 
     async def run(self, until: asyncio.Event) -> None:
         async def exit_when_told() -> None:
@@ -100,12 +103,13 @@ class Editor:
         if not is_busy:
             self.print(_PASTE_ON)  # for each prompt, as readline does: another program may have turned it off
 
-    def ask(self, request: str, question: str, on_answer: Listener) -> None:
-        """Print the request and open a line for its answer. A draft keeps the cursor, however long the pause in it."""
-        self._app.key_processor.feed_multiple(self._app.input.read_keys())
-        self._app.key_processor.process_keys()
-        self._question, self._on_answer = question, on_answer
-        self._focus_answer_if_free()
+    def ask(self, request: str, question: str, keys: Collection[str], on_answer: Listener) -> None:
+        """Print the request and, after a pause in the typing, open a line for its answer.
+
+        A draft keeps the cursor, however long the pause in it.
+        """
+        self._question, self._answer_keys, self._on_answer = question, keys, on_answer
+        self._watch_for_pause()
         self.update(request + _PASTE_ON, [])
 
     def close_question(self) -> None:
@@ -127,9 +131,25 @@ class Editor:
     def _is_answering(self) -> bool:
         return self._app.layout.has_focus(self._answer)
 
-    def _focus_answer_if_free(self) -> None:
-        if self._on_answer and not self._draft.text and not self._app.layout.is_searching:
+    def _watch_for_pause(self) -> None:
+        if self._pause:
+            self._pause.cancel()
+        seconds = LONE_KEY_SECONDS if self._is_answering() else QUIET_SECONDS
+        self._pause = asyncio.get_running_loop().call_later(seconds, self._on_pause) if self._on_answer else None
+
+    def _on_pause(self) -> None:
+        if self._is_answering():
+            if self._answer.text.lower() in self._answer_keys:
+                self._send(self._answer)
+        elif self._on_answer and not self._draft.text and not self._app.layout.is_searching:
             self._app.layout.focus(self._answer)
+            self._app.invalidate()
+
+    def _send(self, buffer: Buffer) -> None:
+        line = buffer.text
+        buffer.reset(append_to_history=buffer is self._draft)
+        self._echo(self._question if self._is_answering() else "> ", line)
+        self._submit(line)
 
     def _suspend(self) -> None:
         os.kill(0, signal.SIGTSTP)
@@ -148,6 +168,7 @@ class Editor:
     def _layout(self) -> Layout:
         search = SearchToolbar()
         is_asking, is_answering = Condition(lambda: self._on_answer is not None), Condition(self._is_answering)
+        has_draft = Condition(lambda: bool(self._draft.text))
 
         def line(control: BufferControl, label: Callable[[], str]) -> Window:
             def prefix(number: int, wraps: int) -> StyleAndTextTuples:
@@ -163,9 +184,9 @@ class Editor:
         hint = Window(FormattedTextControl(_WAITING), dont_extend_height=True)
         rows = [
             ConditionalContainer(status, Condition(lambda: bool(self._status))),
-            ConditionalContainer(hint, is_asking & ~is_answering),
-            ConditionalContainer(draft, Condition(lambda: bool(self._draft.text)) | ~is_answering),
-            ConditionalContainer(answer, is_asking),
+            ConditionalContainer(hint, is_asking & has_draft & ~is_answering),
+            ConditionalContainer(draft, has_draft | ~is_asking),
+            ConditionalContainer(answer, is_answering | (is_asking & has_draft)),
         ]
         return Layout(HSplit([*rows, search]), focused_element=draft)
 
@@ -183,10 +204,7 @@ class Editor:
             if buffer.document.text_before_cursor.endswith("\\"):
                 buffer.delete_before_cursor()
                 return buffer.insert_text("\n")
-            line = buffer.text
-            buffer.reset(append_to_history=buffer is self._draft)
-            self._echo(self._question if self._is_answering() else "> ", line)
-            self._submit(line)
+            self._send(buffer)
 
         @Condition
         def can_switch() -> bool:

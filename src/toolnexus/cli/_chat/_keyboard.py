@@ -6,12 +6,16 @@ import math
 import os
 import sys
 import termios
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 
 import trio
 from rich.text import Text
 
 from .._terminal import open_console
+
+# A request takes no answer until it has been on the screen, with no key pressed, for this long. What is typed sooner
+# was meant for something else.
+QUIET_SECONDS = 0.5
 
 
 class Key(enum.Enum):
@@ -34,8 +38,11 @@ class Keyboard:
         """Show that the shell is ready, and wait for a line."""
         return await self.typed.receive()
 
-    async def read_answer(self, request: Text, question: str) -> str | Key:
-        """Show both, and wait for a line that is typed after that. A cancel takes the question back."""
+    async def read_answer(self, request: Text, question: str, keys: Collection[str]) -> str | Key:
+        """Show both, and wait for a line that is typed after that. A cancel takes the question back.
+
+        Each of `keys` needs no Enter, where the terminal allows that.
+        """
         raise NotImplementedError
 
     def set_busy(self) -> None:
@@ -53,7 +60,7 @@ class Pipe(Keyboard):
             line = await trio.to_thread.run_sync(file.readline, abandon_on_cancel=True)
         return _decode(line) if line else Key.END
 
-    async def read_answer(self, request: Text, question: str) -> str | Key:
+    async def read_answer(self, request: Text, question: str, keys: Collection[str]) -> str | Key:
         _ask(request, question + "\n")
         return await self.read_prompt()
 
@@ -70,12 +77,14 @@ class PlainTerminal(Keyboard):
             print(f"> {_decode(self._draft)}", end="", file=sys.stderr, flush=True)
         return await super().read_prompt()
 
-    async def read_answer(self, request: Text, question: str) -> str | Key:
+    async def read_answer(self, request: Text, question: str, keys: Collection[str]) -> str | Key:
+        _ask(request, "")
+        await trio.sleep(QUIET_SECONDS)
         *lines, self._draft = (self._draft + _take_typed_so_far()).split(b"\n")
         for line in lines:
             self.put(_decode(line))
         self._question = question
-        _ask(request, f"To answer, first send your line.\n> {_decode(self._draft)}" if self._draft else question)
+        _ask(Text(), f"To answer, first send your line.\n> {_decode(self._draft)}" if self._draft else question)
         self._answers, answers = trio.open_memory_channel[str | Key](0)
         try:
             return await answers.receive()

@@ -8,7 +8,7 @@ import math
 import re
 import sys
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from typing import IO, cast
 
 import trio
@@ -44,12 +44,13 @@ class LivePrompt(Keyboard):
             self._to_editor(self.editor.set_busy, False)
         return await super().read_prompt()
 
-    async def read_answer(self, request: Text, question: str) -> str | Key:
+    async def read_answer(self, request: Text, question: str, keys: Collection[str]) -> str | Key:
         send, answers = trio.open_memory_channel[str | Key](math.inf)
         with self.console.capture() as printed:
             if request:
                 self.console.print(request, soft_wrap=True)
-        self._to_editor(self.editor.ask, printed.get(), question, functools.partial(self._to_trio, send.send_nowait))
+        on_answer = functools.partial(self._to_trio, send.send_nowait)
+        self._to_editor(self.editor.ask, printed.get(), question, keys, on_answer)
         try:
             return await answers.receive()
         finally:

@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
+import time
 from pathlib import Path
 
 import attrs
@@ -14,6 +16,8 @@ from ... import ConfigError
 from .._flags import Flags
 from .._saved import data_folder, saved_conversations
 from .._terminal import note
+
+UNDO_DAYS = 30
 
 
 def with_default_store(flags: Flags, *, no_save: bool, continues: bool) -> Flags:
@@ -79,15 +83,19 @@ class ShellState(msgspec.Struct):
     model: str | None = None  # from `/model`
     sandbox: bool = False
     news: list[str] = []  # what the model has not been told yet
+    allowed: dict[str, str] = {}  # as `Approvals` has it
+    folder: str | None = None  # where it was last used
+    context_tokens: int = 0
 
 
 class StateFile:
-    """Holds one conversation's `ShellState`, and exists only while there is something to hold."""
+    """Holds one conversation's `ShellState`. `undo_folder` is where its edits are kept."""
 
     def __init__(self, store: str, run_id: str) -> None:
         store = store if "://" in store else os.path.realpath(store)
         name = hashlib.sha256(os.fsencode(f"{store}\0{run_id}")).hexdigest()[:32]
         self._path = data_folder() / "state" / f"{name}.json"
+        self.undo_folder = data_folder() / "undo" / name
         self.state = ShellState()
         with contextlib.suppress(OSError, msgspec.MsgspecError):
             self.state = msgspec.json.decode(self._path.read_bytes(), type=ShellState)
@@ -97,21 +105,30 @@ class StateFile:
             return
         self.state = state
         try:
-            if state == ShellState():
-                self._path.unlink(missing_ok=True)
-            else:
-                _write(self._path, msgspec.structs.asdict(state))
+            _write(self._path, msgspec.structs.asdict(state))
         except OSError as error:
-            note(f"/model, --sandbox and what the model has not been told yet are not saved: {error}", "yellow")
+            note(f"The shell's settings for this conversation are not saved: {error}", "yellow")
+
+
+def drop_old_edits() -> None:
+    """Delete the copies of files that are kept for `/undo`, for conversations that have made no edit for long."""
+    with contextlib.suppress(OSError):
+        for folder in (data_folder() / "undo").iterdir():
+            if time.time() - folder.stat().st_mtime > UNDO_DAYS * 86_400:
+                shutil.rmtree(folder)
+
+
+def write_privately(path: Path, data: bytes) -> None:
+    """Write a file under the data folder atomically, where only the user can read it."""
+    data_folder().mkdir(0o700, parents=True, exist_ok=True)
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{os.getpid()}")
+    draft.write_bytes(data)
+    draft.replace(path)
 
 
 def _write(path: Path, value: object) -> None:
-    """Write a file atomically, in a folder that only the user can read."""
-    data_folder().mkdir(0o700, parents=True, exist_ok=True)
-    path.parent.mkdir(0o700, exist_ok=True)
-    draft = path.with_suffix(f".{os.getpid()}")
-    draft.write_bytes(json.dumps(value, ensure_ascii=False).encode(errors="replace"))  # a file's name may be no UTF-8
-    draft.replace(path)
+    write_privately(path, json.dumps(value, ensure_ascii=False).encode(errors="replace"))  # a name may be no UTF-8
 
 
 def _plain(team: str | None) -> str:

@@ -17,8 +17,9 @@ from ... import Answer, Request, ToolnexusError, agents
 from .._report import why_not_done
 from .._screen import FRAME_SECONDS
 from .._terminal import note, open_console
-from .._text import clean, count, tokens
+from .._text import clean, count, to_json, tokens
 from . import _slash
+from ._approvals import KEYS
 from ._bang import run_command
 from ._conversation import Conversation
 from ._keyboard import Key, Keyboard
@@ -52,10 +53,13 @@ class Shell:
             self.keyboard.put(Key.STOP)
         return is_key
 
-    async def run(self, conversation: Conversation, keyboard: Keyboard) -> None:
+    async def run(self, conversation: Conversation, keyboard: Keyboard, first_prompt: str) -> None:
         self._conversation, self._keyboard = conversation, keyboard
         self._console = keyboard.console if isinstance(keyboard, LivePrompt) else open_console()
         self._aside = keyboard.console if isinstance(keyboard, LivePrompt) else open_console(stderr=True)
+        if first_prompt.strip():
+            self._aside.print(Text(clean(f"> {first_prompt}"), "bold"))
+            self._waiting.append(first_prompt)
         async with trio.open_nursery() as self._nursery:
             while not _leaves(line := self._waiting.popleft() if self._waiting else await keyboard.read_prompt()):
                 if isinstance(line, str) and line.strip():
@@ -99,7 +103,10 @@ class Shell:
                         self._shown[event.request.id].set()
                     elif isinstance(event, agents.ToolResultEvent):
                         conversation.last_result = event.result
-        view.print_summary(events.result)
+                    elif isinstance(event, agents.UsageEvent) and event.handle_id == view.speaker:
+                        size = event.total_tokens or event.estimated_tokens
+                        conversation.context_tokens = size or conversation.context_tokens
+        view.print_summary(events.result, conversation.context_use())
         self._say_why_not_done(events.result)
         if self._has_steered and (agent := await chats.inspect(key)) and agent.inbox:
             if events.result.status == "done":  # it came just as the turn ended
@@ -114,6 +121,7 @@ class Shell:
         if result.is_error:
             self._say_why_not_done(result)
         else:
+            self._conversation.context_tokens = len(to_json(result.messages)) // 4  # until a model call tells
             spent = tokens(result.total_tokens, result.estimated_tokens, result.cost_usd)
             self._console.print(f"The model now sees {count(len(result.messages), 'message')}. Spent so far: {spent}.")
 
@@ -209,11 +217,13 @@ class Shell:
                 return approvals.answer(request, await self._read_answer(request, description))
             finally:
                 self._view.is_paused = False
+                self._conversation.save_state()
 
     async def _read_answer(self, request: Request, description: Text) -> str:
         """A command must not reach the model as an answer."""
         question = self._conversation.approvals.question(request)
-        while isinstance(line := await self.keyboard.read_answer(description, question), str):
+        keys = KEYS if request.kind == "approval" else ()
+        while isinstance(line := await self.keyboard.read_answer(description, question, keys), str):
             if _is_answer(line, request):
                 return line
             if not self.keyboard.is_person:  # the next line of a script is no answer either

@@ -15,6 +15,7 @@ from rich.text import Text
 from ...agents import Budget
 from .._board import Row
 from .._text import clean, count, dollars, nearest, tokens
+from ._changes import show_changes
 from ._conversation import Conversation
 from ._mentions import context
 from ._undo import PARTLY
@@ -28,10 +29,13 @@ _HELP = """\
 /clear           begin a new conversation
 /compact         replace the older messages with a summary
 /continue        continue from where the last turn stopped
+/diff            what has changed since the last commit, and new files
 /exit            leave, as Ctrl-D does
 /help            this list
 /model [NAME]    show the model, or change it
 /output          the whole result of the last tool call
+/resume [N]      list this folder's saved conversations, or reopen one
+/status          the model, the context, the spend and what you have allowed
 /undo            take back the last turn's edits
 !COMMAND         run it yourself; the model sees its output with your next prompt
 @FILE            in a prompt: send that file, image or PDF along. Tab completes
@@ -40,7 +44,8 @@ Esc, Ctrl-C      stop the turn, with all that it has started
 Alt-Enter        a new line; so is Enter after a backslash
 Up, Ctrl-R       earlier prompts"""
 COMMANDS = list(dict.fromkeys(re.findall(r"(?m)^/\w+", _HELP)))
-ONLY_SHOW = (["/agents"], ["/budget"], ["/help"], ["/model"], ["/output"])  # so these need not wait for a turn to end
+# These need not wait for a turn to end.
+ONLY_SHOW = (["/agents"], ["/budget"], ["/diff"], ["/help"], ["/model"], ["/output"], ["/status"])
 
 
 def parse(line: str) -> list[str] | None:
@@ -64,6 +69,8 @@ async def obey(words: list[str], conversation: Conversation) -> Text:
             reply = await conversation.clear()
         case ["/compact" | "/continue" as name]:
             reply = f"There is nothing to {name[1:]} yet."
+        case ["/diff"]:
+            return await show_changes(conversation.edits)
         case ["/help" | "/" | "/?", *_]:
             reply = _HELP
         case ["/model"]:
@@ -73,6 +80,12 @@ async def obey(words: list[str], conversation: Conversation) -> Text:
             reply = f"The model is now {name}."
         case ["/output"]:
             reply = conversation.last_result.output.rstrip() if conversation.last_result else "No tool has run yet."
+        case ["/resume"]:
+            reply = await conversation.list_saved()
+        case ["/resume", choice]:
+            reply = await conversation.resume(choice)
+        case ["/status"]:
+            reply = await _status(conversation)
         case ["/undo"]:
             reply = await _undo(conversation)
         case _ if words[0] in COMMANDS:
@@ -108,6 +121,21 @@ async def _budget(conversation: Conversation) -> str:
     return "\n".join(lines + [f"Unset: {unset}"] * bool(unset))
 
 
+async def _status(conversation: Conversation) -> str:
+    view = await conversation.chats.inspect(conversation.key)
+    rows = {
+        "Agent": conversation.team.first.name,
+        "Model": conversation.model_name(),
+        "Folder": os.getcwd(),
+        "Saved": f"as {conversation.key}" if conversation.is_saved else "no",
+        "Sandbox": "on" if conversation.team.is_sandboxed else "off",
+        "Context": conversation.context_use(),
+        "Spent": tokens(view.tokens, view.estimated_tokens, view.cost_usd) if view else tokens(0, 0),
+        "Allowed": ", ".join(conversation.approvals.allowed.values()) or "nothing yet",
+    }
+    return "\n".join(f"{name + ':':9}{value}" for name, value in rows.items())
+
+
 async def _raise_cap(conversation: Conversation, name: str, amount: Decimal) -> str:
     name, caps = name.lstrip("-").replace("-", "_").lower(), await _caps(conversation)
     if name not in caps:
@@ -136,8 +164,7 @@ async def _undo(conversation: Conversation) -> str:
             undone.append(name)
     if undone:
         conversation.news.append(context("/undo", f"The person has taken back your last edits of {', '.join(undone)}."))
-    older = " Those from before this shell started are not kept." * conversation.was_continued
-    return "\n".join(lines) or f"There are no edits to take back.{older}"
+    return "\n".join(lines) or "There are no edits to take back."
 
 
 class Completions(Completer):

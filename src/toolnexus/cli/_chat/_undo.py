@@ -3,46 +3,67 @@
 import contextlib
 import hashlib
 import os
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-import attrs
+import msgspec
 
+from .._terminal import note
 from ._diff import read_file
+from ._saving import write_privately
 
 MAX_TURNS = 20
 PARTLY = "partly"  # an outcome: something else changed the file between two edits, and undoing stopped there
 
 
-@attrs.define
-class _Change:
+class _Change(msgspec.Struct):
     """What one turn did to one file."""
 
     before: bytes | None  # `None` if the turn created it
     after: bytes  # a digest
-    new_folders: list[Path]
+    new_folders: int  # how many of the folders above it the turn created
     problem: str = ""  # why it can never be taken back
     was_refused: bool = False
     earlier: "_Change | None" = None  # what the turn had done before something else changed the file
 
 
+_Turn = dict[Path, _Change]
+
+
 class Edits:
+    """The edits of one conversation's latest turns. If it has a folder, each turn is also a file there."""
+
     def __init__(self) -> None:
-        self._turns: deque[dict[Path, _Change]] = deque(maxlen=MAX_TURNS)
-        self._current: dict[Path, _Change] | None = None
+        self.switch_to(None)
+
+    def switch_to(self, folder: Path | None) -> None:
+        """Go on with another conversation's edits."""
+        self._folder = folder
+        self._turns: dict[int, _Turn] = {}  # by number, oldest first
+        self._current: int | None = None
+        for file in sorted(folder.glob("*.turn")) if folder else ():
+            with contextlib.suppress(OSError, ValueError):
+                changes = msgspec.msgpack.decode(file.read_bytes(), type=dict[bytes, _Change])
+                self._turns[int(file.stem)] = {Path(os.fsdecode(path)): each for path, each in changes.items()}
+
+    def originals(self) -> dict[Path, bytes | None]:
+        """Each changed file as it was before the first of these edits."""
+        found: dict[Path, bytes | None] = {}
+        for changes in self._turns.values():
+            for path, change in changes.items():
+                while change.earlier:
+                    change = change.earlier
+                if not change.problem:
+                    found.setdefault(path, change.before)
+        return found
 
     def begin_turn(self) -> None:
-        self._current = None
-
-    def forget(self) -> None:
-        self._turns.clear()
         self._current = None
 
     @contextlib.contextmanager
     def recording(self, path: Path) -> Iterator[None]:
         """The `watch` of the built-in tools."""
-        before, new_folders = _contents(path), [folder for folder in path.parents if not os.path.exists(folder)]
+        before, new_folders = _contents(path), sum(not os.path.exists(folder) for folder in path.parents)
         try:
             yield
         finally:
@@ -53,7 +74,10 @@ class Edits:
 
         The next call tries those files once more, in case the conflicting change has been removed.
         """
-        changes, outcomes = self._turns.pop() if self._turns else {}, {}
+        if not self._turns:
+            return {}
+        number = max(self._turns)
+        changes, outcomes = self._turns[number], {}
         for path, change in list(changes.items())[::-1]:
             try:
                 outcomes[path] = change.problem or _restore(path, change)
@@ -65,23 +89,42 @@ class Edits:
             elif not outcomes[path] or change.problem or change.was_refused:
                 del changes[path]
             change.was_refused = True
-        if changes:
-            self._turns.append(changes)
+        self._save(number)
         return outcomes
 
-    def _note(self, path: Path, before: bytes | OSError | None, after: bytes | OSError | None, new: list[Path]) -> None:
+    def _note(self, path: Path, before: bytes | OSError | None, after: bytes | OSError | None, new: int) -> None:
         if not isinstance(after, bytes) or after == before:
             return
         if self._current is None:
-            self._current = {}
-            self._turns.append(self._current)
-        earlier = self._current.get(path)
+            self._current = max(self._turns, default=0) + 1
+        changes = self._turns.setdefault(self._current, {})
+        earlier = changes.get(path)
         if isinstance(before, OSError):
-            self._current[path] = _Change(None, b"", [], f"it was not kept: {before.strerror or before}")
+            changes[path] = _Change(None, b"", 0, f"it was not kept: {before.strerror or before}")
         elif earlier and before is not None and earlier.after == _digest(before):
             earlier.after = _digest(after)
         else:  # a command's change between two edits cannot be told from the person's own, so it has to stay
-            self._current[path] = _Change(before, _digest(after), new, earlier=earlier)
+            changes[path] = _Change(before, _digest(after), new, earlier=earlier)
+        self._save(self._current)
+        for number in list(self._turns)[:-MAX_TURNS]:
+            self._turns[number].clear()
+            self._save(number)
+
+    def _save(self, number: int) -> None:
+        """Write a turn's file. A turn that has no changes left is forgotten."""
+        if not (changes := self._turns[number]):
+            del self._turns[number]
+        if self._folder is None:
+            return
+        file = self._folder / f"{number:09}.turn"
+        try:
+            if changes:
+                write_privately(file, msgspec.msgpack.encode({bytes(path): each for path, each in changes.items()}))
+            else:
+                file.unlink(missing_ok=True)
+        except OSError as error:
+            note(f"/undo will not outlast this shell: {error}", "yellow")
+            self._folder = None
 
 
 def _contents(path: Path) -> bytes | OSError | None:
@@ -103,6 +146,6 @@ def _restore(path: Path, change: _Change) -> str:
         return ""
     path.unlink()
     with contextlib.suppress(OSError):  # something else is in it by now
-        for folder in change.new_folders:
+        for folder in path.parents[: change.new_folders]:
             folder.rmdir()
     return ""

@@ -41,15 +41,16 @@ class View:
         """Print all that is left, however the turn has ended."""
         raise NotImplementedError
 
-    def print_summary(self, result: agents.TaskResult[Any]) -> None:
+    def print_summary(self, result: agents.TaskResult[Any], context_use: str) -> None:
         console, own = self._console, self.board.rows[self.speaker]
         if result.status == "done" and result.output is not None:  # it came as a call, and not as text
             console.print(clean(result.text))
         if console.is_terminal and len(self.board.rows) > 1:
             tree = self.board.draw(MAX_ROWS, width=console.width)
             console.print(Segments(tree.render(console, end="\n")))  # its lines fit, and wrapping is slow
+            console.print(Text(f"context {context_use}", "dim"))
         elif console.is_terminal and (own.billed or own.estimated):
-            console.print(Text(own.spend(), "dim"))
+            console.print(Text(f"{own.spend()} · context {context_use}", "dim"))
 
 
 class LiveView(View):

@@ -8,9 +8,10 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import trio
+from pathspec import GitIgnoreSpec
 
 from ... import ToolResult
 from ._words import Query
@@ -24,10 +25,12 @@ PASSAGE_LINES = 6
 
 _VENDORED = {"node_modules", "vendor", "third_party", "site-packages", "__pycache__", "build", "dist", "target"}
 _GENERATED = (".lock", "-lock.json", ".min.js", ".min.css", ".map", ".svg", ".pem", ".key")
+_SECRET_NAME = re.compile(r"(?i)(secrets?|credentials)\.(json|ya?ml|toml|ini)|.*\.(env|tfvars|tfstate)")
 _PROSE = ("", ".md", ".markdown", ".rst", ".txt", ".adoc", ".org")
 _ITEM = re.compile(r"\s*([-*+|] |\d+[.)] )")
 _HEADING = re.compile(r"#+ ")
 
+_IgnoreFile = tuple[Path, GitIgnoreSpec]  # with the folder that its patterns start from
 Paths = Annotated[list[str] | None, "Files and folders to look in, as list_files names them. Default: all."]
 
 
@@ -44,7 +47,8 @@ class _Passage(NamedTuple):
 class Folder:
     """Making one reads the files, the shallowest first. `whole` is false if a limit kept some out.
 
-    Hidden, vendored, generated, binary and huge files, and links, are left out, so no tool can show them to a model.
+    Hidden, ignored, secret, vendored, generated, binary and huge files, and links, are left out, so no tool can show
+    them to a model.
     """
 
     def __init__(self, root: Path) -> None:
@@ -54,7 +58,8 @@ class Folder:
             with contextlib.suppress(OSError):
                 if path.is_file() and path.stat().st_size <= MAX_FILE_BYTES:
                     text = path.read_text(encoding="utf-8-sig", errors="replace")
-                    if text.strip() and "\0" not in text and text.count("\ufffd") * 20 < len(text):
+                    is_text = text.strip() and "\0" not in text and text.count("\ufffd") * 20 < len(text)
+                    if is_text and "PRIVATE KEY-----" not in text:
                         self.files[os.fsencode(path.relative_to(root)).decode(errors="replace")] = text
                         room -= len(text)
             if room <= 0:
@@ -115,15 +120,35 @@ class Folder:
 
 
 def _walk(root: Path) -> Iterator[Path]:
-    folders = collections.deque([root])
+    folders = collections.deque[tuple[Path, list[_IgnoreFile]]]([(root, [])])
     while folders:
+        folder, ignore_files = folders.popleft()
         with contextlib.suppress(OSError):
-            for path in sorted(folders.popleft().iterdir()):
+            ignore_files = [*_ignore_file_in(folder), *ignore_files]
+            for path in sorted(folder.iterdir()):
                 if path.name.startswith(".") or path.name.endswith(_GENERATED) or path.is_symlink():
+                    continue
+                if _SECRET_NAME.fullmatch(path.name) or _is_ignored(path, ignore_files):
                     continue
                 yield path
                 if os.path.isdir(path) and path.name not in _VENDORED and not os.path.exists(path / "pyvenv.cfg"):
-                    folders.append(path)
+                    folders.append((path, ignore_files))
+
+
+def _ignore_file_in(folder: Path) -> Iterator[_IgnoreFile]:
+    if (file := folder / ".gitignore").is_file():
+        patterns: list[Any] = []
+        for line in file.read_text("utf-8-sig", "replace").split("\n"):
+            with contextlib.suppress(ValueError, re.error):  # git, too, passes over a line that is no pattern
+                patterns += GitIgnoreSpec.from_lines([line]).patterns
+        yield folder, GitIgnoreSpec(patterns)
+
+
+def _is_ignored(path: Path, ignore_files: list[_IgnoreFile]) -> bool:
+    """The innermost file that has a matching pattern decides."""
+    ending = "/" * os.path.isdir(path)
+    verdicts = (spec.check_file(f"{path.relative_to(folder)}{ending}").include for folder, spec in ignore_files)
+    return next((verdict for verdict in verdicts if verdict is not None), False)
 
 
 def _prefix(path: str) -> str:

@@ -11,6 +11,7 @@ import attrs
 
 from ... import LLM, ConfigError
 from ...agents import Agent
+from ._file import COMPACTS_AT as COMPACTS_AT
 from ._file import TeamFile
 from ._imports import import_object
 
@@ -19,10 +20,15 @@ INVALID_OUTPUTS = 3
 
 @attrs.frozen
 class Team:
-    """`open()` gives the first agent, with its MCP servers running for the length of the block."""
+    """`open()` gives the first agent, with its MCP servers running for the length of the block.
+
+    `ask_before_bash` has the agents whose `ask` lists `bash`. `compacts_at` is the first agent's `compact`.
+    """
 
     open: Callable[[], AbstractAsyncContextManager[Agent[Any]]]
     llm: LLM = attrs.Factory(LLM)
+    ask_before_bash: frozenset[str] = frozenset()
+    compacts_at: int | None = None
 
     @classmethod
     def of(cls, agent: Agent[Any]) -> "Team":
@@ -46,7 +52,7 @@ def load_team(spec: str, *, sandbox: bool = False, attended: bool = False) -> Te
         if path.suffix == ".py" or Path(f"{spec}.py").is_file():
             raise ConfigError(f"name the agent too, as in {spec}:lead")
         file = TeamFile(path, always_sandbox=sandbox, attended=attended)
-    return Team(file.open, file.llm)
+    return Team(file.open, file.llm, file.ask_before_bash, file.compacts_at)
 
 
 def cap_invalid_outputs(first: Agent[Any]) -> None:

@@ -12,9 +12,12 @@ import attrs
 
 from ... import ConfigError, Tool, Toolkit, a2a_tool, builtin_tools, compactor, define_tool, open_toolkit
 from ...agents import Agent
+from .._text import plain_key
 from ._imports import import_object
 from ._output import output_of
 from ._values import as_budget, as_flag, as_llm, as_names, as_number, as_string, as_table, known, read_text, read_toml
+
+COMPACTS_AT = 100_000  # tokens, where nothing says otherwise
 
 _FOR_ALL_KEYS = ("sandbox", "compact")  # at the top of the file, these are the default for every agent
 _AGENT_KEYS = (
@@ -39,6 +42,7 @@ class _Member:
     skills: list[Path]
     ask: list[str]
     allow: list[str]
+    compacts_at: int | None
 
 
 class TeamFile:
@@ -78,6 +82,10 @@ class TeamFile:
             if "entry" not in top and len(tables) > 1:
                 raise ConfigError(f'say at the top which agent gets the prompt, as in entry = "{next(iter(tables))}"')
             self._entry = self._agent(as_string(top.get("entry", next(iter(tables)))).strip()).name
+        self.compacts_at = self._members[self._entry].compacts_at
+        self.ask_before_bash = frozenset(
+            name for name, each in self._members.items() if "bash" in map(plain_key, each.ask)
+        )
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[Agent[Any]]:
@@ -181,13 +189,14 @@ class TeamFile:
             model=read.get("model"),
             budget=read.get("budget"),
             guardrails=read.get("guardrails"),
-            hooks=read["compact"],
+            hooks=_compacting_hooks(read["compact"]),
             background=read.get("background", False),
             output=read.get("output"),
             max_invalid_outputs=read.get("max_invalid_outputs"),
         )
         lists = {key: read.get(key, []) for key in ("team", "skills", "ask", "allow")}
-        return _Member(agent=agent, servers=[tool for tool in tools if isinstance(tool, str)], **lists)
+        servers = [tool for tool in tools if isinstance(tool, str)]
+        return _Member(agent=agent, servers=servers, compacts_at=read["compact"], **lists)
 
     def _tools(self, name: str) -> Iterable[Tool | str]:
         """The tools that a name stands for. An MCP server's name stays a name until the server runs."""
@@ -216,17 +225,21 @@ def _may_change_things(tool: Tool) -> bool:
     return tool.source == "mcp" and getattr(tool, "annotations", {}).get("readOnlyHint") is not True
 
 
-def _compaction(value: Any) -> dict[str, Any] | None:
-    """The hooks for `compact`, which is true, false, or the tokens that a transcript may have."""
+def _compaction(value: Any) -> int | None:
+    """`compact` is true, false, or the tokens that a transcript may have."""
     size = as_number(value)
     if isinstance(size, int) and not isinstance(size, bool):
-        compact = compactor(max_tokens=size, summarize=True)
-    elif str(size).strip().lower() not in ("true", "false"):
+        compactor(max_tokens=size)  # which checks it
+        return size
+    if str(size).strip().lower() not in ("true", "false"):
         raise ConfigError("expected true, false or a whole number of tokens")
-    elif as_flag(size):
-        compact = compactor(summarize=True)
-    else:
+    return COMPACTS_AT if as_flag(size) else None
+
+
+def _compacting_hooks(max_tokens: int | None) -> dict[str, Any] | None:
+    if max_tokens is None:
         return None
+    compact = compactor(max_tokens=max_tokens, summarize=True)
 
     async def before_llm(event: dict[str, Any]) -> dict[str, Any] | None:
         # A single prompt that is too long has to fail. If it were shortened, the answer would seem to cover all of it.
