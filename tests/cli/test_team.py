@@ -13,7 +13,7 @@ from cli.kit import cli, in_process, started
 from mcp_fixtures import scripted
 
 from toolnexus import ConfigError, ProviderError
-from toolnexus.agents import Budget
+from toolnexus.agents import Budget, open_conversations
 from toolnexus.cli._flags import Flags
 from toolnexus.cli._team import load_team
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
@@ -226,6 +226,17 @@ async def test_agents_compact_with_a_summary_but_never_cut_a_lone_prompt(load, s
         result = await agent.run("go", history=history, llm=endpoint.llm)
         assert (result.text == "It has a summary.") == compacts, result.text
         assert (await agent.run("word " * 5000, llm=endpoint.llm)).status == "error"
+
+
+async def test_with_compact_false_a_conversation_stays_whole_until_the_window_is_full(load):
+    async def reply(request):
+        if len(json.dumps(request["messages"])) > 700_000:
+            raise ProviderError("prompt is too long", status=400)
+        return {"content": "ok"}
+
+    async with load(f"compact = false\n{ONE}").open() as agent, open_conversations(agent, in_process=reply) as chats:
+        results = [await chats.send("k", "word " * 30_000) for _ in range(5)]
+    assert len(results[3].messages) == 8 and len(results[4].messages) < 10 and results[4].status == "done"
 
 
 async def test_compact_can_be_a_size(load):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import sys
 import warnings
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from pathlib import Path
@@ -236,17 +237,14 @@ def _compaction(value: Any) -> int | None:
     return COMPACTS_AT if as_flag(size) else None
 
 
-def _compacting_hooks(max_tokens: int | None) -> dict[str, Any] | None:
-    if max_tokens is None:
-        return None
-    compact = compactor(max_tokens=max_tokens, summarize=True)
+def _compacting_hooks(max_tokens: int | None) -> dict[str, Any]:
+    compact = compactor(max_tokens=max_tokens or sys.maxsize, summarize=True)
 
-    async def before_llm(event: dict[str, Any]) -> dict[str, Any] | None:
-        # A single prompt that is too long has to fail. If it were shortened, the answer would seem to cover all of it.
-        is_lone_prompt = sum(message["role"] != "system" for message in event["messages"]) < 2
-        return None if is_lone_prompt else await compact(event)
+    async def at_no_size(event: dict[str, Any]) -> dict[str, Any] | None:
+        """A conversation's own compactor steps in only where this one does not run: when the window is full."""
+        return None if event.get("too_long") else await compact(event)
 
-    return {"before_llm": before_llm}
+    return {"before_llm": compact if max_tokens else at_no_size}
 
 
 def _as_tool(name: str, found: Any) -> Tool:
