@@ -8,6 +8,7 @@ calls run at once, and a low one cuts replies, which are then paid for twice.
 import math
 from collections.abc import Sequence
 from decimal import Decimal
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -98,16 +99,13 @@ def _billed_rates(listed: Rates | None, usage: Usage, usd: Decimal) -> Rates:
 class Quote:
     """Sizes one attempt. The caps above it take their turns, and each may only lower the limit.
 
-    It reads its histories anew each time, since calls end while this one waits for room.
+    `limit_within` reads the histories anew each time, since calls end while this one waits for room.
     """
 
     def __init__(self, demand: Demand, histories: Sequence[CostHistory]) -> None:
         self.demand, self.histories = demand, histories
         self.limit = demand.own_limit or HIGHEST_LIMIT + demand.thinking
-
-    @property
-    def history(self) -> CostHistory:
-        return max(self.histories, key=lambda history: history.calls)
+        self.history = histories[0]  # the one that knew most when the attempt was last sized
 
     @property
     def rates(self) -> Rates | None:
@@ -117,7 +115,7 @@ class Quote:
         return listed or billed
 
     def limit_within(self, rooms: Sequence[Room]) -> int:
-        demand = self.demand
+        demand, self.history = self.demand, max(self.histories, key=attrgetter("calls"))
         if demand.own_limit:
             return demand.own_limit
         share = min(self._output_for(Decimal(room.left) / room.sharers, room.in_dollars) for room in rooms)

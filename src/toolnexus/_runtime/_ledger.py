@@ -156,10 +156,11 @@ class Cap:
     def admit_waiting(self) -> None:
         while self.waiting:
             claim = self.waiting[0]
-            if claim.on_grant and self in claim.measure():
+            full = claim.measure() if claim.on_grant else []
+            if self in full:
                 return
             self.waiting.popleft()
-            if claim.on_grant and claim.reserve(has_waited=True):
+            if claim.on_grant and claim.hold_or_wait(full):  # it has waited its turn here, and need not wait twice
                 claim.on_grant()
 
 
@@ -187,14 +188,14 @@ class Claim:
             each for each, room in rooms.items() if each.calls and 0 < room.left < each.reserved + self._amounts[each]
         ]
 
-    def reserve(self, has_waited: bool = False) -> bool:
-        """Reserve under every cap, or else join the queue of the one that has no room."""
-        full = self.measure()
-        for each in self._caps:
-            # A newcomer takes its place in a queue; one that has waited its turn elsewhere need not wait twice.
-            if each in full or (each.waiting and not has_waited):
-                each.waiting.append(self)
-                return False
+    def reserve(self) -> bool:
+        """Reserve under every cap, or else join a queue. A newcomer does not pass those who wait."""
+        return self.hold_or_wait([each for each in self._caps if each.waiting] or self.measure())
+
+    def hold_or_wait(self, full: Sequence[Cap]) -> bool:
+        if full:
+            full[0].waiting.append(self)
+            return False
         self._is_held = True
         for each, amount in self._amounts.items():
             each.calls += 1
