@@ -3,7 +3,7 @@ import signal
 import uuid
 
 import pytest
-from postgres_kit import server_url
+from support.postgres_kit import server_url
 
 from toolnexus.stores import open_store
 

@@ -3,7 +3,7 @@ import contextvars
 
 import httpx
 import pytest
-from cast import echo, member, task, till, yes
+from support.cast import echo, member, task, till, yes
 
 from toolnexus import create_toolkit, define_tool
 from toolnexus.agents import AgentRuntime

@@ -1,5 +1,5 @@
 import pytest
-from cast import member, roles, till, yes
+from support.cast import member, roles, till, yes
 
 from toolnexus import ConfigError, ProviderError, create_client, create_in_process_client, create_toolkit
 from toolnexus.agents import Budget

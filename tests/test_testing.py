@@ -1,5 +1,5 @@
 import pytest
-from cast import member, nap, runtime
+from support.cast import member, nap, runtime
 
 from toolnexus import compactor, create_in_process_client, define_tool
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call

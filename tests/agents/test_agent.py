@@ -3,7 +3,7 @@ import weakref
 
 import attrs
 import pytest
-from cast import echo, member, results, task
+from support.cast import echo, member, results, task
 
 from toolnexus import ConfigError, ToolContext, create_in_process_client, create_toolkit, define_tool
 from toolnexus.agents import AgentRuntime, Budget, Completion, Verdict, agent

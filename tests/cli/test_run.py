@@ -9,10 +9,10 @@ from urllib.parse import urlsplit
 
 import pytest
 import trio
-from cast import echo
 from cli.kit import COMMAND, PIPES, cli, environment, json_lines, started, terminal
 from click.testing import CliRunner
 from stores.kit import write
+from support.cast import echo
 
 from toolnexus import ProviderError, Request
 from toolnexus.cli import main

@@ -8,9 +8,9 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
-from cast import echo
 from cli.kit import cli, in_process, started
-from mcp_fixtures import scripted
+from support.cast import echo
+from support.mcp_fixtures import scripted
 
 from toolnexus import ConfigError, ProviderError
 from toolnexus.agents import Budget, open_conversations

@@ -2,8 +2,8 @@ import time
 
 import pytest
 import trio
-from cast import member, yes
-from shop import Shop, said
+from support.cast import member, yes
+from support.shop import Shop, said
 
 from toolnexus import Answer, UnknownRequest, pending
 from toolnexus.agents import Budget, ConversationBusy, open_conversations

@@ -1,7 +1,7 @@
 import asyncio
 
 import pytest
-from cast import member, yes
+from support.cast import member, yes
 
 from toolnexus import create_in_process_client, create_toolkit, define_tool
 from toolnexus.agents import open_conversations

@@ -2,8 +2,8 @@ from decimal import Decimal
 
 import pytest
 import trio
-from cast import living_tasks, member, roles
-from shop import Shop, said
+from support.cast import living_tasks, member, roles
+from support.shop import Shop, said
 
 from toolnexus import Answer, ConfigError, compactor, define_tool, pending
 from toolnexus.agents import Budget, ConversationBusy, HandleStateError, open_conversations

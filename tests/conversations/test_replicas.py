@@ -3,8 +3,8 @@ import sys
 import pytest
 import trio
 import trio.testing
-from cast import member, yes
-from shop import Shop, said
+from support.cast import member, yes
+from support.shop import Shop, said
 
 from toolnexus import ConfigError
 from toolnexus.agents import Budget, ConversationBusy, open_conversations

@@ -1,4 +1,4 @@
-from example_processes import read_until, running
+from support.example_processes import read_until, running
 
 
 async def test_the_lead_redirects_one_researcher_stops_another_and_answers():

@@ -1,7 +1,7 @@
 import json
 
 import trio
-from example_processes import read_until, running
+from support.example_processes import read_until, running
 
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
 

@@ -6,8 +6,8 @@ import signal
 import httpx
 import pytest
 import trio
-from example_processes import read_until, running
 from httpx_sse import aconnect_sse
+from support.example_processes import read_until, running
 
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
 

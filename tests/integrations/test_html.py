@@ -2,7 +2,7 @@
 
 import attrs
 import pytest
-from console_kit import Markup
+from support.console_kit import Markup
 
 from toolnexus import Image, Request, define_tool
 from toolnexus.agents import AgentRuntime, agent

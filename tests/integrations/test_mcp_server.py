@@ -9,7 +9,7 @@ from pathlib import Path
 import mcp
 import pytest
 import trio
-from tool_fixtures import alive, lines_of
+from support.tool_fixtures import alive, lines_of
 
 from toolnexus import ConfigError, define_tool
 from toolnexus.agents import agent

@@ -4,11 +4,11 @@ import json
 import httpx
 import pytest
 import trio
-from cast import hang
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
+from support.cast import hang
 
 from toolnexus import Answer, Image, ProviderError, define_tool
 from toolnexus.agents import AgentRuntime, Budget, agent, open_conversations

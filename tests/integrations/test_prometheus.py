@@ -1,7 +1,7 @@
 import pytest
 import trio
-from cast import hang, nap
 from prometheus_client import CollectorRegistry, generate_latest
+from support.cast import hang, nap
 
 from toolnexus import ProviderError, define_tool
 from toolnexus.agents import AgentRuntime, Budget, agent

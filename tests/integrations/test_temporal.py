@@ -11,8 +11,8 @@ from decimal import Decimal
 
 import pytest
 import trio
-from cast import echo
-from temporal_kit import servers_fixture, until  # noqa: F401
+from support.cast import echo
+from support.temporal_kit import servers_fixture, until  # noqa: F401
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
 

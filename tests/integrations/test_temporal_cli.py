@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 import trio
-from cast import echo
 from cli.kit import PIPES, cli, json_lines, started
-from example_processes import read_until
-from temporal_kit import servers_fixture  # noqa: F401
+from support.cast import echo
+from support.example_processes import read_until
+from support.temporal_kit import servers_fixture  # noqa: F401
 
 from toolnexus.stores import PostgresStore
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call

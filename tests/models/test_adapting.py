@@ -5,7 +5,7 @@ import json
 
 import httpx
 import pytest
-from model_wires import Script, answer, failing, llm, streamed, whole
+from support.model_wires import Script, answer, failing, llm, streamed, whole
 
 from toolnexus import create_client, define_tool
 from toolnexus.agents import AgentRuntime, agent

@@ -9,8 +9,8 @@ import genai_prices
 import httpx
 import pytest
 import trio
-from batch_kit import Batches, echo, on_loopback
-from model_wires import STYLES, llm, whole
+from support.batch_kit import Batches, echo, on_loopback
+from support.model_wires import STYLES, llm, whole
 
 from toolnexus import define_tool
 from toolnexus.agents import AgentRuntime, Budget, agent

@@ -6,8 +6,8 @@ import json
 import httpx
 import pytest
 import trio
-from model_wires import SSE, STYLES, Pieces, Script, answer, events, failing, llm, sse, whole
-from official_types import check
+from support.model_wires import SSE, STYLES, Pieces, Script, answer, events, failing, llm, sse, whole
+from support.official_types import check
 
 from toolnexus import define_tool
 from toolnexus.agents import AgentRuntime, agent

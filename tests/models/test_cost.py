@@ -7,7 +7,7 @@ from decimal import Decimal
 import httpx
 import pytest
 import trio
-from model_wires import SSE, STYLES, Script, block, llm, sse, streamed, whole
+from support.model_wires import SSE, STYLES, Script, block, llm, sse, streamed, whole
 
 from toolnexus import ConfigError
 from toolnexus.agents import Budget, agent

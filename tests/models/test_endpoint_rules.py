@@ -5,7 +5,7 @@ import json
 import httpx
 import pytest
 import trio
-from model_wires import Script, answer, failing, llm, streamed, whole
+from support.model_wires import Script, answer, failing, llm, streamed, whole
 
 from toolnexus import Document, ProviderError
 from toolnexus.agents import agent, open_conversations

@@ -9,7 +9,21 @@ import traceback
 import httpx
 import pytest
 import trio
-from model_wires import SSE, STYLES, Pieces, Script, answer, chunk, deltas, events, failing, llm, sse, streamed, whole
+from support.model_wires import (
+    SSE,
+    STYLES,
+    Pieces,
+    Script,
+    answer,
+    chunk,
+    deltas,
+    events,
+    failing,
+    llm,
+    sse,
+    streamed,
+    whole,
+)
 
 from toolnexus import ProviderError
 from toolnexus.agents import AgentRuntime, agent

@@ -8,7 +8,7 @@ import traceback
 import httpx
 import pytest
 import trio
-from model_wires import STYLES, Script, failing, llm, streamed, whole
+from support.model_wires import STYLES, Script, failing, llm, streamed, whole
 
 from toolnexus import ConfigError
 from toolnexus.agents import AgentRuntime, agent

@@ -5,7 +5,7 @@ from decimal import Decimal
 import genai_prices
 import httpx
 import pytest
-from model_wires import SSE, Script, events, llm, sse, streamed, whole
+from support.model_wires import SSE, Script, events, llm, sse, streamed, whole
 
 from toolnexus._base._messages import Usage
 from toolnexus.agents import Budget, agent

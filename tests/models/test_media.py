@@ -6,8 +6,8 @@ import struct
 import zlib
 
 import pytest
-from model_wires import STYLES, Script, answer, failing, llm
-from official_types import check
+from support.model_wires import STYLES, Script, answer, failing, llm
+from support.official_types import check
 
 from toolnexus import ConfigError, Document, Image, ProviderError, ToolResult, define_tool
 from toolnexus._base._media import media_tokens, to_content

@@ -6,7 +6,7 @@ import random
 import httpx
 import pytest
 import trio
-from model_wires import Script, answer, failing, llm, whole
+from support.model_wires import Script, answer, failing, llm, whole
 
 from toolnexus.agents import AgentRuntime, agent
 from toolnexus.models import _provider

@@ -2,7 +2,7 @@
 
 import httpx
 import pytest
-from model_wires import SSE, Script, block, chunk, deltas, events, llm, sse, streamed, whole
+from support.model_wires import SSE, Script, block, chunk, deltas, events, llm, sse, streamed, whole
 
 from toolnexus.agents import agent
 from toolnexus.testing import ScriptedModel, open_endpoint

@@ -2,7 +2,7 @@
 
 import httpx
 import pytest
-from model_wires import SSE, Script, failing, llm, sse, streamed
+from support.model_wires import SSE, Script, failing, llm, sse, streamed
 
 from toolnexus import ProviderError
 from toolnexus.agents import agent

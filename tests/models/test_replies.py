@@ -6,7 +6,7 @@ import random
 
 import msgspec
 import pytest
-from model_wires import STYLES, block, chunk, events, whole
+from support.model_wires import STYLES, block, chunk, events, whole
 
 from toolnexus import ProviderError
 from toolnexus._base._messages import Usage

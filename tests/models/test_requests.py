@@ -7,8 +7,8 @@ import re
 import httpx
 import pytest
 import trio
-from model_wires import SSE, STYLES, Pieces, Script, answer, events, llm, sse, whole
-from official_types import OFFICIAL, check, fits
+from support.model_wires import SSE, STYLES, Pieces, Script, answer, events, llm, sse, whole
+from support.official_types import OFFICIAL, check, fits
 
 from toolnexus import Answer, define_tool
 from toolnexus.agents import AgentRuntime, agent

@@ -10,7 +10,7 @@ import typing
 import httpx
 import pytest
 import trio
-from model_wires import Script, deltas, failing, llm, streamed, whole
+from support.model_wires import Script, deltas, failing, llm, streamed, whole
 
 from toolnexus import ConfigError, ProviderError
 from toolnexus.agents import agent

@@ -13,7 +13,7 @@ import sys
 import httpx
 import pytest
 import trio
-from model_wires import SSE, STYLES, Pieces, answer, chunk, failing, listening, llm, serving, sse, streamed
+from support.model_wires import SSE, STYLES, Pieces, answer, chunk, failing, listening, llm, serving, sse, streamed
 
 from toolnexus.agents import AgentRuntime, agent
 from toolnexus.models import LLM, _pool

@@ -4,7 +4,7 @@ import gzip
 
 import httpx
 import pytest
-from model_wires import SSE, STYLES, Pieces, Script, deltas, events, llm, sse, streamed, whole
+from support.model_wires import SSE, STYLES, Pieces, Script, deltas, events, llm, sse, streamed, whole
 
 from toolnexus import ProviderError
 from toolnexus.agents import agent

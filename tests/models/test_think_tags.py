@@ -1,7 +1,7 @@
 """A leading `<think>` block is reasoning, and no part of the answer."""
 
 import pytest
-from model_wires import STYLES, Script, answer, deltas, llm, streamed, whole
+from support.model_wires import STYLES, Script, answer, deltas, llm, streamed, whole
 
 from toolnexus import define_tool
 from toolnexus.agents import agent

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import trio
-from cast import echo, hang, living_tasks, member, nap, results, runtime, slow, task, till, yes
+from support.cast import echo, hang, living_tasks, member, nap, results, runtime, slow, task, till, yes
 
 from toolnexus import define_tool, pending
 from toolnexus._turn import _approval

@@ -2,7 +2,7 @@
 
 import pytest
 import trio
-from cast import echo, hang, member, nap, results, roles, runtime, slow, task, till, yes
+from support.cast import echo, hang, member, nap, results, roles, runtime, slow, task, till, yes
 
 from toolnexus import ConfigError, define_tool
 from toolnexus.agents import Budget, SpawnError

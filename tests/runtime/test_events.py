@@ -2,7 +2,7 @@
 
 import pytest
 import trio
-from cast import hang, living_tasks, member, nap, runtime, task
+from support.cast import hang, living_tasks, member, nap, runtime, task
 from trio.testing import wait_all_tasks_blocked
 
 from toolnexus import ProviderError

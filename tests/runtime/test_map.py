@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 import trio
-from cast import echo, living_tasks, member, nap, roles, runtime, till, yes
+from support.cast import echo, living_tasks, member, nap, roles, runtime, till, yes
 
 from toolnexus import ConfigError
 from toolnexus._base._state import AgentState

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 import trio
-from cast import echo, member, runtime, task, till, yes
+from support.cast import echo, member, runtime, task, till, yes
 
 from toolnexus import ConfigError
 from toolnexus.agents import AgentRuntime, Allowance, Budget, open_conversations

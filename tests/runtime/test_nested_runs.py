@@ -8,7 +8,7 @@ from decimal import Decimal
 
 import pytest
 import trio
-from cast import hang, member, results, till
+from support.cast import hang, member, results, till
 
 from toolnexus import create_in_process_client, create_toolkit, define_tool
 from toolnexus.agents import Allowance, Budget

@@ -5,8 +5,8 @@ from decimal import Decimal
 import httpx
 import pytest
 import trio
-from cast import member
-from model_wires import STYLES, Script, failing, llm, streamed, whole
+from support.cast import member
+from support.model_wires import STYLES, Script, failing, llm, streamed, whole
 
 from toolnexus.agents import AgentRuntime, Allowance, Budget, agent
 

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 import trio
-from cast import hang, living_tasks, member, runtime, slow, task
 from promises.flaky_store import FlakyStore
+from support.cast import hang, living_tasks, member, runtime, slow, task
 from trio.testing import wait_all_tasks_blocked
 
 from toolnexus import define_tool

@@ -5,7 +5,7 @@ import time
 
 import pytest
 import trio
-from cast import echo, living_tasks, member, nap, results, runtime, task, till, yes
+from support.cast import echo, living_tasks, member, nap, results, runtime, task, till, yes
 
 from toolnexus import Answer, ConfigError, ToolContext, UnknownRequest, define_tool, pending
 from toolnexus.agents import HandleStateError

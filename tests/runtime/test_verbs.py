@@ -2,7 +2,7 @@ import contextvars
 
 import pytest
 import trio
-from cast import echo, hang, member, nap, results, roles, runtime, slow, task
+from support.cast import echo, hang, member, nap, results, roles, runtime, slow, task
 from trio.testing import wait_all_tasks_blocked
 
 from toolnexus import define_tool

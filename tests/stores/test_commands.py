@@ -4,11 +4,11 @@ import json
 
 import pytest
 import trio
-from cast import member
 from cli.kit import cli, json_lines
 from click.testing import CliRunner
-from shop import Shop
 from stores.kit import request, write
+from support.cast import member
+from support.shop import Shop
 
 from toolnexus import Document, Image, define_tool
 from toolnexus.agents import agent, open_conversations

@@ -7,9 +7,9 @@ from decimal import Decimal
 import attrs
 import pytest
 import trio
-from cast import member
-from shop import Shop, said
 from stores.kit import sql
+from support.cast import member
+from support.shop import Shop, said
 
 from toolnexus import Answer, ToolResult, define_tool, stores
 from toolnexus.agents import Budget, open_conversations

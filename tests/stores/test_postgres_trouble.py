@@ -7,8 +7,8 @@ import uuid
 
 import pytest
 import trio
-from postgres_kit import server_url
 from stores.kit import journal_of, process, sql, write
+from support.postgres_kit import server_url
 
 from toolnexus import define_tool
 from toolnexus.agents import Allowance, agent, open_conversations

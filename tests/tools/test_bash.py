@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import trio
-from tool_fixtures import alive, lines_of
+from support.tool_fixtures import alive, lines_of
 
 from toolnexus import ToolResult, builtin_tools
 from toolnexus.agents import agent, open_conversations

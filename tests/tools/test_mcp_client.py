@@ -12,8 +12,8 @@ import hypercorn.trio
 import pytest
 import trio
 from mcp.server.mcpserver import Context, MCPServer
-from mcp_fixtures import opened, scripted
-from tool_fixtures import alive, lines_of
+from support.mcp_fixtures import opened, scripted
+from support.tool_fixtures import alive, lines_of
 
 from toolnexus import ConfigError, create_toolkit, define_tool, open_toolkit
 from toolnexus.agents import agent

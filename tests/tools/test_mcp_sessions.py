@@ -8,11 +8,11 @@ import sys
 import hypercorn.trio
 import pytest
 import trio
-from mcp_fixtures import opened, scripted
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from tool_fixtures import alive, lines_of
+from support.mcp_fixtures import opened, scripted
+from support.tool_fixtures import alive, lines_of
 
 
 def pids(log):

@@ -2,7 +2,7 @@ import base64
 import struct
 
 import pytest
-from mcp_fixtures import opened, scripted
+from support.mcp_fixtures import opened, scripted
 
 from toolnexus import Document, Image, ToolResult, builtin_tools, define_tool
 from toolnexus.agents import agent

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import trio
-from tool_fixtures import alive, lines_of
+from support.tool_fixtures import alive, lines_of
 
 from toolnexus import Answer, ConfigError, builtin_tools
 from toolnexus.agents import agent

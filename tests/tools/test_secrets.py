@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from mcp_fixtures import opened, scripted
+from support.mcp_fixtures import opened, scripted
 
 from toolnexus import Answer, builtin_tools, create_toolkit, define_tool
 from toolnexus.agents import agent

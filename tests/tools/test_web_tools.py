@@ -6,7 +6,7 @@ import ssl
 import pytest
 import trio
 import trustme
-from tool_fixtures import WebServer
+from support.tool_fixtures import WebServer
 
 from toolnexus import ConfigError, ToolResult, builtin_tools, http_tool
 from toolnexus.tools._builtins._fetch import is_public

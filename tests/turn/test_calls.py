@@ -3,7 +3,7 @@ import threading
 
 import pytest
 import trio
-from cast import echo, member, nap, results, runtime, task, till
+from support.cast import echo, member, nap, results, runtime, task, till
 
 from toolnexus import ToolResult, define_tool
 from toolnexus.testing import ScriptedModel, tool_call

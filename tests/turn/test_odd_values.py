@@ -2,7 +2,7 @@ import enum
 import json
 
 import pytest
-from cast import echo, member, results, till
+from support.cast import echo, member, results, till
 
 from toolnexus import Document, Image, ToolResult, define_tool
 from toolnexus.stores import SqliteStore

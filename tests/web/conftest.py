@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 import trio
-from web_kit import PATIENCE, Client, Model, by_token, clerk, in_fastapi, on_hypercorn
+from support.web_kit import PATIENCE, Client, Model, by_token, clerk, in_fastapi, on_hypercorn
 
 from toolnexus.integrations.web import create_app
 from toolnexus.stores import SqliteStore

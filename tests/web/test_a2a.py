@@ -1,6 +1,6 @@
 import attrs
 import trio
-from web_kit import a2a_message, answer_of, events_of, rpc, state_of
+from support.web_kit import a2a_message, answer_of, events_of, rpc, state_of
 
 from toolnexus.agents import Budget, agent
 from toolnexus.testing import ScriptedModel, tool_call

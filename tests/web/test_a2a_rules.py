@@ -1,7 +1,7 @@
 """Repeated answers, and the finer rules of A2A."""
 
 import pytest
-from web_kit import a2a_message, rpc, state_of
+from support.web_kit import a2a_message, rpc, state_of
 
 from toolnexus.testing import ScriptedModel, tool_call
 

@@ -6,7 +6,7 @@ import trio
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
-from web_kit import on_hypercorn, state_of
+from support.web_kit import on_hypercorn, state_of
 
 from toolnexus import Answer, ConfigError, a2a_tool
 from toolnexus.agents import agent

@@ -7,7 +7,7 @@ import trio
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
-from web_kit import on_hypercorn, run_input, text_of, user
+from support.web_kit import on_hypercorn, run_input, text_of, user
 
 from toolnexus import ToolContext, define_tool, pending
 from toolnexus.agents import Budget, agent

@@ -5,7 +5,7 @@ import json
 
 import pytest
 import trio
-from web_kit import Client
+from support.web_kit import Client
 
 # Names that would share a prefix with Ann's if it were matched carelessly: by text, by LIKE, or in any case.
 ANN, OTHERS = "shop/ann", ["shop", "shop/an", "shop/an_", "shop/%", "SHOP/ANN", "shop%2Fann"]

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import trio
 from cli.kit import cli, started
-from web_kit import Client, on_uvicorn, run_input, state_of, text_of
+from support.web_kit import Client, on_uvicorn, run_input, state_of, text_of
 
 from toolnexus import a2a_tool
 from toolnexus.testing import open_endpoint
@@ -36,7 +36,7 @@ def command(model, tmp_path):
 
     @contextlib.asynccontextmanager
     async def command(*flags, **env):
-        arguments = "serve", "web_kit:clerk", "--port", "0", *flags
+        arguments = "serve", "support.web_kit:clerk", "--port", "0", *flags
         with (tmp_path / "stderr").open("w") as stderr:
             async with (
                 open_endpoint(model) as endpoint,
@@ -118,7 +118,7 @@ async def test_a_port_in_use_and_a_bad_flag_are_named(tmp_path):
             (["--allow-origin", "app.example"], 2, "https://"),
             (["--port", "0", "--store", "nowhere/chats.db"], 1, "folder does not exist"),
         ]:
-            done = await cli(tmp_path, "serve", "web_kit:clerk", "--model", "test", *flags, **WITH_TEAM)
+            done = await cli(tmp_path, "serve", "support.web_kit:clerk", "--model", "test", *flags, **WITH_TEAM)
             assert done.returncode == code and why in done.stderr
 
 

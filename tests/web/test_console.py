@@ -6,8 +6,8 @@ import types
 
 import pytest
 import trio
-from console_kit import Markup, act, watching
-from web_kit import Client, reader, run_input
+from support.console_kit import Markup, act, watching
+from support.web_kit import Client, reader, run_input
 
 from toolnexus.agents import Allowance, Budget, agent
 from toolnexus.integrations.web import Caller

@@ -6,7 +6,7 @@ import httpx
 import pytest
 import trio
 from starlette.exceptions import HTTPException
-from web_kit import Client, a2a_message, clerk, in_fastapi, on_uvicorn, rpc, run_input, state_of, text_of
+from support.web_kit import Client, a2a_message, clerk, in_fastapi, on_uvicorn, rpc, run_input, state_of, text_of
 
 from toolnexus import ConfigError
 from toolnexus.agents import Allowance

@@ -1,8 +1,8 @@
 """The limits on each caller."""
 
 import trio
-from console_kit import watching
-from web_kit import Client, a2a_message, rpc, state_of
+from support.console_kit import watching
+from support.web_kit import Client, a2a_message, rpc, state_of
 
 
 async def test_too_many_open_requests_are_refused_for_that_caller_alone(serve):

@@ -1,5 +1,5 @@
 import trio
-from web_kit import Client, events_of, rpc
+from support.web_kit import Client, events_of, rpc
 
 HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
 

@@ -1,7 +1,7 @@
 """A clerk whose model does what the customer's latest message says, for tests of conversations."""
 
 import trio
-from cast import member, task, till
+from support.cast import member, task, till
 
 from toolnexus.testing import tool_call
 

@@ -7,7 +7,7 @@ from toolnexus import open_toolkit
 
 
 def scripted(log, **env):
-    script = Path(__file__).parent / "tools" / "scripted_mcp_server.py"
+    script = Path(__file__).parents[1] / "tools" / "scripted_mcp_server.py"
     return {"command": sys.executable, "args": [str(script), str(log)], "env": env}
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import trio
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def environment(endpoint=None):

@@ -8,7 +8,7 @@ import attrs
 import psycopg
 import pytest
 import trio
-from postgres_kit import server_url
+from support.postgres_kit import server_url
 from temporalio.client import Client
 
 

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 
 import httpx
 import pydantic
-from model_wires import whole
+from support.model_wires import whole
 
 PAGE = 2  # batches in a page of the list, so that a search has to turn pages
 
