@@ -352,10 +352,10 @@ async def test_a_record_that_does_not_fit_is_named(store):
 
 async def test_a_newer_format_is_refused(store, where):
     await write(store, "a")
-    sql(where, "UPDATE toolnexus_format SET version = 3" if "://" in where else "PRAGMA user_version = 3")
+    sql(where, "UPDATE toolnexus_format SET version = 99" if "://" in where else "PRAGMA user_version = 99")
     async with open_store(where) as older:
         for attempt in older.runs, older.pending, lambda: older.open("a"), lambda: older.delete("a"):
-            with pytest.raises(StoreError, match=r"format version 3.*upgrade"):
+            with pytest.raises(StoreError, match=r"format version 99.*upgrade"):
                 await attempt()
     assert sql(where, "SELECT count(*) FROM toolnexus_batches") == [(1,)]
 

@@ -95,7 +95,7 @@ async def test_reading_leaves_it_as_it_is_and_a_write_migrates_it(store, where):
     assert [info.title for info in await store.runs(prefix="park", titles=True)] == ["go"]
     assert (await store.spent("acme"), len(await store.pending(prefix="park")), version(where)) == (Spend(), 1, 1)
     await (await store.open("new")).aclose()
-    assert (version(where), rows(where)) == (2, stored)
+    assert (version(where), rows(where)) == (3, stored)
     assert [await store.read(info.run_id) for info in await store.runs()] == views
 
 
@@ -123,7 +123,7 @@ async def test_a_kill_in_the_middle_of_the_migration_leaves_version_1(store, whe
     with pytest.raises(Exception, match="toolnexus_snapshots"):
         sql(where, "SELECT * FROM toolnexus_snapshots")
     await write(store, "new")
-    assert (version(where), len((await store.read("parked")).handles)) == (2, 3)
+    assert (version(where), len((await store.read("parked")).handles)) == (3, 3)
 
 
 async def test_the_first_release_can_load_no_run_once_it_is_migrated(store, where):

@@ -16,8 +16,17 @@ from .._turn._definition import FINAL_RESULT, AgentDef
 from ._result import TaskResult
 
 
+class _Placed:
+    __slots__ = ("_cursor",)  # not a field, which every event would pay for
+
+    @property
+    def cursor(self) -> str | None:
+        """For an event from `Conversations.attach`: pass this as `after` to get the events that follow it."""
+        return getattr(self, "_cursor", None)
+
+
 @attrs.frozen
-class _Event:
+class _Event(_Placed):
     handle_id: str
     agent: str
 

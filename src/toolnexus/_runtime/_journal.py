@@ -37,7 +37,7 @@ class Writer:
         self._journal = journal
         self._is_contended = False  # two tasks have wanted a flush at once
         self._buffer: list[bytes] = []
-        self._added = self._written = 0
+        self.added = self.written = 0  # records
         self._busy: trio.Event | None = None
         self._failure: Exception | None = None
         self.reported = False  # somebody has been told of the failure
@@ -49,10 +49,10 @@ class Writer:
     @property
     def closes_at_once(self) -> bool:
         """Whether `aclose` has nothing to wait for, so that a cancellation cannot interrupt it."""
-        return self._written == self._added and self._busy is None
+        return self.written == self.added and self._busy is None
 
     def add(self, agent_id: str, record: Record) -> None:
-        self._added += 1
+        self.added += 1
         if self._failure is None:
             try:
                 self._buffer.append(self._codec.encode(agent_id, record))
@@ -61,8 +61,8 @@ class Writer:
 
     async def flush(self, *, report: bool = True) -> None:
         """Return once every record so far is durable. A write that has begun is not cancelled."""
-        wanted = self._added
-        while self._written < wanted:
+        wanted = self.added
+        while self.written < wanted:
             if self._busy is not None:
                 self._is_contended = True
                 await self._busy.wait()
@@ -133,4 +133,4 @@ class Writer:
             receipts, self._run.receipts = self._run.receipts, None
             entries = {id: msgspec.json.encode(receipt) for id, receipt in receipts.items()}
         await self._journal.append(records, status=self._run.status, requests=requests, entries=entries)
-        self._written += len(records)
+        self.written += len(records)

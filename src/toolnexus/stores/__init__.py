@@ -9,6 +9,7 @@ from ._protocol import Journal, Store
 if TYPE_CHECKING:
     from ._open import open_store
     from ._postgres import PostgresStore
+    from ._scheduled import Scheduled
     from ._sqlite import SqliteStore
     from ._views import OpenRequest, RunInfo, RunView, Span, Spend, StoredCall, StoredHandle
 else:
@@ -17,6 +18,7 @@ else:
         {
             "._open": "open_store",
             "._postgres": "PostgresStore",
+            "._scheduled": "Scheduled",
             "._sqlite": "SqliteStore",
             "._views": "OpenRequest RunInfo RunView Span Spend StoredCall StoredHandle",
         },
@@ -29,6 +31,7 @@ __all__ = [
     "RunInfo",
     "RunLocked",
     "RunView",
+    "Scheduled",
     "Span",
     "Spend",
     "SqliteStore",

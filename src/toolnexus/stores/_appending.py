@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from . import _media
+from . import _mail, _media
 from ._batches import Position, entry_key
 from ._tables import Connection, Run
 
@@ -36,9 +36,10 @@ class Batch:
         requests: Mapping[str, bytes | None],
         snapshot: bytes | None,
         entries: Mapping[str, bytes],
+        wake: _mail.Wake | None,
     ) -> None:
         self.body = b"[%b]" % b",".join(records)
-        self.status, self.requests, self.snapshot = status, requests, snapshot
+        self.status, self.requests, self.snapshot, self.wake = status, requests, snapshot, wake
         self.entries = {entry_key(name): body for name, body in entries.items()} if entries else {}
         self.media: dict[bytes, bytes] = {}
 
@@ -108,7 +109,7 @@ def _in_chunks(db: Connection, sql: str, rows: Sequence[tuple[Any, ...]]) -> Ite
 
 
 def _add_the_rest(db: Connection, run: Run, end: Position, batch: Batch, now: float) -> None:
-    if not (batch.requests or batch.entries or batch.media or batch.snapshot is not None):
+    if not (batch.requests or batch.entries or batch.media or batch.wake or batch.snapshot is not None):
         return
     key, number, created = run.key, end.batches, end.created
     for place, (id, request) in enumerate(batch.requests.items()):
@@ -128,4 +129,6 @@ def _add_the_rest(db: Connection, run: Run, end: Position, batch: Batch, now: fl
             created = excluded.created, checksum = excluded.checksum, body = excluded.body""",
             (key, entry, created, run.checksum(entry.hex(), body), body),
         )
+    if batch.wake:
+        _mail.set_wake(run.id, batch.wake, db)
     _media.keep(db, run, batch.media)

@@ -10,6 +10,8 @@ from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
+    from ._mail import Wake
+    from ._mail_table import MailTable
     from ._views import OpenRequest
 
 
@@ -56,8 +58,9 @@ class OwnedJournal(Appendable, Protocol):
         requests: Mapping[str, bytes | None],
         entries: Mapping[str, bytes] | None = None,
         snapshot: bytes | None = None,
+        wake: "Wake | None" = None,
     ) -> None:
-        """`snapshot` is the state after these records, and replaces the earlier one."""
+        """`snapshot` is the state after these records, and replaces the earlier one. So does `wake`."""
 
     async def delete(self) -> None:
         """Remove the run, if there is anything of it. The journal keeps the lock, and is that of a new run."""
@@ -123,6 +126,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     async def _asked_to_stop(self, journals: Iterable[OwnedJournal]) -> list[OwnedJournal]:
         """Those that are open, and have lost their lock or were asked to stop since this last returned them."""
+
+    @abc.abstractmethod
+    def _mail_table(self) -> "MailTable":
+        """The rows of the mailbox."""
 
     @abc.abstractmethod
     def _kept_open(self) -> AbstractAsyncContextManager[None]:

@@ -86,8 +86,8 @@ def catch_up(db: Connection, run: Run, head: Head, known: int) -> tuple[bool, by
         ).fetchone()
         with contextlib.suppress(ValueError):  # a snapshot only saves time: the batches have it all
             snapshot = _unpacked(db, run, f"snapshot {head.snapshot_at}", body, checksum, media)
-            return False, snapshot, _between(db, run, head.snapshot_at, end, media)
-    return head.continues, None, _between(db, run, known, end, media)
+            return False, snapshot, between(db, run, head.snapshot_at, end, media)
+    return head.continues, None, between(db, run, known, end, media)
 
 
 def _fewer_bytes(db: Connection, run: Run, known: int, snapshot_at: int) -> bool:
@@ -106,17 +106,17 @@ def records(db: Connection, run: Run, version: int = VERSION) -> list[bytes]:
         " (SELECT max(number) FROM toolnexus_batches WHERE run = ?)",
         (run.key, run.key),
     ).fetchone()
-    return _between(db, run, 0, _length(run, expected, last), {}, "checksum" if version == 1 else "crc")
+    return between(db, run, 0, _length(run, expected, last), {}, "checksum" if version == 1 else "crc")
 
 
 def page(run: Run, known: int, end: int, db: Connection) -> tuple[list[bytes], int]:
     """The records of about `PAGE_BYTES` after batch `known`, and the last batch among them."""
     if end - known <= FEW_BATCHES:
-        return _between(db, run, known, end, {}), end
+        return between(db, run, known, end, {}), end
     sql = "SELECT length(body) FROM toolnexus_batches WHERE run = ? AND number > ? ORDER BY number LIMIT ?"
     sizes = itertools.accumulate(size or 0 for (size,) in db.execute(sql, (run.key, known, PAGE_BATCHES)).fetchall())
     last = min(known + max(1, sum(size <= PAGE_BYTES for size in sizes)), end)
-    return _between(db, run, known, last, {}), last
+    return between(db, run, known, last, {}), last
 
 
 def _length(run: Run, expected: object, last: object) -> int:
@@ -126,7 +126,7 @@ def _length(run: Run, expected: object, last: object) -> int:
     return last or 0
 
 
-def _between(db: Connection, run: Run, known: int, end: int, media: dict[str, bytes], crc: str = "crc") -> list[bytes]:
+def between(db: Connection, run: Run, known: int, end: int, media: dict[str, bytes], crc: str = "crc") -> list[bytes]:
     """The records of the batches after `known`."""
     found: list[bytes] = []
     if known == end:

@@ -51,6 +51,7 @@ class CustomJournal:
         requests: Mapping[str, bytes | None],
         entries: Mapping[str, bytes] | None = None,
         snapshot: bytes | None = None,
+        wake: object = None,
     ) -> None:
         await to_the_end(functools.partial(self._journal.append, records, status=status, requests=requests))
 
@@ -63,7 +64,7 @@ class CustomJournal:
 
 @ki_protected
 class CustomStore(Backend):
-    """It holds runs and conversations. It keeps no allowances, deletes nothing, and passes on no interrupt."""
+    """It holds runs and conversations. It keeps no allowances or mail, deletes nothing, and passes on no interrupt."""
 
     _reads_need_lock = True
 
@@ -108,6 +109,9 @@ class CustomStore(Backend):
 
     async def _asked_to_stop(self, journals: Iterable[OwnedJournal]) -> list[OwnedJournal]:
         return []
+
+    def _mail_table(self) -> NoReturn:
+        self._require("keep submitted messages")
 
     def _kept_open(self) -> AbstractAsyncContextManager[None]:
         return contextlib.nullcontext()

@@ -10,6 +10,7 @@ from . import _batches, _media
 from ._appending import Append, Batch, append_all
 from ._batches import Head, Position
 from ._database import Database
+from ._mail import Wake
 from ._session import Session
 from ._tables import Run
 from ._threads import in_batch
@@ -55,9 +56,10 @@ class SqlJournal:
         requests: Mapping[str, bytes | None],
         entries: Mapping[str, bytes] | None = None,
         snapshot: bytes | None = None,
+        wake: Wake | None = None,
     ) -> None:
         self._check_open()
-        batch = Batch(records, status, requests, snapshot, entries or {})
+        batch = Batch(records, status, requests, snapshot, entries or {}, wake)
         if batch.needs_packing():
             await in_batch(_pack_each, batch)  # megabytes to decode and hash
         append = Append(self.run, self.position, batch, next(reversed(self._open_requests), ""))

@@ -11,13 +11,17 @@ from ._tables import Connection
 
 RUNS_PER_COMMIT = 200  # other writers wait for one such commit at most
 
+# A request that has expired keeps no run, and so neither does the wake that was set for it.
+_HAS_NO_MAIL = """NOT EXISTS (SELECT 1 FROM toolnexus_mail
+    WHERE run = toolnexus_runs.run AND due IS NOT NULL AND (kind <> 'wake' OR due > ?))"""
+
 Place = tuple[float, bytes]  # a run's `created` and key
 
 
 def prunable(older_than_ms: float | None, prefix: str, unfinished: bool) -> Where:
     if not isinstance(unfinished, bool):
         raise ConfigError(f"unfinished must be True or False, not {unfinished!r}")
-    where = starting_with(prefix)
+    where = starting_with(prefix).also(_HAS_NO_MAIL, time.time())
     if not unfinished:
         where = where.also("status NOT IN ('running', 'idle')")  # an idle run has yet to begin its first turn
     if older_than_ms is None:
@@ -44,6 +48,13 @@ def delete(where: Where, key: bytes, db: Connection) -> bool:
     where = where.also("run = ?", key)
     still_matches = db.execute(f"SELECT 1 FROM toolnexus_runs WHERE {where.sql}", where.parameters).fetchone()
     return bool(still_matches) and not _can_be_answered(db, key) and _batches.delete(db, key)
+
+
+def delete_stray_mail(prefix: str, db: Connection) -> None:
+    """Delete the rows of mail that was cancelled, or failed, before its conversation had any run."""
+    where = starting_with(prefix).also("due IS NULL")
+    has_run = "EXISTS (SELECT 1 FROM toolnexus_runs WHERE run = toolnexus_mail.run)"
+    db.execute(f"DELETE FROM toolnexus_mail WHERE {where.sql} AND NOT {has_run}", where.parameters)
 
 
 def _can_be_answered(db: Connection, key: bytes) -> bool:

@@ -6,7 +6,7 @@ A new store goes through every version in turn, so it is the same as one that wa
 from .._base._errors import StoreError
 from ._tables import Connection
 
-VERSION = 2
+VERSION = 3
 
 INDEXED_BYTES = 256  # of a run's id: PostgreSQL indexes no value of more than a few thousand
 ID_START = f"substr(run_id, 1, {INDEXED_BYTES})"
@@ -53,15 +53,30 @@ _TO_VERSION_2 = (
         PRIMARY KEY (allowance, holder))""",
 )
 
+# `_mail.py` explains the columns. Mail that needs no more work has no `due`, and so is in none of these indexes.
+MAIL = (
+    """CREATE TABLE toolnexus_mail (
+        run {bytes} NOT NULL, id {bytes} NOT NULL, run_id {bytes} NOT NULL, message_id {bytes} NOT NULL,
+        agent TEXT NOT NULL, kind TEXT NOT NULL, state BIGINT NOT NULL, due DOUBLE PRECISION, number BIGINT NOT NULL,
+        needs_setup BIGINT NOT NULL, first_batch BIGINT NOT NULL, deliveries BIGINT NOT NULL, checksum BIGINT NOT NULL,
+        body {bytes} NOT NULL, PRIMARY KEY (run, id))""",
+    "CREATE INDEX toolnexus_mail_by_due ON toolnexus_mail (agent, due, run) WHERE due IS NOT NULL",
+    "CREATE INDEX toolnexus_mail_by_run ON toolnexus_mail (run, due) WHERE due IS NOT NULL",
+    f"CREATE INDEX toolnexus_mail_by_id ON toolnexus_mail ({ID_START}) WHERE due IS NOT NULL",
+)
+
+_TO_VERSION_3 = (*MAIL,)
+
 # Those with a column `run`, whose rows go when the run does.
 TABLES_OF_A_RUN = tuple(
-    f"toolnexus_{name}" for name in ("runs", "batches", "requests", "snapshots", "entries", "stops", "media_uses")
+    f"toolnexus_{name}"
+    for name in ("runs", "batches", "requests", "snapshots", "entries", "stops", "media_uses", "mail")
 )
 
 
 def migrate(db: Connection, version: int, bytes_type: str) -> None:
     """Bring the tables from that version, or from nothing if it is 0, to `VERSION`."""
-    for statements in (_TO_VERSION_1, _TO_VERSION_2)[version:]:
+    for statements in (_TO_VERSION_1, _TO_VERSION_2, _TO_VERSION_3)[version:]:
         for statement in statements:
             db.execute(statement.format(bytes=bytes_type))
 

@@ -11,6 +11,7 @@ from .._base._either_loop import one_shot
 from .._base._errors import ConfigError, StoreError
 from . import _batches, _listing, _media, _pruning, _titles
 from ._allowances import AllowanceKeeping
+from ._mail_table import MailKeeping
 from ._owning import RunOwning
 from ._session import Session, Write
 from ._tables import Connection, Run, lock_of
@@ -22,7 +23,7 @@ S = TypeVar("S", bound=Session)
 MOST_TO_READ = 1000
 
 
-class SqlStore(RunOwning[S], AllowanceKeeping[S]):
+class SqlStore(MailKeeping[S], RunOwning[S], AllowanceKeeping[S]):
     """The methods with which a host reads and maintains a store."""
 
     @one_shot
@@ -121,15 +122,16 @@ class SqlStore(RunOwning[S], AllowanceKeeping[S]):
     async def prune(self, *, older_than_ms: float | None = None, prefix: str = "", unfinished: bool = False) -> int:
         """Delete the runs whose id starts with `prefix` and whose last step is older than the given age.
 
-        Returns the number of deleted runs. A run is kept if a runtime owns it, or if it has a request that has not
-        expired. A run that was cut short is kept too, unless `unfinished` is true: to start it again from nothing would
-        repeat its tool calls. After a cancellation, each run is either intact or completely deleted.
+        Returns the number of deleted runs. A run is kept if a runtime owns it, or if it has mail or a request that
+        has not expired. A run that was cut short is kept too, unless `unfinished` is true: to start it again from
+        nothing would repeat its tool calls. After a cancellation, each run is either intact or completely deleted.
         """
         where, deleted = _pruning.prunable(older_than_ms, prefix, unfinished), 0
         after: _pruning.Place | None = (-math.inf, b"")
         while after:
             count, after = await self._in_thread("write to", functools.partial(self._prune_some, where, after))
             deleted += count
+        await self._commit(functools.partial(_pruning.delete_stray_mail, prefix))
 
         def vacuum() -> None:
             with self._any_session() as session:
