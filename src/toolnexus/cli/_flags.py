@@ -40,6 +40,7 @@ class Flags:
     budget: Budget
     rpm: int | None = None
     tpm: int | None = None
+    models: tuple[str, ...] = ()  # every --model, for `map` to compare. `model` is the last
 
     def names_a_model(self) -> bool:
         return bool(self.model or os.environ.get("TOOLNEXUS_MODEL", "").strip())
@@ -178,15 +179,19 @@ def shared_flags(command: Command) -> Command:
     def collect(**given: Any) -> Any:
         caps = {name: given.pop(name) for name in (*_CAPS, "max_cost_usd")}
         budget = Budget(max_concurrent=given.pop("concurrency"), **caps)
-        rest = {name: given.pop(name) for name in ("model", "base_url", "style", "store", "run_id", "rpm", "tpm")}
-        return command(flags=Flags(budget=budget, **rest), **given)
+        rest = {name: given.pop(name) for name in ("base_url", "style", "store", "run_id", "rpm", "tpm")}
+        models = given.pop("model")
+        flags = Flags(model=models[-1] if models else None, models=tuple(dict.fromkeys(models)), budget=budget, **rest)
+        return command(flags=flags, **given)
 
     def number(name: str, least: int, about: str) -> Callable[[Command], Command]:
         return click.option(f"--{name.replace('_', '-')}", type=click.IntRange(least), metavar="N", help=about)
 
     styles = click.Choice(["openai", "anthropic", "openai-responses"], case_sensitive=False)
     options = [
-        click.option("--model", metavar="NAME", help="The model. Else the team file's, else TOOLNEXUS_MODEL."),
+        click.option(
+            "--model", multiple=True, metavar="NAME", help="The model. Else the team file's, else TOOLNEXUS_MODEL."
+        ),
         click.option("--base-url", metavar="URL", help="Its endpoint. A key for it goes in TOOLNEXUS_API_KEY."),
         click.option("--style", type=styles, help="The endpoint's wire format."),
         number("rpm", 1, "Send the model at most this many requests a minute."),
