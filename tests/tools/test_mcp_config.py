@@ -49,7 +49,8 @@ def test_a_config_is_read_as_people_save_it(tmp_path, monkeypatch, text):
     ("content", "message"),
     [
         (None, "cannot be read"),
-        (b'// note\n{"servers": }', "line 2, column 13"),
+        (b'// note\n{"servers": }', "line 2 .*column 13"),
+        (b'{"servers": {"a": {}, /* b */ "a": {"url": "x"}}}', "'a' is given twice"),
         (b'{"servers": {"a": {"url": "x"}, "a": {}}}', "'a' is given twice"),
         (b"[]", "mcpServers"),
         (b'{"mcpServer": {"s": {"command": "run"}}}', "mcpServers"),

@@ -81,7 +81,7 @@ def _key(name: str, hint: Any, required: bool) -> Field:
         inner = _key(name, args[0], required)
         return inner._replace(hint=Annotated[inner.hint, *args[1:]])
     marks = {"Required": True, "NotRequired": False, "ReadOnly": required}
-    if (mark := getattr(origin, "_name", None)) in marks:
+    if (mark := getattr(origin, "__name__", None)) in marks:
         return _key(name, args[0], marks[mark])
     return Field(name, name, hint, required)
 

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict, Unpack, overload
 
@@ -100,14 +99,16 @@ def define_tool(
     converted before the function runs. A sync function runs in a thread, which keeps running after a cancellation.
     Raises `ConfigError` if the function has a parameter that a model could not fill.
     """
-    caller = sys._getframe(1)
+    here = inspect.currentframe()
+    caller = here.f_back if here else None
+    del here  # a frame that holds itself waits for the garbage collector
     define = functools.partial(
         FunctionTool,
         source="native",
         name=name,
         description=description,
         input_schema=input_schema,
-        scope=None if caller.f_locals is caller.f_globals else caller.f_locals,
+        scope=caller.f_locals if caller and caller.f_locals is not caller.f_globals else None,
         approval=approval,
         idempotent=idempotent,
         timeout_ms=timeout_ms,

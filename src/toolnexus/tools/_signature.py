@@ -4,6 +4,7 @@ import builtins
 import collections
 import functools
 import inspect
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -80,7 +81,7 @@ class Signature:
             raise ConfigError("a model passes arguments by name, so it cannot fill *args; take a list")
         if bare and name == "self":
             raise ConfigError("define the tool from a bound method, as in define_tool(instance.method)")
-        if type(default).__name__ == "FieldInfo":
+        if (pydantic := sys.modules.get("pydantic.fields")) and isinstance(default, pydantic.FieldInfo):
             raise ConfigError("write Annotated[the_type, Field(...)] in place of a Field as the default")
         try:
             annotation = Any if bare else resolve(parameter.annotation)

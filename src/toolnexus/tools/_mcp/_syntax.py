@@ -1,5 +1,6 @@
 """A config file's text as plain data: JSON with comments, TOML or YAML."""
 
+import contextlib
 import json
 import re
 import tomllib
@@ -7,19 +8,19 @@ from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
+import json5
 import yaml
 
 from ..._base._errors import ConfigError
 from .._documents import read_document
-
-_STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
 
 
 def load(path: Path) -> Any:
     """The file's suffix tells its syntax. A fraction stays as it was written, so that version 1.10 is not 1.1."""
     text = read_document(path)
     if text.lstrip().startswith("```"):
-        raise _code_fence(text.count("\n", 0, text.index("```")) + 1)
+        line = text.count("\n", 0, text.index("```")) + 1
+        raise ConfigError(f"line {line} is a Markdown code fence; remove the lines of ```")
     try:
         match path.suffix.lower():
             case ".toml":
@@ -54,22 +55,16 @@ def _with_plain_spaces(text: str) -> str:
 
 
 def _load_json(text: str) -> Any:
-    def blank(match: re.Match[str]) -> str:
-        return match[1] or re.sub(".", " ", match[0])
+    """Editors allow comments and trailing commas, as JSON5 does.
 
-    # Editors allow comments and trailing commas. They are blanked, so that errors keep their line and column.
-    text = re.sub(rf"{_STRING}|//.*|/\*[\s\S]*?(?:\*/|\Z)|\xa0", blank, text)
-    text = re.sub(rf"{_STRING}|,(?=\s*+[]}}])", blank, text)
-    try:
+    Its parser needs seconds for the large files that programs write, so those go to the standard one.
+    """
+    with contextlib.suppress(json.JSONDecodeError):
         return json.loads(text, object_pairs_hook=without_duplicates, parse_float=str)
-    except json.JSONDecodeError as error:
-        if text.startswith("```", error.pos):
-            raise _code_fence(error.lineno) from None
-        raise ConfigError(f"invalid JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
-
-
-def _code_fence(line: int) -> ConfigError:
-    return ConfigError(f"line {line} is a Markdown code fence; remove the lines of ```")
+    try:
+        return json5.loads(text, object_pairs_hook=without_duplicates, parse_float=str)
+    except ValueError as error:
+        raise ConfigError(f"invalid JSON: {str(error).replace('<string>:', 'line ')}") from None
 
 
 class _YamlLoader(yaml.SafeLoader):
