@@ -19,7 +19,7 @@ def coding_team(folder: str) -> Agent:
         "explorer",
         does="finds and explains code, and changes nothing",
         soul="Search and read until you can answer. Give the file and the line for each fact.",
-        uses={"tools": builtin_tools(folder, ["glob", "grep", "read"], gitignore=True)},
+        uses={"tools": builtin_tools(folder, ["glob", "grep", "read"])},
     )
     editor = agent(
         "editor",
