@@ -129,6 +129,16 @@ async def test_a_wait_for_another_programs_lock_can_be_cancelled(store, direct, 
     assert (await journal_of(store, "a"), await journal_of(store, "b")) == ([b"1"], [])
 
 
+async def test_many_runs_do_not_each_wait_their_turn_at_a_locked_table(store, direct):
+    await write(store, "a")
+    with locked(direct, "LOCK toolnexus_runs"), trio.move_on_after(0.2):
+        start = trio.current_time()
+        async with trio.open_nursery() as nursery:
+            for n in range(1000):
+                nursery.start_soon(store.open, str(n))
+    assert trio.current_time() - start < 25  # in turn, they would take 50 s
+
+
 async def test_a_cancel_does_not_lose_a_write_that_is_held_up_for_a_moment(store, direct, monkeypatch):
     async def append_while_cancelled(journal):
         with trio.move_on_after(0):

@@ -94,6 +94,7 @@ async def test_reading_leaves_it_as_it_is_and_a_write_migrates_it(store, where):
     views = [await store.read(info.run_id) for info in await store.runs()]
     assert [info.title for info in await store.runs(prefix="park", titles=True)] == ["go"]
     assert (await store.spent("acme"), len(await store.pending(prefix="park")), version(where)) == (Spend(), 1, 1)
+    assert (await store._peek("parked", "m")).records and await store._entry("parked", "m") is None
     await (await store.open("new")).aclose()
     assert (version(where), rows(where)) == (3, stored)
     assert [await store.read(info.run_id) for info in await store.runs()] == views

@@ -22,7 +22,7 @@ from .._base._messages import EXACT
 from ._database import Database
 from ._numbers import LARGEST
 from ._session import Session
-from ._tables import Connection, NoStore, key_of, to_bytes
+from ._tables import Connection, key_of, to_bytes
 from ._views import Spend
 
 S = TypeVar("S", bound=Session)
@@ -41,17 +41,12 @@ class AllowanceKeeping(Database[S]):
         """Return what all runs together have spent of the allowance with this name, or zero if it was never used."""
         key = _key(name)
 
-        def read(db: Connection, version: int) -> Spend:
-            if version == 1:
-                return Spend()
+        def read(db: Connection, _: int) -> Spend:
             calls = {holder: held for holder, held in _held(db, key).items() if holder >= 0}
             lost = calls.keys() - self._owned(db, list(calls)) if calls else ()
             return functools.reduce(_plus, (calls[holder] for holder in lost), _spent(db, name))
 
-        try:
-            return await self._in_thread("read", lambda: self._query(read))
-        except NoStore:
-            return Spend()
+        return await self._read_or(Spend(), read, since=2)
 
     async def _reserve(self, claim: Claim) -> str | _Reservation[S] | None:
         """Return a reservation, or the name of a used-up allowance, or `None` if calls in flight leave no room.

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import secrets
 import threading
+import time
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from typing import Any, Generic, TypeVar, cast
 
@@ -13,7 +14,7 @@ import trio
 from .._base._errors import RunLocked, StoreError
 from . import _batches, _media
 from ._session import Session, write_each
-from ._tables import Connection, Run
+from ._tables import Connection, NoStore, Run
 from ._threads import Outcome, in_batch
 from ._waiting import once_unlocked
 
@@ -26,6 +27,7 @@ _threads: trio.lowlevel.RunVar[trio.CapacityLimiter | None] = trio.lowlevel.RunV
 _keeping_mutex = threading.Lock()
 
 BUSY_SECONDS = 30  # how long a call waits while another process has rows or tables locked
+RECHECK_SECONDS = 0.05
 
 
 class Database(abc.ABC, Generic[S]):
@@ -41,6 +43,7 @@ class Database(abc.ABC, Generic[S]):
     _busy: tuple[type[Exception], ...] = ()  # those that say that a lock was in the way, and nothing was done
     _full: tuple[type[Exception], ...] = ()  # those of them that say that the server has no locks left
     _patience = 0.0  # seconds to try for a run's lock, for a caller that does not try again itself
+    _last_busy: tuple[float, type[Exception]] | None = None  # when a run last could not be opened for one, and which
     _keeping = 0  # how many `async with` blocks keep the session between runs
 
     async def _retrying(
@@ -90,6 +93,13 @@ class Database(abc.ABC, Generic[S]):
         """Call `work` with a connection and the format's version, on one snapshot of the store and with no lock."""
         return await self._in_thread("read", lambda: self._query(work))
 
+    async def _read_or(self, nothing: T, work: Callable[[Connection, int], T], *, since: int = 1) -> T:
+        """Like `_read`, but give `nothing` if there is no store yet, or its format is from before `since`."""
+        try:
+            return await self._read(lambda db, version: work(db, version) if version >= since else nothing)
+        except NoStore:
+            return nothing
+
     async def _commit(self, write: Callable[[Connection], T], guards: Collection[int] = ()) -> T:
         """Write rows that no run's lock covers, in one transaction. Name a guard for each that others write too."""
         session, lock = await self._in_lock_thread("open", lambda: self._new_lock(create=False))
@@ -113,15 +123,20 @@ class Database(abc.ABC, Generic[S]):
                 self._release(session, run.lock)
                 raise
 
-        def take_unless_full() -> T:
+        def take_unless_refused() -> T:
+            if self._last_busy and time.monotonic() < self._last_busy[0] + RECHECK_SECONDS:
+                raise self._last_busy[1]()  # or each of a thousand would wait in turn for the same locked table
             try:
                 return take()
             except self._full as error:  # a new run is refused at once, where one under way waits
                 raise self._cannot("open", error) from error
+            except self._busy as error:
+                self._last_busy = time.monotonic(), type(error)
+                raise
 
         await trio.lowlevel.checkpoint_if_cancelled()
         return await once_unlocked(
-            lambda: self._in_lock_thread("open", take_unless_full), self._patience if patient else 0
+            lambda: self._in_lock_thread("open", take_unless_refused), self._patience if patient else 0
         )
 
     async def _delete_rows(self, session: S, run: Run) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from typing import TypeVar
 
 import trio
@@ -17,7 +17,6 @@ from ._journal import SqlJournal
 from ._session import Session
 from ._tables import Connection, NoStore, Run
 
-T = TypeVar("T")
 S = TypeVar("S", bound=Session)
 
 _Taken = tuple[OwnedJournal, News]
@@ -61,31 +60,19 @@ class RunOwning(Database[S], Backend):
     async def _peek(self, run_id: str, entry: str | None = None) -> News:
         run, entry_key = Run(run_id), b"" if entry is None else _batches.entry_key(entry)
 
-        def read(db: Connection, version: int) -> News:
-            if version == 1:  # it has no snapshots or entries
-                return News(False, None, _batches.records(db, run, version), None)
+        def read(db: Connection, _: int) -> News:
             head = _batches.head(db, run, None, entry_key)
             return News(*_batches.catch_up(db, run, head, 0), head.entry)
 
-        return await self._read_or(News(False, None, [], None), read)
+        return await self._read_or(None, read, since=2) or News(False, None, await self._records(run_id), None)
 
     async def _entry(self, run_id: str, key: str) -> bytes | None:
         run, entry_key = Run(run_id), _batches.entry_key(key)
-
-        def read(db: Connection, version: int) -> bytes | None:
-            return None if version == 1 else _batches.head(db, run, None, entry_key).entry
-
-        return await self._read_or(None, read)
+        return await self._read_or(None, lambda db, _: _batches.head(db, run, None, entry_key).entry, since=2)
 
     async def _records(self, run_id: str) -> list[bytes]:
         run = Run(run_id)
         return await self._read_or([], lambda db, version: _batches.records(db, run, version))
-
-    async def _read_or(self, nothing: T, read: Callable[[Connection, int], T]) -> T:
-        try:
-            return await self._read(read)
-        except NoStore:
-            return nothing
 
     async def _ask_to_stop(self, run_id: str) -> None:
         run = Run(run_id)

@@ -70,7 +70,7 @@ class Watchdog:
 class Db:
     """A psycopg connection with SQLite's placeholders."""
 
-    is_patient = False  # for a migration or a VACUUM, whose time grows with the store
+    is_patient = False  # for a migration, whose time grows with the store
     _has_timed_out = False
 
     def __init__(self, raw: "psycopg.Connection[Any]", watchdog: Watchdog) -> None:
