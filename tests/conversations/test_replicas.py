@@ -126,12 +126,12 @@ async def die(where):
     return await trio.run_process([sys.executable, "-c", DIES, where], check=False, capture_stdout=True)
 
 
-@pytest.mark.parametrize(("id", "asked"), [("m", ["fatal"]), ("other", ["new"])])
+@pytest.mark.parametrize(("id", "asked"), [("m", ["fatal"]), ("other", ["fatal", "new"])])
 async def test_a_killed_turn_is_carried_on_by_its_own_id_and_ended_by_any_other(tmp_path, id, asked):
     shop, where = Shop(), str(tmp_path / "runs.db")
     assert (await die(where)).returncode == 9
     async with open_store(where) as store, serve(shop, store) as chats:
-        await chats.send("k", "new", message_id=id)
+        await chats.send("k", asked[-1], message_id=id)
         assert said(await chats.history("k")) == asked
         assert (await chats.send("k", "fatal", message_id="m")).status == ("done" if id == "m" else "interrupted")
 

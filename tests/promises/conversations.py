@@ -16,7 +16,7 @@ from promises.world import AGES, UnplannedErrors
 
 from toolnexus import Answer, UnknownRequest
 from toolnexus._conversations import _directory, _storage
-from toolnexus.agents import ConversationBusy, HandleStateError, open_conversations
+from toolnexus.agents import ConversationBusy, HandleStateError, InboxFull, open_conversations
 from toolnexus.stores import RunLocked, StoreError, _waiting
 
 STEPS_PER_RUN = 50
@@ -126,7 +126,7 @@ class ConversationMachine:
             try:
                 with scope:
                     await call(chats)
-            except (ConversationBusy, RunLocked, UnknownRequest) as error:
+            except (ConversationBusy, InboxFull, RunLocked, UnknownRequest) as error:
                 self.note("refused", error)
             except (HandleStateError, StoreError) as error:
                 expected = (
@@ -214,6 +214,7 @@ class ConversationMachine:
         self.require(len(prompts) == len(set(prompts)), "a message had two turns", prompts)
         # The turn that takes up a message's deferred calls is that message's too, and a repeat carries it on.
         is_own = own in (None, *prompts[-1:]) or (own in self.repeated and own in with_deferred_calls(messages))
+        is_own |= own not in prompts and any(self.decisions.values())  # a new message first finishes an approved call
         self.require(is_own, "a turn ran for another message than its caller's", own, prompts)
         missing = self.acknowledged.keys() - set(prompts) - self.oracle.refused.get(id, set())
         self.require(not missing, "an acknowledged message was lost", prompts)

@@ -173,7 +173,7 @@ async def test_an_item_that_is_interrupted_while_its_job_is_cut_stays_stopped(au
     async with runtime(tool_call("nap"), store=FlakyStore(), on_metric=on_metric) as rt:
         async with rt.map(clerk(), ["a"], job="job"):
             await wait_all_tasks_blocked()
-        assert [(view.state, view.status) for view in rt.list()] == [("idle", None), ("closed", "interrupted")]
+        assert [(view.state, view.status) for view in rt.list()] == [("idle", "interrupted"), ("closed", "interrupted")]
 
 
 async def test_a_job_does_not_start_again_while_the_runtime_is_left(autojump_clock):

@@ -11,7 +11,6 @@ import pytest
 
 from toolnexus import Answer, Request
 from toolnexus._base import _records as records
-from toolnexus._base._budget import Budget
 from toolnexus._base._errors import HandleStateError, InboxFull, SpawnError, UnknownRequest
 from toolnexus._base._inbox import InboxItem
 from toolnexus._base._state import AgentState, Outcome, RunState
@@ -22,12 +21,13 @@ from toolnexus._runtime._options import Options
 from toolnexus._runtime._settings import Settings
 from toolnexus.agents import agent
 
-OWNERS = {"HOST": "spawned", "CALL": "called", "STORED_CALL": "called", "TURN": "delegated"}
-OWNERS |= {"STORED_TURN": "delegated", "MAP": "map", "JOB": "map"}
+KINDS = {"HOST": "spawned", "CALL": "called", "KEPT_CALL": "called", "CALLS": "map"}
+OWNERS = [name for name, value in vars(_owner).items() if isinstance(value, _owner.Owner)]
+QUICK = "HOST", "CALL", "STEP"
 DEFINITION = agent("a", does="acts", on_close=print).registry()["a"]
 SETTINGS = Settings(Options(inbox_cap=1), ())
 REPLY = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "pay", "arguments": "{}"}}]}
-VERBS = m.Spawn | m.Wake | m.Post | m.Interrupt | m.Answer | m.Defer | m.CallbackStarted  # may be refused
+VERBS = m.Spawn | m.Wake | m.Post | m.Interrupt | m.Answer | m.Detach | m.Resume | m.CallbackStarted  # may be refused
 
 
 class Rig:
@@ -35,11 +35,12 @@ class Rig:
 
     def __init__(self, owner):
         parent = AgentState(RunState(), None, "root", "root", "root")
-        kind = OWNERS[owner]
+        kind = KINDS.get(owner, "delegated")
         if kind == "delegated":
             for record in records.Woken("go"), records.Began(), records.Replied(REPLY):
                 record.apply(parent)
-        records.Spawned("a", kind, call=0 if kind == "delegated" else None).apply(parent)
+        detached = "task" if "DETACHED" in owner else None
+        records.Spawned("a", kind, call=0 if kind == "delegated" else None, detached=detached).apply(parent)
         [self.agent] = parent.children.values()
         self.actor = Actor(
             self.agent, getattr(_owner, owner), SETTINGS.for_child(None if kind == "map" else DEFINITION)
@@ -77,7 +78,7 @@ class Rig:
 
     def check_that_no_step_is_left(self):
         """No later message may come. A paused actor's stand-in wakes, which nobody waits for, do not count."""
-        before, (_, *late) = self.key(), self.actor.receive(m.Wait())
+        before, late = self.key(), self.actor.receive(m.Become(self.actor.settings))
         late = [effect for effect in late if not isinstance(effect, m.Resolve) or effect.wake in self.unresolved]
         assert (late, self.key()) == ([], before)
 
@@ -121,17 +122,20 @@ def open_a_call(rig):
 
 
 def spawn(rig, delegated):
-    if rig.children() or (not open_a_call(rig) if delegated else rig.actor.owner.is_call):
+    may_spawn = (
+        rig.agent.is_agent and open_a_call(rig) if delegated else rig.actor.owner.is_host or not rig.agent.is_agent
+    )
+    if rig.children() or not may_spawn:
         return None  # one child shows all that more would
     return m.Spawn(records.Spawned("b", "delegated" if delegated else "spawned", call=0 if delegated else None))
 
 
 def park(rig, reports):
-    if open_a_call(rig):
+    if rig.agent.is_agent and open_a_call(rig):
         turn = rig.agent.turn
         turn.ready, turn.calls[0].ready = (), False
         if not turn.requests:
-            records.Asked(0, Request(id="r2" if rig.agent.deferred else "r")).apply(rig.agent)
+            records.Asked(0, Request(id="r2" if rig.agent.detached else "r")).apply(rig.agent)
     return m.TurnEnded(Outcome("pending"), reports=reports)
 
 
@@ -153,21 +157,21 @@ MESSAGES = [
     lambda rig: spawn(rig, delegated=False),
     lambda rig: spawn(rig, delegated=True),
     lambda rig: m.Wake("go"),
-    lambda rig: m.Wait(),
     lambda rig: m.Post(InboxItem(text="mail"), False),
     lambda rig: m.Interrupt(),
     lambda rig: m.Close(),
     lambda rig: m.Close(5),
     lambda rig: m.Close(5, inherited=True),
     lambda rig: m.Answer(records.Answered(Answer("r", True))),
-    lambda rig: None if rig.agent.deferred else m.Defer(),
-    lambda rig: m.Extend(records.Extended(Budget(max_turns=1))),
-    lambda rig: m.Configure(rig.actor.settings),
+    lambda rig: None if rig.agent.detached else m.Detach(records.Detached()),
+    lambda rig: m.Become(rig.actor.settings),
     recover,
     lambda rig: m.Resume(),
+    lambda rig: m.Resume(reopen=True) if rig.actor.owner.is_host else None,
     lambda rig: m.Unload(0, True, "closed"),
     lambda rig: m.Unload(5, False, "closed"),
-    lambda rig: m.CallerLeft() if not rig.actor.owner.is_host else None,
+    lambda rig: m.CallerLeft(),
+    lambda rig: m.CallerLeft(keep=True) if rig.actor.owner.is_host else None,
     lambda rig: m.SlotGranted(rig.requested or m.Wake()),
     lambda rig: m.SlotPending(),
     lambda rig: m.SlotRefused(),
@@ -203,7 +207,9 @@ def close_for_good(rig):
     assert (rig.actor.phase, rig.unresolved, rig.slots) == (CLOSED, [], 0)
 
 
-@pytest.mark.parametrize("owner", OWNERS)
+@pytest.mark.parametrize(
+    "owner", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in OWNERS]
+)
 def test_every_message_in_every_state_keeps_the_invariants_and_leaves_a_way_to_close(owner):
     states, paths, sent = {Rig(owner).key()}, [()], set()
     for path in paths:  # it grows, by the shortest way to each new state
@@ -224,7 +230,7 @@ def test_every_message_in_every_state_keeps_the_invariants_and_leaves_a_way_to_c
                 paths.append((*path, make))
         close_for_good(replayed(owner, path))
     if owner == "HOST":
-        assert sent == set(get_args(m.Message)) - {m.CallerLeft}
+        assert sent == set(get_args(m.Message))
         assert {state[0] for state in states} == set(range(6))
         assert {state[1] for state in states} == {IDLE, QUEUED, RUNNING, ENDING, REPORTING}
     assert {CLOSING, CLOSED} <= {state[0] for state in states}
@@ -246,6 +252,11 @@ def test_a_close_of_a_running_turn_is_recorded_at_once_and_finishes_when_the_tur
         m.Send(rig.agent.parent, m.ChildClosed(rig.agent, finalised=False)),
     ]
     assert rig.send(m.CallbackDone()) == [m.Finalised(), m.Send(rig.agent.parent, m.ChildClosed(rig.agent, True))]
+
+
+def test_the_actor_names_no_feature():
+    source = Path(_actor.__file__).read_text(encoding="utf-8").lower()
+    assert re.findall(r"map|background|defer|conversation|compact|workflow", source) == []
 
 
 def test_the_actor_loads_no_trio():

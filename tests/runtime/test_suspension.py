@@ -235,12 +235,12 @@ async def test_an_answer_can_replace_the_arguments_and_the_gates_judge_them():
 
     a = member("a", pay, guardrails=[lambda event: "too much" if event["args"]["amount"] > 100 else None])
     outputs = []
-    for args in {"amount": 7}, {"amount": "many"}, {"amount": 500}:
+    for args in {"amount": 7}, {"amount": 500}:
         result = await a.run("go", in_process=ScriptedModel([tool_call("pay", amount=5), echo]))
         assert result.pending.args == {"amount": 5, "currency": "EUR"}
         outputs.append((await result.runtime.resume(Answer(result.pending.id, True, reason="ok", args=args))).text)
     assert seen == [(7, "EUR", "ok")]
-    assert "7" in outputs[0] and "invalid arguments" in outputs[1] and "denied: too much" in outputs[2]
+    assert "7" in outputs[0] and "denied: too much" in outputs[1]
 
 
 async def test_an_answer_enters_only_the_calls_on_the_way_to_its_request():

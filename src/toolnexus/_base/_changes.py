@@ -8,9 +8,10 @@ import msgspec
 
 from ._budget import Budget, tighter
 from ._inbox import InboxItem, render
+from ._json import to_storable
 from ._messages import Message
-from ._results import ToolResult, fit
-from ._state import AgentState, Call, Content, Letter, Outcome, Receipt, Turn
+from ._results import Answer, ToolResult, fit
+from ._state import AgentState, Call, Content, Letter, Outcome, Turn, digest_of
 
 
 def turn_of(agent: AgentState) -> Turn:
@@ -35,8 +36,19 @@ def with_soul(messages: list[Message], old: str | None, new: str) -> list[Messag
 
 
 def count_working(agent: AgentState, change: int) -> None:
-    if agent.kind != "delegated":
+    if agent.kind in ("spawned", "called"):
         agent.run.working += change
+
+
+def keep_prompt(agent: AgentState, turn: Turn) -> None:
+    """From here on, an interrupt does not take the turn's prompt back."""
+    turn.before, turn.mark, turn.letters = agent.messages, len(agent.messages), ()
+    turn.history_mark, turn.keeps_prompt = len(agent.history or ()), True
+
+
+def answer_digest(answer: Answer) -> str:
+    """The same for an answer as it was given and as a journal gives it back, and for no other."""
+    return digest_of(to_storable([answer.id, answer.ok, answer.data, answer.reason, answer.args]))
 
 
 def vetted(agent: AgentState, index: int, args: dict[str, Any] | None) -> Call:
@@ -108,27 +120,26 @@ def say_unread(agent: AgentState, turn: Turn) -> None:
     agent.say({"role": "user", "content": render(items)})
 
 
-def settle_wakes(agent: AgentState, outcome: Outcome, count: int = 1) -> None:
-    """Record the outcome of some of the agent's wakes. For a background task, the parent gets an unread result."""
+def settle_wakes(agent: AgentState, outcome: Outcome, count: int = 1, left_out: bool = False) -> None:
+    """Record the outcome of some of the agent's wakes. If its step is detached, the parent gets an unread result."""
     agent.outcome = outcome
-    if agent.call and agent.call.background and agent.parent:
+    agent.wakes_ended += count
+    if agent.call and agent.call.held_by == "turn" and agent.parent:
         turn = turn_of(agent.parent)
         turn.active_tasks -= count
         turn.results += 1
         turn.unread = turn.unread or {}
         text = fit(ToolResult(outcome.text), agent.call.max_result_chars or len(outcome.text)).output
-        turn.unread[turn.results] = agent.call.task or "", msgspec.structs.replace(outcome, text=text)
-    if agent.message_id is not None and count:
-        keep_receipt(agent, outcome)
+        turn.unread[turn.results] = agent.call.id, msgspec.structs.replace(outcome, text=text)
+    if agent.origins and count:
+        keep_receipts(agent, left_out)
 
 
-def keep_receipt(agent: AgentState, outcome: Outcome) -> None:
-    assert agent.message_id is not None
-    requests = [asking.request.id for asking in agent.turn.requests] if agent.turn else []
-    receipt = Receipt(outcome, requests, agent.turns, agent.own_tokens, agent.estimated_tokens, agent.usage())
-    agent.run.receipts = agent.run.receipts or {}
-    for id in agent.message_id, *agent.more_message_ids:
-        agent.run.receipts[id] = receipt
+def keep_receipts(agent: AgentState, left_out: bool = False) -> None:
+    for origin in agent.origins:
+        if origin.message_id is not None:
+            agent.run.receipts = agent.run.receipts or {}
+            agent.run.receipts[origin.message_id] = agent.receipt(origin.digest, left_out)
 
 
 def filed(inbox: Sequence[Letter], letter: Letter) -> list[Letter]:

@@ -5,20 +5,23 @@ written down. Their tags and fields are the stored format (docs/durability.md): 
 version.
 """
 
+import itertools
 from collections.abc import Sequence
 from decimal import Decimal
 from operator import attrgetter
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
 from ._budget import NO_BUDGET, Budget, Estimate, added, fields_set, tighter
 from ._changes import (
+    answer_digest,
     count_working,
     filed,
     finish,
     joined,
-    keep_receipt,
+    keep_prompt,
+    keep_receipts,
     say_results,
     say_unread,
     set_budget,
@@ -30,7 +33,21 @@ from ._changes import (
 from ._inbox import InboxItem, render
 from ._messages import EXACT, Message, Stop, Usage
 from ._results import Answer, Request, ToolResult
-from ._state import ZERO, AgentState, Call, Content, Kind, Outcome, Turn, extended
+from ._state import (
+    NO_ORIGIN,
+    ZERO,
+    AgentState,
+    Call,
+    Content,
+    Kind,
+    Origin,
+    Outcome,
+    Progress,
+    StoredAllowance,
+    Terms,
+    Turn,
+    extended,
+)
 
 UNKNOWN = ToolResult("outcome unknown: the call was cut off, and may or may not have taken effect", True)
 STILL_WAITS = ToolResult(
@@ -39,15 +56,20 @@ STILL_WAITS = ToolResult(
 
 
 class Record(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    of_turn: ClassVar[bool] = False  # it only says how far a turn has come
+
     def apply(self, agent: AgentState) -> None:
         raise NotImplementedError
 
 
-class Spawned(Record, tag="spawned"):
+class Spawned(Record, tag="child"):
     """The agent has a new child. `call` is the index of the open call that delegated to it.
 
     `prompt` is given for a job's item that continues from the `messages` of an earlier try. `budget` is the host's and
     `defined` the code's; format 1 has both in `budget`. A system message is the agent's soul, unless it is `foreign`.
+
+    With `detached`, the child gets a step of its own, beside the turn. That names the tool which can run the child, for
+    when a later turn takes the step up.
     """
 
     name: str
@@ -60,13 +82,16 @@ class Spawned(Record, tag="spawned"):
     prompt: Content | None = None
     defined: Budget | None = None
     foreign: bool = False
-    background: bool = False
+    detached: str | None = None
     nonce: str = ""
-    max_result_chars: int | None = None  # of a background task, as its parent reads it
+    max_result_chars: int | None = None  # of a detached child, as its parent reads it
+    terms: Terms | None = None
+    inherits_deps: bool = False
 
     def apply(self, agent: AgentState) -> None:
         child = agent.add_child(self.name, self.kind)
         child.key, child.has_deps, child.prompt = self.key, self.has_deps, self.prompt
+        child.terms, child.inherits_deps = self.terms, self.inherits_deps
         if self.nonce or agent.nonce:
             child.nonce = self.nonce or agent.nonce
         if self.budget or self.defined:
@@ -81,13 +106,18 @@ class Spawned(Record, tag="spawned"):
             return
         turn = turn_of(agent)
         call = turn.calls[self.call]
-        if self.background:
-            call.task = task = child.id.rpartition("/")[2]
+        if self.detached:
+            call.detached_id = id = child.id.rpartition("/")[2]
             arguments = msgspec.json.encode({"agent": self.name, "prompt": ""}).decode()
-            call = Call(call.number, call.index, task, "task", arguments, admitted=True, vetted=True, started=True)
-            call.task, call.background, call.ready, call.max_result_chars = task, True, False, self.max_result_chars
+            call = Call(call.number, call.index, id, self.detached, arguments, admitted=True, vetted=True, started=True)
+            call.held_by, call.keeps_child, call.ready, call.max_result_chars = (
+                "turn",
+                True,
+                False,
+                self.max_result_chars,
+            )
             turn.tasks = turn.tasks or {}
-            turn.tasks[task] = call
+            turn.tasks[id] = call
         child.call, call.children = call, extended(call.children, [child])
 
 
@@ -145,15 +175,15 @@ class Posted(Record, tag="posted"):
         agent.inbox = filed(agent.inbox, (self.item, self.steer))
 
 
-class Woken(Record, tag="woken"):
+class Woken(Record, tag="wake"):
+    of_turn = True
     prompt: Content | None = None
-    message_id: str | None = None
+    origin: Origin | None = None
 
     def apply(self, agent: AgentState) -> None:
-        agent.wakes, agent.message_id = (*agent.wakes, self.prompt), self.message_id
-        if agent.call and agent.call.background and agent.parent:
+        agent.wakes, agent.origins = (*agent.wakes, self.prompt), (self.origin,) if self.origin else ()
+        if agent.call and agent.call.held_by == "turn" and agent.parent:
             turn_of(agent.parent).active_tasks += 1
-        agent.more_message_ids = ()
         if agent.answered and self.prompt is not None:
             agent.answered = ()
         if agent.prompt is None:
@@ -163,6 +193,7 @@ class Woken(Record, tag="woken"):
 class Dropped(Record, tag="dropped"):
     """The wakes that still wait end without a turn."""
 
+    of_turn = True
     outcome: Outcome
 
     def apply(self, agent: AgentState) -> None:
@@ -170,41 +201,48 @@ class Dropped(Record, tag="dropped"):
         settle_wakes(agent, self.outcome, count)
 
 
-class Began(Record, tag="began"):
-    """The oldest wake gets its turn, and takes the inbox, and the `deferred` calls with these numbers.
+class Began(Record, tag="turn"):
+    """The oldest wake gets its turn, and takes the inbox, and the `detached` steps with these numbers.
 
-    A turn that `only_compacts` takes nothing, and asks no model.
+    A turn that runs another `body` than the agent's own takes nothing. With `mail_first`, the model reads the inbox
+    before the prompt.
     """
 
-    deferred: list[int] = []
-    only_compacts: bool = False
+    of_turn = True
+    detached: list[int] = []
+    body: str | None = None
+    mail_first: bool = False
 
     def apply(self, agent: AgentState) -> None:
-        prompt, letters = agent.wakes[0], () if self.only_compacts else agent.inbox
-        agent.wakes, agent.calls_made = agent.wakes[1:], ()
-        agent.turn = Turn(agent.messages, len(agent.messages), letters, len(agent.history or ()), self.only_compacts)
+        prompt, letters = agent.wakes[0], () if self.body else agent.inbox
+        agent.wakes, agent.calls_made, agent.unfinished = agent.wakes[1:], (), None
+        agent.turn = Turn(agent.messages, len(agent.messages), letters, len(agent.history or ()), self.body)
         count_working(agent, +1)
-        if self.only_compacts:
+        if self.body:
             return
-        agent.inbox = ()
+        agent.inbox, agent.turn.keeps_prompt = (), bool(self.detached or (prompt is None and agent.origins))
         if letters:
-            prompt = joined(prompt or "", render(item for item, _ in letters))
+            mail = render(item for item, _ in letters)
+            prompt = joined(mail, prompt) if prompt and self.mail_first else joined(prompt or "", mail)
         if prompt is not None:
             agent.task = prompt
-        if self.deferred:
-            self._take_up_deferred_calls(agent, agent.turn)
-        elif prompt is None and not (agent.messages and agent.messages[-1]["role"] in ("user", "tool")):
-            prompt = "Continue."  # providers refuse a transcript that leaves nothing to answer
+        if self.detached:
+            self._take_up_steps(agent, agent.turn)
+        elif prompt is None:
+            _ask_to_go_on(agent)
         if prompt is not None:
             agent.say({"role": "user", "content": prompt})
 
-    def _take_up_deferred_calls(self, agent: AgentState, turn: Turn) -> None:
-        calls = [call for call in agent.deferred if call.number in self.deferred]
-        agent.deferred = [call for call in agent.deferred if call not in calls]
-        if agent.message_id is None and (ids := [call.message_id for call in calls if call.message_id]):
-            agent.message_id, *agent.more_message_ids = ids
+    def _take_up_steps(self, agent: AgentState, turn: Turn) -> None:
+        calls = [call for call in agent.detached if call.number in self.detached]
+        agent.detached = [call for call in agent.detached if call not in calls]
+        origins = [call.origin for call in calls if call.origin != NO_ORIGIN]
+        if agent.origin.message_id is None:  # the turn belongs to the messages that made these calls
+            agent.origins = sorted([*origins, *agent.origins], key=lambda origin: origin.message_id is None)
+        else:  # they bring their deps and allowances, and keep the results that they have
+            agent.origins = [*agent.origins, *(msgspec.structs.replace(each, message_id=None) for each in origins)]
         for index, call in enumerate(calls):
-            call.index, call.deferred, call.ready = index, False, True
+            call.index, call.held_by, call.ready = index, "reply", True
         turn.calls, turn.ready, turn.unfinished, turn.late = calls, list(calls), len(calls), True
         agent.calls_made = list(calls)
         below = (
@@ -215,20 +253,67 @@ class Began(Record, tag="began"):
         turn.requests = sorted(below, key=attrgetter("place"))
 
 
-class Deferred(Record, tag="deferred"):
-    """A parked turn ends so that a new message can run. Its waiting calls and their requests stay open."""
+def _ask_to_go_on(agent: AgentState) -> None:
+    """Providers refuse a transcript that leaves nothing to answer."""
+    if not (agent.messages and agent.messages[-1]["role"] in ("user", "tool")):
+        agent.say({"role": "user", "content": "Continue."})
+
+
+class Reopened(Record, tag="reopened"):
+    """The latest turn, which had ended without an answer, goes on. So does its handle, if that had closed with it."""
+
+    def apply(self, agent: AgentState) -> None:
+        progress, agent.unfinished = agent.unfinished, None
+        if progress is None or agent.turn:
+            raise LookupError(f"{agent.id} has no turn to reopen")
+        if agent.closed and agent.parent:
+            agent.parent.open_children += 1
+        agent.closed, agent.closing = None, False
+        _ask_to_go_on(agent)
+        agent.turn = turn = Turn(agent.messages, len(agent.messages), (), len(agent.history or ()))
+        turn.steps, turn.text, turn.keeps_prompt = progress.replies, progress.text, True
+        count_working(agent, +1)
+
+
+class Abandoned(Record, tag="abandoned"):
+    """The latest turn, which had ended without an answer, was interrupted afterwards. So it cannot be reopened."""
+
+    def apply(self, agent: AgentState) -> None:
+        assert agent.outcome is not None
+        agent.unfinished, agent.outcome = None, Outcome(agent.outcome.status, agent.outcome.text)
+        keep_receipts(agent)
+
+
+class Detached(Record, tag="deferred"):
+    """The turn is to end, and detaches the steps that it waits for. They and their requests stay open.
+
+    `in_order` are the indexes of the calls that must run in that order.
+    """
+
+    in_order: list[int] = []
 
     def apply(self, agent: AgentState) -> None:
         turn = turn_of(agent)
-        waiting = [call for call in turn.calls if call.result is None and (call.request or call.children)]
+        for earlier, later in itertools.pairwise(self.in_order):
+            turn.calls[later].follows = turn.calls[earlier].number
+        unfinished = (call for call in turn.calls if call.result is None)
+        waiting = [call for call in unfinished if call.request or call.children or call.follows]
         waiting += [task for task in (turn.tasks or {}).values() if task.children[0].is_active]
+        if not turn.parked:  # it was cut, and only what waits for an answer outlives it
+            held_up = {call for asking in turn.requests for call in asking.held_up()}
+            waiting = [call for call in waiting if call in held_up or (call.follows and not call.started)]
+            for call in [call for call in turn.calls if call.result is None and call not in waiting]:
+                finish(agent, turn, call, UNKNOWN if call.started else ToolResult("not run: the turn was cut", True))
         taken_up = turn.calls if turn.late else ()
         say_results(agent, turn, turn.calls, otherwise=STILL_WAITS)
         for call in waiting:
-            call.deferred, call.background = True, False
+            call.held_by = "handle"
             if call not in taken_up:  # else it stays the message's that made it
-                call.message_id = agent.message_id
-        agent.deferred, agent.message_id = [*agent.deferred, *waiting], None
+                call.origin = agent.origin
+        if not turn.parked:
+            agent.outcome = Outcome("pending", turn.text)
+            keep_receipts(agent)
+        agent.detached, agent.origins = [*agent.detached, *waiting], ()
         turn.calls = turn.ready = turn.ready_tasks = turn.requests = ()
         turn.active_tasks = 0
 
@@ -439,7 +524,8 @@ class Admitted(Record, tag="admitted"):
 class Asked(Record, tag="asked"):
     """A gate, or the tool `itself`, wants an answer. `args` are those that `before_tool` put in.
 
-    `in_full` says that the request's arguments have every default filled in.
+    `in_full` says that the request's arguments have every default filled in. If the same party has asked before, the
+    answer that it got no longer counts.
     """
 
     call: int
@@ -451,7 +537,10 @@ class Asked(Record, tag="asked"):
     def apply(self, agent: AgentState) -> None:
         call = vetted(agent, self.call, self.args)
         call.asks_itself, call.started = self.itself, False
-        call.shown, call.shown_in_full = self.request.args, self.in_full
+        call.asked, call.shown, call.shown_in_full = self.request, self.request.args, self.in_full
+        if call.own_answer if self.itself else call.gate_answer:
+            call.edited = call.edited and self.args is None
+            call.gate_answer, call.own_answer = (call.gate_answer, None) if self.itself else (None, call.own_answer)
         agent.run.set_request(agent, call, self.request)
 
 
@@ -462,7 +551,7 @@ class Answered(Record, tag="answered"):
         call = agent.run.requests[self.answer.id].call
         agent.run.set_request(agent, call, None)
         *_, top = agent.delegation_chain()
-        top.answered = [*top.answered[-63:], self.answer.id]
+        top.answered = [*top.answered[-63:], answer_digest(self.answer)]
         if self.answer.ok and self.answer.args not in (None, call.shown):
             call.args, call.shown, call.edited = self.answer.args, None, True
         if call.asks_itself:
@@ -515,6 +604,8 @@ class InvalidOutput(Record, tag="invalid"):
 class SetAside(Record, tag="aside"):
     """The turn was paused on purpose, by leaving the runtime, and can be continued later."""
 
+    of_turn = True
+
     def apply(self, agent: AgentState) -> None:
         turn_of(agent).set_aside = True
 
@@ -534,11 +625,9 @@ class Parked(Record, tag="parked"):
         turn = turn_of(agent)
         turn.parked = True
         if not turn.steps:  # the host is given a result, so an interrupt may no longer take the prompt back
-            turn.before, turn.mark, turn.letters = agent.messages, len(agent.messages), ()
-            turn.history_mark = len(agent.history or ())
+            keep_prompt(agent, turn)
         agent.outcome = Outcome("pending", turn.text)
-        if agent.message_id is not None:
-            keep_receipt(agent, agent.outcome)
+        keep_receipts(agent)
         count_working(agent, -1)
 
 
@@ -551,6 +640,7 @@ class Resumed(Record, tag="resumed"):
 class Stopped(Record, tag="stopped"):
     """The turn is told to end. Its requests, and those of the turns it delegated, are withdrawn at once."""
 
+    of_turn = True
     outcome: Outcome
 
     def apply(self, agent: AgentState) -> None:
@@ -561,10 +651,15 @@ class Stopped(Record, tag="stopped"):
 
 
 class Ended(Record, tag="ended"):
-    """The turn is over, and leaves a transcript that is valid to send. `partial` is a streamed answer's start."""
+    """The turn is over, and leaves a transcript that is valid to send. `partial` is a streamed answer's start.
 
+    A turn that is interrupted before its first reply leaves no trace, unless it `keeps_prompt`.
+    """
+
+    of_turn = True
     outcome: Outcome
     partial: str = ""
+    keeps_prompt: bool = False
 
     def apply(self, agent: AgentState) -> None:
         turn, outcome = turn_of(agent), self.outcome
@@ -574,9 +669,10 @@ class Ended(Record, tag="ended"):
             if call.result is None:
                 not_run = ToolResult(f"not run: the turn was stopped ({outcome.limit or outcome.status})", True)
                 finish(agent, turn, call, UNKNOWN if call.started else not_run)
+        left_out = outcome.status == "interrupted" and not (turn.steps or self.partial or self.keeps_prompt)
         if self.partial:
             agent.say({"role": "assistant", "content": self.partial})
-        elif outcome.status == "interrupted" and not turn.steps:
+        elif left_out:
             agent.replace_transcript(turn.before[: turn.mark])
             since, agent.inbox = agent.inbox, turn.letters
             for letter in since:
@@ -589,10 +685,12 @@ class Ended(Record, tag="ended"):
             say_unread(agent, turn)
         if not turn.parked:
             count_working(agent, -1)
-        if agent.kind != "delegated":
+        if agent.kind in ("spawned", "called"):
             agent.run.last_status = outcome.status
+        if outcome.status not in ("done", "pending") and not (left_out or turn.body):
+            agent.unfinished = Progress(turn.steps, turn.text)
         agent.turn = None
-        settle_wakes(agent, outcome)
+        settle_wakes(agent, outcome, 1, left_out)
 
 
 class Extended(Record, tag="extended"):
@@ -611,35 +709,53 @@ class Extended(Record, tag="extended"):
 
 
 class Budgeted(Record, tag="budgeted"):
-    """A conversation's next message has this budget, counted from what has been spent so far."""
+    """The next wake has this budget, counted from what has been spent so far.
+
+    With `again` the latest wake has it in place of the one that it had, counted from where that was.
+    """
 
     budget: Budget
+    again: bool = False
 
     def apply(self, agent: AgentState) -> None:
         # What `on_budget` added to the last message's caps goes with them.
         lasting = {
             name: getattr(agent.extra, name) for name in fields_set(tighter(agent.given_budget, agent.defined_budget))
         }
-        agent.extra = Budget(**lasting) if any(lasting.values()) else NO_BUDGET
-        spent = {
+        spent: dict[str, Any] = {
             "max_tokens": agent.total_tokens + agent.estimated_tokens,
             "max_cost_usd": agent.priced_usd + agent.estimated_usd,
             "max_tool_calls": agent.tool_calls,
             "max_wall_ms": agent.wall_ms,
             "max_children": agent.spawned,
         }
+        if self.again and agent.budget_start:
+            spent = fields_set(agent.budget_start)
         caps = fields_set(self.budget)
         for name in caps.keys() & spent.keys():
             caps[name] = max(caps[name] + spent[name] - (lasting.get(name) or 0), 0)
-        agent.message_budget = Budget(**caps) if caps else NO_BUDGET
+        if self.again and Budget(**caps) == agent.message_budget:
+            return
+        agent.extra = Budget(**lasting) if any(lasting.values()) else NO_BUDGET
+        agent.message_budget, agent.budget_start = (Budget(**caps), Budget(**spent)) if caps else (NO_BUDGET, None)
         set_budget(agent, agent.given_budget, agent.defined_budget)
         agent.out_of_calls = False
+
+
+class Adopted(Record, tag="adopted"):
+    """A job's items that recorded no recipe, and have this soul, count as asked under this recipe."""
+
+    soul: str
+    recipe: str
+
+    def apply(self, agent: AgentState) -> None:
+        agent.run.adopted[f"{agent.id} {self.soul}"] = self.recipe
 
 
 class Drawing(Record, tag="drawing"):
     """The agent's subtree draws on these allowances: each a name, spelled in ASCII, with its caps."""
 
-    allowances: list[tuple[str, int | None, Decimal | None]]
+    allowances: list[StoredAllowance]
 
     def apply(self, agent: AgentState) -> None:
         agent.allowances = self.allowances

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import hashlib
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from operator import attrgetter
@@ -21,9 +22,20 @@ Status = Literal["done", "pending", "incomplete", "interrupted", "closed", "time
 
 # Who an agent belongs to: the host (`spawn`), a host's call (`run`, a map's item) or a tool call.
 Kind = Literal["root", "map", "spawned", "called", "delegated"]
+RunKind = Literal["call", "runtime", "conversation"]  # what opened a run: `Agent.run`, `AgentRuntime` or a message
 GROUPS = ("root", "map")  # these only hold agents, and take no turns
 Content = str | list[dict[str, Any]]  # of a message: text, or parts with images and documents among them
 Letter = tuple[InboxItem, bool]  # an item, and whether it steers
+StoredAllowance = tuple[str, int | None, Decimal | None]  # a name, spelled in ASCII, with its caps
+
+# Who holds a step until it has its result. A reply awaits its calls. A step that is detached gives its result as mail.
+# It is held by the turn, which it runs beside, or by the handle, until a later turn takes it up.
+Holder = Literal["reply", "turn", "handle"]
+
+
+def digest_of(value: object) -> str:
+    """A short name for a value that JSON can hold, the same in every process."""
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:32]
 
 
 class Mutable(msgspec.Struct, eq=False):
@@ -48,6 +60,34 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         return f"[{self.status}] {limit}{self.text}".rstrip()
 
 
+class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What came with a wake, and stays with its work in whichever process or turn that goes on."""
+
+    message_id: str | None = None
+    digest: str = ""  # of the prompt that came under that id
+    has_deps: bool = False  # of its own
+    inherits_deps: bool = False
+    allowances: tuple[StoredAllowance, ...] = ()
+
+
+NO_ORIGIN = Origin()
+
+
+class Terms(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """What a stored item was asked under: its recipe, and the limits that are in no budget of its own."""
+
+    recipe: str
+    max_output_tokens: int | None
+    max_turns: int
+
+
+class Progress(msgspec.Struct, frozen=True, gc=False):
+    """How far a turn had come when it ended without an answer."""
+
+    replies: int
+    text: str
+
+
 class Call(Mutable):
     """One tool call, from the reply that made it to its result."""
 
@@ -61,7 +101,8 @@ class Call(Mutable):
     vetted: bool = False  # `before_tool` has run, which it does only once
     args: dict[str, Any] | None = None  # what `before_tool` put in place of `arguments`
     request: Request | None = None  # open
-    shown: dict[str, Any] | None = None  # the arguments in its latest request: after a yes, exactly these run
+    asked: Request | None = None  # its latest, open or not
+    shown: dict[str, Any] | None = None  # the arguments in that request: after a yes, exactly these run
     shown_in_full: bool = False  # requests of format 1 lack the function's own defaults
     edited: bool = False  # `args` are an approver's
     asks_itself: bool = False  # the request is the tool's own, not a gate's
@@ -70,11 +111,12 @@ class Call(Mutable):
     started: bool = False
     children: Sequence["AgentState"] = ()
     result: ToolResult | None = None
-    task: str | None = None  # the id of the background task that it started
-    background: bool = False  # it is such a task: a `task` call that outlasts its reply
-    max_result_chars: int | None = None  # of such a task
-    deferred: bool = False  # its turn has ended, and it still waits for an answer
-    message_id: str | None = None  # of that turn
+    held_by: Holder = "reply"
+    detached_id: str | None = None  # of the detached step that it has started
+    keeps_child: bool = False  # its child stays open after a wake, and gives a result for each
+    max_result_chars: int | None = None  # of each such result
+    origin: Origin = NO_ORIGIN  # of the turn that it has outlived
+    follows: int | None = None  # the number of the step that such a one must not overtake
 
     # Not recorded, since they hold for one process only.
     ready: bool = True  # it is in its turn's `ready`, or about to be entered
@@ -96,6 +138,10 @@ class Asking(Mutable):
     copy: Request | None = None
     has_timer: bool = False
 
+    def held_up(self) -> list[Call]:
+        """The steps that wait for it, from its own call up."""
+        return [self.call, *(link.call for link in self.agent.delegation_chain() if link.call)]
+
     def for_results(self) -> Request:
         """The host's copy. Results share it until somebody edits it, or each would copy every open request."""
         if self.copy is None or self.copy.args != self.request.args:
@@ -111,7 +157,8 @@ class Turn(Mutable):
     mark: int
     letters: Sequence[Letter]
     history_mark: int = 0
-    only_compacts: bool = False
+    body: str | None = None  # the name of what it runs in place of its agent's own body
+    keeps_prompt: bool = False  # its prompt counts as accepted, so that it is not undone
 
     steps: int = 0  # replies
     text: str = ""
@@ -155,7 +202,7 @@ class Turn(Mutable):
         if call.ready:
             return
         call.ready = True
-        if call.background:
+        if call.held_by == "turn":
             self.ready_tasks = extended(self.ready_tasks, [call])
         else:
             self.ready = extended(self.ready, [call])
@@ -173,7 +220,7 @@ def extended(old: Sequence[Any], new: list[Any]) -> list[Any]:
 
 
 class Receipt(msgspec.Struct, omit_defaults=True):
-    """The result of a conversation's message, kept for when the same `message_id` comes again."""
+    """The result of a conversation's message or of a job's item, kept for when it is asked for again."""
 
     outcome: Outcome
     requests: list[str]
@@ -181,6 +228,8 @@ class Receipt(msgspec.Struct, omit_defaults=True):
     own_tokens: int
     estimated_tokens: int
     usage: Usage
+    digest: str = ""  # of its prompt
+    left_out: bool = False  # its turn left no trace in the transcript
 
 
 class RunState(Mutable):
@@ -194,6 +243,15 @@ class RunState(Mutable):
     has_expiring_requests: bool = False  # or ever had
     receipts: dict[str, Receipt] | None = None  # by message id; those that no store holds
     changed: dict[str, Request | None] | None = None  # requests opened or settled since the store last heard
+    adopted: dict[str, str] = {}  # see the record `Adopted`
+
+    @property
+    def due(self) -> float | None:
+        """When parked work can next go on with nobody's help, in seconds since the epoch."""
+        if not self.has_expiring_requests:
+            return None
+        times = (asking.request.expires_at for asking in self.requests.values())
+        return min((time for time in times if time is not None), default=None)
 
     @property
     def status(self) -> str:
@@ -207,7 +265,7 @@ class RunState(Mutable):
         call.request, chain = request, list(agent.delegation_chain())
         turns: list[Any] = []
         for link, held_up in zip(chain, [call, *(link.call for link in chain)], strict=False):
-            if not (link.turn and held_up) or held_up.deferred:
+            if not (link.turn and held_up) or held_up.held_by == "handle":
                 break
             turns.append(link.turn)
         if request:
@@ -242,14 +300,17 @@ class AgentState(Mutable):
     given_budget: Budget = NO_BUDGET  # by the host, for this handle
     defined_budget: Budget = NO_BUDGET  # by the code, which a deploy may change
     message_budget: Budget = NO_BUDGET  # by the host, for a conversation's latest message
+    budget_start: Budget | None = None  # what had been spent when that message came
     extra: Budget = NO_BUDGET  # added since
-    allowances: Sequence[tuple[str, int | None, Decimal | None]] = ()
+    allowances: Sequence[StoredAllowance] = ()
     call: Call | None = None  # the parent's, for a delegated child
     key: str | int | None = None  # a map's job, or an item's index
+    terms: Terms | None = None  # of a job's item
     prompt: Content | None = None  # the first
     task: Content | None = None  # the user message of the latest wake that had something to say
     nonce: str = ""  # it tells a conversation from an earlier one under the same key
-    has_deps: bool = False
+    has_deps: bool = False  # of its own
+    inherits_deps: bool = False  # from its runtime
     on_spawn_done: bool = False
     closing: bool = False  # the host has asked to close it
     closed: str | None = None  # the reason
@@ -257,10 +318,10 @@ class AgentState(Mutable):
     inbox: Sequence[Letter] = ()
     wakes: Sequence[Content | None] = ()  # prompts that wait
     turn: Turn | None = None
-    message_id: str | None = None  # of its latest wake
-    more_message_ids: Sequence[str] = ()  # messages whose deferred calls that wake ran; they share its result
-    answered: Sequence[str] = ()  # the ids of the latest answers in its chain of delegation
-    deferred: Sequence[Call] = ()
+    origins: Sequence[Origin] = ()  # of its latest wake, or of the steps that it took up, which share its result
+    answered: Sequence[str] = ()  # the digests of the latest answers in its chain of delegation
+    detached: Sequence[Call] = ()  # the steps that have outlived their turns
+    unfinished: Progress | None = None  # of its latest turn, if that can be reopened
     history: list[Message] | None = None  # all that was said, whatever `before_llm` did; kept only if asked for
     calls_made: Sequence[Call] = ()  # by the latest turn
     outcome: Outcome | None = None
@@ -270,6 +331,7 @@ class AgentState(Mutable):
     spawned: int = 0
     open_children: int = 0
     numbered: int = 0  # calls
+    wakes_ended: int = 0
     turns: int = 0
     own_tokens: int = 0
     in_flight: Estimate | None = None  # of its model calls under way; kept only under a cap, with a store
@@ -296,6 +358,10 @@ class AgentState(Mutable):
         return self.turn is not None and self.turn.parked
 
     @property
+    def origin(self) -> Origin:
+        return self.origins[0] if self.origins else NO_ORIGIN
+
+    @property
     def is_agent(self) -> bool:
         return self.kind not in GROUPS
 
@@ -319,6 +385,23 @@ class AgentState(Mutable):
             reasoning_tokens=self.reasoning_tokens,
             cost=None if self.unpriced else self.priced_usd,
         )
+
+    def receipt(self, digest: str = "", left_out: bool = False) -> Receipt:
+        requests = [asking.request.id for asking in self.turn.requests] if self.turn else []
+        counts = self.turns, self.own_tokens, self.estimated_tokens
+        return Receipt(self.outcome or Outcome("interrupted"), requests, *counts, self.usage(), digest, left_out)
+
+    def steps_to_take_up(self) -> list[Call]:
+        """The detached steps that wait for no answer any more."""
+        waiting = set()
+        for call in self.detached:
+            if (
+                call.request
+                or call.follows in waiting
+                or are_parked([each for each in call.children if each.is_active])
+            ):
+                waiting.add(call.number)
+        return [call for call in self.detached if call.number not in waiting]
 
     @property
     def number(self) -> int:
@@ -360,3 +443,9 @@ class AgentState(Mutable):
         while agent.call and agent.parent:
             agent = agent.parent
             yield agent
+
+
+def are_parked(agents: Sequence[AgentState]) -> bool:
+    """Whether there are any, and none of them can go on without an answer."""
+    turns = [agent.turn for agent in agents]
+    return bool(turns) and all(turn and turn.is_suspended and not turn.has_ready_calls() for turn in turns)

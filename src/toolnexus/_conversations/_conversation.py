@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,7 +12,7 @@ import msgspec
 import trio
 
 from .._base._allowance import check_allowances, check_store_keeps_allowances
-from .._base._budget import NO_BUDGET, Budget
+from .._base._budget import NO_BUDGET, Budget, check_budget
 from .._base._errors import ConfigError, refuse_unknown
 from .._base._results import Answer
 from .._base._state import AgentState
@@ -21,7 +21,7 @@ from .._runtime import _messages as m
 from .._runtime._hosting import wait_closed
 from .._runtime._journal import Writer
 from .._runtime._lifetime import wait_until_quiet
-from .._runtime._options import Options
+from .._runtime._options import NO_OPTIONS, Options
 from .._runtime._restoring import revive_all
 from .._runtime._runner import EFFECTS
 from .._runtime._spawning import resolve_model, spawn
@@ -42,12 +42,13 @@ class Shared(msgspec.Struct):
     budget: Budget  # for the whole life of each
     pool: ModelPool
 
-    def check_call(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The `CallOptions` that are set."""
+    def check_call(self, options: Mapping[str, Any], known: Collection[str]) -> Mapping[str, Any]:
+        """The options that are set."""
         if not options:
             return options
         given = {name: value for name, value in options.items() if value is not None}
-        refuse_unknown("option", options, ("deps", "allowances", "tools"))
+        refuse_unknown("option", options, known)
+        check_budget(given.get("budget"))
         if "allowances" in given and check_allowances(given["allowances"]):
             check_store_keeps_allowances(self.options.store)
         tools = given.get("tools", ())
@@ -60,13 +61,16 @@ class Shared(msgspec.Struct):
 
 
 class Resumer:
-    """A result's `runtime`, so that `result.runtime.resume(answer)` works as it does for any other run."""
+    """A result's `runtime`, so that `result.runtime.resume(answer)` works as it does for any other run.
 
-    def __init__(self, face: Any, key: str) -> None:
-        self._face, self.run_id = face, key
+    It passes on the deps, allowances and tools of the call that gave the result.
+    """
+
+    def __init__(self, face: Any, key: str, given: Mapping[str, Any] = NO_OPTIONS) -> None:
+        self._face, self.run_id, self._given = face, key, given
 
     async def resume(self, *answers: Answer) -> Any:
-        return await self._face.resume(self.run_id, *answers)
+        return await self._face.resume(self.run_id, *answers, **self._given)
 
 
 class Conversation:
@@ -130,7 +134,7 @@ class Conversation:
     def _plant(self, root: AgentState) -> Tree:
         shared = self._shared
         runtime = Resumer(shared.face, self.key)
-        tree = Tree(runtime, shared.registry, shared.options, EFFECTS, True, self.key, shared.pool, root)
+        tree = Tree(runtime, shared.registry, shared.options, EFFECTS, "conversation", self.key, shared.pool, root)
         tree.thread = threading.get_ident()
         tree.root.actor.settings.children_compact = True
         return tree
@@ -161,16 +165,15 @@ class Conversation:
         """Apply one call's options to the agent, for the duration of that call."""
         shared, settings = self._shared, cell.actor.settings
         self.running, cell.deps, cell.lacks_deps = cell, given.get("deps", shared.options.deps), False
-        cell.draw_on(tuple(given.get("allowances", ())))
         if tools := {tool.name: tool for tool in given.get("tools", ())}:
             definition = attrs.evolve(shared.definition, tools=shared.definition.tools | tools)
-            cell.send(m.Configure(cell.tree.root.actor.settings.for_child(definition)))
+            cell.send(m.Become(cell.tree.root.actor.settings.for_child(definition)))
         try:
             yield
         finally:
             self.running, cell.deps, cell.allowances, cell.result = None, None, (), None
             if tools:
-                cell.send(m.Configure(settings))
+                cell.send(m.Become(settings))
 
     async def delete(self) -> None:
         tree, storage = self.tree, self.storage

@@ -16,8 +16,10 @@ from .._runtime._lifetime import let_ctrl_c_out
 from .._runtime._tree import Cell
 from ..stores._backend import Backend
 from ._conversation import Conversation, Shared
-from ._turns import check_key
+from ._repeats import check_key
+from ._turns import interrupt
 
+BYTES_FOR_EACH_LOADED = 64 * 1024  # on average: one with a photo takes the room of many
 STOP_POLL_SECONDS = 0.2  # how soon a turn learns that another replica wants it stopped
 
 
@@ -29,6 +31,7 @@ class Directory:
         self.busy: dict[str, Conversation] = {}
         self.idle: OrderedDict[str, Conversation] = OrderedDict()  # the longest idle first
         self._max_loaded, self._lock_wait_ms = max_loaded, lock_wait_ms
+        self._idle_bytes = 0
         self._scopes: set[trio.CancelScope] = set()  # of the calls that still wait for their key
         self._changed = trio.lowlevel.ParkingLot()  # the first call has come, or the last has gone
         self._is_open = True
@@ -64,7 +67,7 @@ class Directory:
         if conversation := self.busy.get(key):
             conversation.interrupts += 1
             if conversation.running and conversation.running.actor.phase <= OPEN:
-                conversation.running.send(m.Interrupt())
+                interrupt(conversation.running)
 
     def refuse_own_turn(self, key: str) -> None:
         if (cell := self.running(key)) and cell in Inside.cells():
@@ -82,7 +85,7 @@ class Directory:
     ) -> AsyncIterator[Conversation]:
         """Wait behind this replica's other callers for the key, and then for the key's lock in the store."""
         self.refuse_own_turn(key)
-        conversation = self.busy.get(key) or self.idle.pop(key, None) or Conversation(self.shared, key)
+        conversation = self.busy.get(key) or self._take_idle(key) or Conversation(self.shared, key)
         self.busy[key] = conversation
         conversation.callers += 1
         if runs_a_turn:
@@ -124,12 +127,24 @@ class Directory:
                 if not conversation.callers:
                     self._set_idle(conversation)
 
+    def _take_idle(self, key: str) -> Conversation | None:
+        conversation = self.idle.pop(key, None)
+        if conversation and conversation.storage:
+            self._idle_bytes -= conversation.storage.size
+        return conversation
+
+    def _holds_too_much(self) -> bool:
+        """The latest one stays whatever its size, so that a long conversation is not loaded again for each message."""
+        is_too_large = len(self.idle) > 1 and self._idle_bytes > self._max_loaded * BYTES_FOR_EACH_LOADED
+        return is_too_large or len(self.idle) + len(self.busy) > self._max_loaded
+
     def _set_idle(self, conversation: Conversation) -> None:
         del self.busy[conversation.key]
         if conversation.tree and conversation.tree.root.agent.spawned:
             self.idle[conversation.key] = conversation
-        while self.store is not None and self.idle and len(self.idle) + len(self.busy) > self._max_loaded:
-            self.idle.popitem(last=False)
+            self._idle_bytes += conversation.storage.size if conversation.storage else 0
+        while self.store is not None and self.idle and self._holds_too_much():
+            self._take_idle(next(iter(self.idle)))
         if self._changed and not self.busy:
             self._changed.unpark_all()
 
@@ -147,7 +162,7 @@ class Directory:
                 continue
             for conversation in list(self.busy.values()) if asked else ():
                 if conversation.running and conversation.storage and conversation.storage.journal in asked:
-                    conversation.running.send(m.Interrupt())
+                    interrupt(conversation.running)
 
     async def _drain(self) -> None:
         """Refuse new calls, turn away those that wait, and return once the running ones have ended."""

@@ -6,15 +6,17 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequenc
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, Literal, TypedDict, Unpack
 
+import attrs
 import msgspec
 
 from .._base._allowance import Allowance
 from .._base._budget import NO_BUDGET, Budget, check_budget
 from .._base._either_loop import on_either_loop, one_shot
 from .._base._errors import ConfigError, ConversationBusy, HandleStateError, RunLocked, StoreError, refuse_unknown
-from .._base._inbox import InboxItem
+from .._base._inbox import InboxItem, render
 from .._base._media import Prompt, to_content
 from .._base._results import Answer
+from .._base._state import Content, digest_of
 from .._base._tasks import ki_protected, protected_context, uninterrupted
 from .._runtime import _messages as m
 from .._runtime import _supervisor
@@ -33,8 +35,10 @@ from . import _turns
 from ._conversation import Resumer, Shared
 from ._directory import Directory
 from ._if_busy import hold_for_message
-from ._reading import read_agent, read_requests, read_view
-from ._turns import Attach, IfPending
+from ._interrupting import end_turn
+from ._reading import read_history, read_message, read_requests, read_view
+from ._repeats import recorded, stored_id
+from ._turns import Attach, Caller, IfPending
 
 Run = Callable[[Attach], Coroutine[Any, Any, TaskResult[OutputT]]]
 
@@ -59,6 +63,9 @@ class MessageOptions(CallOptions, total=False):
     if_pending: IfPending
 
 
+_CALL_OPTIONS, _MESSAGE_OPTIONS = CallOptions.__optional_keys__, MessageOptions.__optional_keys__
+
+
 @ki_protected
 class Conversations(Generic[OutputT]):
     """Any number of conversations with one agent, from `open_conversations`.
@@ -72,11 +79,13 @@ class Conversations(Generic[OutputT]):
         self._directory = Directory(self._shared, *limits)
 
     @one_shot
-    async def send(self, key: str, prompt: Prompt | None, **options: Unpack[MessageOptions]) -> TaskResult[OutputT]:
+    async def send(
+        self, key: str, prompt: Prompt | InboxItem | None, **options: Unpack[MessageOptions]
+    ) -> TaskResult[OutputT]:
         """Send a message, run its turn in this task, and return the result.
 
-        If `prompt` is `None`, the agent continues where it stopped. A cancellation ends the turn as `interrupted`, and
-        that result is final.
+        An `InboxItem` reaches the model as mail, and not as the user's words. With `None`, the agent continues where it
+        stopped. A cancellation ends the turn as `interrupted`, and the same `message_id` carries it on.
 
         Raises `ConversationBusy` if `if_busy` or `if_pending` rejects the message, and `RunLocked` if another replica
         holds the conversation for longer than `lock_wait_ms`. In both cases nothing of the message is stored.
@@ -84,7 +93,7 @@ class Conversations(Generic[OutputT]):
         return await self._message(key, prompt, **options)(None)
 
     def stream(
-        self, key: str, prompt: Prompt | None, **options: Unpack[MessageOptions]
+        self, key: str, prompt: Prompt | InboxItem | None, **options: Unpack[MessageOptions]
     ) -> AbstractAsyncContextManager[Stream[OutputT]]:
         """Like `send`, but as an `async with` block that yields a `Stream`.
 
@@ -96,8 +105,8 @@ class Conversations(Generic[OutputT]):
     async def resume(self, key: str, *answers: Answer, **options: Unpack[CallOptions]) -> TaskResult[OutputT]:
         """Answer open requests, including deferred ones, and continue the conversation to its next result.
 
-        Raises `UnknownRequest` for a request that is not open. With no answers, this continues a turn whose process was
-        killed, or else returns the last result.
+        Raises `UnknownRequest` for a request that is not open. With no answers, this continues whatever can go on by
+        itself, such as a turn that was cut or whose request has expired, or else returns the last result.
         """
         return await self._answers(key, answers, **options)(None)
 
@@ -111,13 +120,15 @@ class Conversations(Generic[OutputT]):
     async def steer(self, key: str, text: str) -> bool:
         """Send the user's text to the running turn. The model reads the text before its next call or its answer.
 
-        Returns false if this replica is not running a turn of the conversation; use `send` then. Raises `InboxFull` if
-        the inbox has no room.
+        Returns true once the text is stored, and false if this replica is not running a turn of the conversation; use
+        `send` then. Raises `InboxFull` if the inbox has no room.
         """
         cell = self._directory.running(key)
-        if not (cell and cell.actor.takes_steering):
+        if not (cell and _turns.takes_steering(cell)):
             return False
         cell.send(m.Post(InboxItem(from_="user", text=text, trusted=True), steer=True))
+        if cell.tree.writer:
+            await cell.tree.writer.flush()
         return True
 
     @one_shot
@@ -134,21 +145,20 @@ class Conversations(Generic[OutputT]):
             return
         self._directory.interrupt(key)
         if not (cell and cell in Inside.cells()):
-            async with self._directory.holding(key, stop_owner=True) as conversation:
-                if cell := conversation.agent():
-                    cell.send(m.Interrupt())
+            await end_turn(self._directory, key)
 
     @one_shot
     async def compact(self, key: str, **options: Unpack[CallOptions]) -> TaskResult[OutputT]:
         """Compact the transcript now, by running a turn that only calls `before_llm`, with `force` set in its event."""
-        return await self._message(key, None, True, **options)(None)
+        return await self._message(key, None, "compact", **options)(None)
 
     @one_shot
     async def extend(self, key: str, budget: Budget) -> None:
         """Raise the caps on the conversation's whole life by the amounts in `budget`."""
         budget = check_budget(budget)
         if cell := self._directory.running(key):
-            return _supervisor.extend(cell, budget)
+            _supervisor.extend(cell, budget)
+            return await cell.tree.writer.flush() if cell.tree.writer else None
         async with self._directory.holding(key) as conversation:
             _supervisor.extend(conversation.agent_or_new(), budget)
 
@@ -184,8 +194,7 @@ class Conversations(Generic[OutputT]):
     @one_shot
     async def history(self, key: str) -> list[dict[str, Any]]:
         """Return all messages so far, including those that a compactor removed. Does not wait for a running turn."""
-        agent = await read_agent(self._directory, key)
-        return list(msgspec.to_builtins(agent.history)) if agent else []
+        return list(msgspec.to_builtins(await read_history(self._directory, key)))
 
     @one_shot
     async def result(self, key: str, message_id: str) -> TaskResult[OutputT] | None:
@@ -193,13 +202,12 @@ class Conversations(Generic[OutputT]):
 
         Raises `ConversationBusy` if the message's turn is still running, or its process was killed.
         """
-        id, agent = _turns.stored_id(message_id), await read_agent(self._directory, key)
-        if agent and agent.message_id == id and agent.is_active and not agent.parked:
+        agent, receipt = await read_message(self._directory, key, id := stored_id(message_id))
+        if agent and agent.origin.message_id == id and agent.is_active and not agent.parked:
             raise ConversationBusy(f"the message {message_id!r} of {key!r} has no result yet")
-        receipt = agent and (agent.run.receipts or {}).get(id)
         if not (agent and receipt):
             return None
-        return _turns.recorded(Resumer(self, key), key, agent, self._shared.definition, receipt)
+        return recorded(Resumer(self, key), key, agent, self._shared.definition, receipt)
 
     @one_shot
     async def pending(self, *, prefix: str = "") -> list[OpenRequest]:
@@ -214,49 +222,37 @@ class Conversations(Generic[OutputT]):
     # These check their arguments at once, and give the run for `send` or `stream` to start.
 
     def _message(
-        self,
-        key: str,
-        prompt: Prompt | None,
-        only_compacts: bool = False,
-        /,
-        *,
-        budget: Budget | None = None,
-        message_id: str | None = None,
-        if_busy: str = "queue",
-        if_pending: IfPending = "defer",
-        **options: Any,
+        self, key: str, prompt: Prompt | InboxItem | None, body: str | None = None, /, **options: Any
     ) -> Run[OutputT]:
-        given, caps = self._shared.check_call(options), check_budget(budget)
+        given = self._shared.check_call(options, _MESSAGE_OPTIONS)
         self._directory.check_open(key)
-        refuse_unknown("if_busy", [if_busy], ("queue", "reject", "interrupt"))
-        refuse_unknown("if_pending", [if_pending], ("defer", "decline", "reject"))
-        id = None if message_id is None else _turns.stored_id(message_id)
-        wake = m.Wake(None if prompt is None else to_content(prompt), message_id=id, only_compacts=only_compacts)
-        return functools.partial(self._run_message, key, wake, given, caps, if_busy, if_pending)
+        refuse_unknown("if_busy", [given.get("if_busy", "queue")], ("queue", "reject", "interrupt"))
+        refuse_unknown("if_pending", [given.get("if_pending", "defer")], ("defer", "decline", "reject"))
+        id = stored_id(given["message_id"]) if "message_id" in given else None
+        content = render([prompt]) if isinstance(prompt, InboxItem) else None if prompt is None else to_content(prompt)
+        return functools.partial(self._run_message, key, id, content, body, given)
 
     async def _run_message(
         self,
         key: str,
-        wake: m.Wake,
+        id: str | None,
+        content: Content | None,
+        body: str | None,
         given: Mapping[str, Any],
-        caps: Budget,
-        if_busy: str,
-        if_pending: IfPending,
         attach: Attach,
     ) -> TaskResult[OutputT]:
+        caller, digest = _caller(given, attach), "" if id is None or content is None else digest_of(content)
         async with contextlib.AsyncExitStack() as stack:
-            conversation = await hold_for_message(self._directory, stack, key, wake.message_id, if_busy)
+            conversation = await hold_for_message(self._directory, stack, key, id, given.get("if_busy", "queue"))
             cell = conversation.agent_or_new()
             receipt = conversation.storage.receipt if conversation.storage else None
-            if result := _turns.result_at_once(cell, wake.message_id, receipt, conversation.was_interrupted, attach):
-                return result
             with conversation.turn(cell, given):
-                return await _turns.run_message(cell, wake, caps, if_pending, attach)
+                wake = m.Wake(content, origin=caller.origin(cell, id, digest), body=body)
+                how = given.get("if_pending", "defer"), conversation.was_interrupted
+                return self._resumable(key, await _turns.run_message(cell, wake, receipt, caller, *how), given)
 
-    def _answers(
-        self, key: str, answers: Sequence[Answer], /, *, budget: Budget | None = None, **options: Any
-    ) -> Run[OutputT]:
-        directory, given, caps = self._directory, self._shared.check_call(options), check_budget(budget)
+    def _answers(self, key: str, answers: Sequence[Answer], /, **options: Any) -> Run[OutputT]:
+        directory, given = self._directory, self._shared.check_call(options, _CALL_OPTIONS)
         for answer in answers:
             if not isinstance(answer, Answer):
                 raise ConfigError(f"expected an Answer, not {type(answer).__name__}")
@@ -264,17 +260,26 @@ class Conversations(Generic[OutputT]):
         @ki_protected
         async def run(attach: Attach) -> TaskResult[OutputT]:
             if (cell := directory.running(key)) and _turns.can_join(cell, answers):
-                return await _turns.join(cell, answers, attach)
+                return self._resumable(key, await _turns.join(cell, answers, attach), given)
             async with directory.holding(key, runs_a_turn=True) as conversation:
                 if (cell := conversation.agent()) is None:
                     empty = HandleStateError(f"{key!r} has had no message, so there is nothing to resume")
                     raise unknown_request(answers[0].id) if answers else empty
-                if result := _turns.result_at_once(cell, None, None, conversation.was_interrupted, attach):
-                    return result  # no answer is filed, so the requests stay open
+                if conversation.was_interrupted:  # no answer is filed, so the requests stay open
+                    return _turns.at_once(cell, cell.make_result(m.INTERRUPTED), attach)
                 with conversation.turn(cell, given):
-                    return await _turns.run_answers(cell, answers, caps, attach)
+                    return self._resumable(key, await _turns.run_answers(cell, answers, _caller(given, attach)), given)
 
         return run
+
+    def _resumable(self, key: str, result: TaskResult[OutputT], given: Mapping[str, Any]) -> TaskResult[OutputT]:
+        if result.requests and (lasting := {name: given[name] for name in given.keys() & _CALL_OPTIONS - {"budget"}}):
+            return attrs.evolve(result, runtime=Resumer(self, key, lasting))
+        return result
+
+
+def _caller(given: Mapping[str, Any], attach: Attach) -> Caller:
+    return Caller(given.get("budget", NO_BUDGET), "deps" in given, tuple(given.get("allowances", ())), attach)
 
 
 def open_conversations(

@@ -2,10 +2,10 @@
 
 import contextlib
 
-from .._base._errors import ConversationBusy
+from .._base._errors import ConversationBusy, InboxFull
 from ._conversation import Conversation
 from ._directory import Directory
-from ._reading import read_agent
+from ._reading import read_message
 
 
 async def hold_for_message(
@@ -17,6 +17,8 @@ async def hold_for_message(
         return await stack.enter_async_context(directory.holding(key, id, runs_a_turn=True, **how))
 
     if if_busy == "queue":
+        if (busy := directory.busy.get(key)) and len(busy.calls) > (most := directory.shared.options.inbox_cap):
+            raise InboxFull(f"{key!r} has {most} messages waiting: wait for one, or raise inbox_cap")
         return await hold()
     directory.refuse_own_turn(key)
     refusal = ConversationBusy(f"{key!r} is busy with another message")
@@ -36,5 +38,5 @@ async def hold_for_message(
 async def _has_come_before(directory: Directory, key: str, id: str) -> bool:
     if key in directory.busy and id in directory.busy[key].calls:
         return True
-    agent = await read_agent(directory, key, or_what_is_loaded=True)
-    return agent is not None and (id == agent.message_id or id in (agent.run.receipts or ()))
+    agent, receipt = await read_message(directory, key, id, or_what_is_loaded=True)
+    return agent is not None and (id == agent.origin.message_id or receipt is not None)

@@ -2,35 +2,67 @@
 
 import contextlib
 
+import msgspec
+
 from .._base._errors import ConfigError, ConversationBusy
+from .._base._messages import Message
 from .._base._results import for_host
-from .._base._state import AgentState
+from .._base._state import AgentState, Receipt
 from .._runtime._handle import HandleView, view_of, view_of_state
 from .._runtime._restoring import replay_all
 from .._turn._approval import is_expired
 from ..stores._views import OpenRequest
+from . import _snapshot
 from ._directory import Directory
 from ._storage import new_root
 
 
-async def read_agent(directory: Directory, key: str, *, or_what_is_loaded: bool = False) -> AgentState | None:
-    """The conversation's agent, with its whole history and all its receipts. `None` before its first message.
-
-    A custom store can be read only by the run's owner. With such a store, this waits for the turn or uses the loaded
-    state.
-    """
+async def read_history(directory: Directory, key: str) -> list[Message]:
+    """Replay the whole conversation. A custom store can be read only by the run's owner, so that waits for the turn."""
     directory.check_open(key)
     root, store = new_root(with_history=True), directory.store
-    if store is None or (or_what_is_loaded and store._reads_need_lock):
-        conversation = directory.get(key)
-        root = conversation.tree.root.agent if conversation and conversation.tree else root
+    if store is None:
+        root = _loaded(directory, key) or root
     elif not store._reads_need_lock:
         await replay_all(key, root, await store._records(key))
     else:
         async with directory.holding(key) as conversation:
             assert conversation.storage is not None
             await replay_all(key, root, await conversation.storage.read())
-    return next(iter(root.children.values()), None)
+    agent = _agent_under(root)
+    return (agent and agent.history) or []
+
+
+async def read_message(
+    directory: Directory, key: str, id: str | None, *, or_what_is_loaded: bool = False
+) -> tuple[AgentState | None, Receipt | None]:
+    """The agent as it stands, from the newest snapshot on, and the receipt of the message with this id.
+
+    With a custom store this waits for the turn, or uses the loaded state.
+    """
+    directory.check_open(key)
+    store, entry = directory.store, None
+    if store is None or (or_what_is_loaded and store._reads_need_lock):
+        root = _loaded(directory, key)
+    elif store._reads_need_lock:
+        async with directory.holding(key) as conversation:
+            root = conversation.tree.root.agent if conversation.tree else None
+    else:
+        news = await store._peek(key, id)
+        root, entry = _snapshot.load(news.snapshot) if news.snapshot else None, news.entry
+        records = await store._records(key) if news.snapshot and not root else news.records
+        await replay_all(key, root := root or new_root(), records)
+    receipt = (root.run.receipts or {}).get(id) if root and id is not None else None
+    return _agent_under(root), receipt or (msgspec.json.decode(entry, type=Receipt) if entry else None)
+
+
+def _loaded(directory: Directory, key: str) -> AgentState | None:
+    conversation = directory.get(key)
+    return conversation.tree.root.agent if conversation and conversation.tree else None
+
+
+def _agent_under(root: AgentState | None) -> AgentState | None:
+    return next(iter(root.children.values()), None) if root else None
 
 
 async def read_view(directory: Directory, key: str) -> HandleView | None:
@@ -40,7 +72,7 @@ async def read_view(directory: Directory, key: str) -> HandleView | None:
         with contextlib.suppress(ConversationBusy):
             async with directory.holding(key, at_once=True) as conversation:
                 return view_of(cell) if (cell := conversation.agent()) else None
-    agent = await read_agent(directory, key)
+    agent, _ = await read_message(directory, key, None)
     if agent is None:
         return None
     return view_of_state(agent, "suspended" if agent.parked else "running" if agent.turn else "idle")

@@ -17,7 +17,7 @@ from ..stores._codec import encode_state
 
 # For each class, the fields that point to other objects, or that a restore works out again.
 _NOT_COPIED: dict[type[msgspec.Struct], set[str]] = {
-    AgentState: {"run", "parent", "children", "call", "turn", "deferred", "calls_made", "call_ids", "history"},
+    AgentState: {"run", "parent", "children", "call", "turn", "detached", "calls_made", "call_ids", "history"},
     Turn: {"calls", "tasks", "requests", "ready", "ready_tasks", "was_cut"},
     Call: {"children", "ready", "inline", "collects"},
 }
@@ -37,7 +37,7 @@ class _Agent(msgspec.Struct, array_like=True):
     calls: list[tuple[msgspec.Raw, list[int]]]
     open_calls: list[int]
     tasks: list[int]
-    deferred: list[int]
+    detached: list[int]
     calls_made: list[int]
     children: list["_Agent"]
 
@@ -97,22 +97,22 @@ def _decode(kind: type[msgspec.Struct], data: msgspec.Raw, **more: Any) -> Any:
 def _dump(agent: AgentState) -> _Agent:
     turn = agent.turn
     groups = (
-        [turn.calls, (turn.tasks or {}).values(), agent.deferred, agent.calls_made]
+        [turn.calls, (turn.tasks or {}).values(), agent.detached, agent.calls_made]
         if turn
-        else [(), (), agent.deferred, ()]
+        else [(), (), agent.detached, ()]
     )
     calls = {call: place for place, call in enumerate(dict.fromkeys(call for group in groups for call in group))}
     wanted = [child for child in agent.children.values() if not child.closed]
     wanted += [child for call in calls for child in call.children if child.closed]
     children = {child: place for place, child in enumerate(wanted)}
-    open_calls, tasks, deferred, calls_made = ([calls[call] for call in group] for group in groups)
+    open_calls, tasks, detached, calls_made = ([calls[call] for call in group] for group in groups)
     return _Agent(
         _encode(agent),
         _encode(turn, before=[] if turn.steps else turn.before[: turn.mark]) if turn else msgspec.Raw(b"null"),
         [(_encode(call, **_host_values(call)), [children[child] for child in call.children]) for call in calls],
         open_calls,
         tasks,
-        deferred,
+        detached,
         calls_made,
         [_dump(child) for child in children],
     )
@@ -120,7 +120,7 @@ def _dump(agent: AgentState) -> _Agent:
 
 def _host_values(call: Call) -> dict[str, Any]:
     """As a journal keeps them, with no secret."""
-    holders: dict[str, Any] = {name: getattr(call, name) for name in ("request", "gate_answer", "own_answer")}
+    holders: dict[str, Any] = {name: getattr(call, name) for name in ("request", "asked", "gate_answer", "own_answer")}
     stored = {name: held and attrs.evolve(held, data=to_storable(held.data)) for name, held in holders.items()}
     return stored | {"result": call.result and attrs.evolve(call.result, metadata=to_storable(call.result.metadata))}
 
@@ -135,8 +135,8 @@ def _load(image: _Agent, run: RunState, parent: AgentState | None, asking: dict[
             child.call = call
         if call.request:
             asking[call.request.id] = agent, call
-    agent.deferred, agent.calls_made = [calls[at] for at in image.deferred], [calls[at] for at in image.calls_made]
+    agent.detached, agent.calls_made = [calls[at] for at in image.detached], [calls[at] for at in image.calls_made]
     if bytes(image.turn) != b"null":
-        tasks = {calls[at].task: calls[at] for at in image.tasks} or None
+        tasks = {calls[at].id: calls[at] for at in image.tasks} or None
         agent.turn = _decode(Turn, image.turn, calls=[calls[at] for at in image.open_calls], tasks=tasks)
     return agent

@@ -32,6 +32,11 @@ class Storage:
     def __init__(self, store: Backend, key: str) -> None:
         self._store, self._key = store, key
 
+    @property
+    def size(self) -> int:
+        """About how many bytes the loaded state holds."""
+        return self._snapshot_bytes + self._bytes_since_snapshot
+
     async def take(self, message_id: str | None, wait_ms: float, *, stop_owner: bool = False) -> bool:
         """Lock the key and read what others added. Return whether `root` has changed. `aclose` must follow."""
         journal, news = await self._lock(message_id, wait_ms, stop_owner)

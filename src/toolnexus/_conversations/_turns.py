@@ -4,26 +4,32 @@ The agent is a spawned one, with no task of its own: each of these functions run
 """
 
 import contextvars
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import attrs
+import msgspec
 
+from .._base._allowance import Allowance, as_stored, from_stored
 from .._base._budget import NO_BUDGET, Budget
-from .._base._errors import ConfigError, ConversationBusy
-from .._base._records import Budgeted, Finished
+from .._base._changes import answer_digest
+from .._base._errors import ConversationBusy, HandleStateError
+from .._base._records import Abandoned, Budgeted, Finished
 from .._base._results import Answer, ToolResult, for_host
-from .._base._state import AgentState, Outcome, Receipt
+from .._base._state import NO_ORIGIN, Asking, Origin, Outcome, Receipt, Turn
 from .._base._tasks import in_context
 from .._runtime import _messages as m
 from .._runtime._actor import OPEN, RUNNING
-from .._runtime._admission import file_answers, take_up_deferred
-from .._runtime._hosting import Inside, result_of, run_as_caller
-from .._runtime._result import TaskResult, TokenUsage, make_result
+from .._runtime._admission import detach, file_answers, take_up_steps
+from .._runtime._approved import approved_calls
+from .._runtime._expiry import decline_expired
+from .._runtime._hosting import Inside, result_of, run_as_caller, start_in_caller
+from .._runtime._result import TaskResult
 from .._runtime._supervisor import change_budget
 from .._runtime._tree import Cell
 from .._turn._approval import answered, is_expired
-from .._turn._definition import AgentDef
+from ._repeats import can_be_reopened, check_is_same, is_forgotten, recorded
 
 IfPending = Literal["defer", "decline", "reject"]
 Attach = Callable[[Cell], None] | None
@@ -32,69 +38,124 @@ MOVED_ON = "a new message came before it was answered"
 EXPIRED = "the request expired before it was answered"
 
 
-def result_at_once(
-    cell: Cell, id: str | None, stored: Receipt | None, was_interrupted: bool, attach: Attach
-) -> TaskResult[Any] | None:
-    """The result of a call that needs no turn: a repeat of a finished message, or a call interrupted while queued."""
-    agent = cell.agent
-    is_cut = cell.actor.next_wake is not None and agent.message_id == id
-    receipt = None if id is None or is_cut else (agent.run.receipts or {}).get(id, stored)
-    if not (receipt or was_interrupted):
-        return None
+class Caller(msgspec.Struct, frozen=True):
+    """What one call on a conversation brings along."""
+
+    budget: Budget
+    has_deps: bool
+    allowances: tuple[Allowance, ...]
+    attach: Attach
+
+    def origin(self, cell: Cell, message_id: str | None, digest: str) -> Origin | None:
+        inherits_deps = not self.has_deps and cell.deps is not None
+        origin = Origin(message_id, digest, self.has_deps, inherits_deps, tuple(map(as_stored, self.allowances)))
+        return None if origin == NO_ORIGIN else origin
+
+    def check_deps(self, cell: Cell, origins: Iterable[Origin]) -> None:
+        if any((each.has_deps and not self.has_deps) or (each.inherits_deps and cell.deps is None) for each in origins):
+            raise HandleStateError(
+                f"the unfinished work of {cell.tree.run_id!r} had deps, which are never stored: pass deps= again"
+            )
+
+    def unattached(self) -> "Caller":
+        return msgspec.structs.replace(self, attach=None)
+
+
+def at_once(cell: Cell, result: TaskResult[Any], attach: Attach) -> TaskResult[Any]:
     if attach:
         attach(cell)
-    if receipt:
-        return recorded(cell.tree.runtime, cell.tree.run_id, agent, cell.definition, receipt)
-    return cell.make_result(m.INTERRUPTED)
-
-
-async def run_message(
-    cell: Cell, wake: m.Wake, budget: Budget, if_pending: IfPending, attach: Attach
-) -> TaskResult[Any]:
-    agent, id = cell.agent, wake.message_id
-    if cell.actor.next_wake:  # its process was killed in the middle of a turn
-        if id is not None and agent.message_id == id:
-            return await _run(cell, lambda: cell.send(m.Resume()), attach)
-        if wake.only_compacts:
-            raise ConversationBusy(f"{cell.tree.run_id!r} has a turn that was cut: resume or interrupt it first")
-        cell.send(m.Interrupt())
-    if agent.run.requests:
-        _make_way(cell, if_pending)
-    _set_budget(cell, budget)
-    result = await _run(cell, lambda: cell.send(wake), attach)
-    if agent.turn and agent.parked and not agent.turn.steps and cell.actor.phase == OPEN:
-        cell.send(m.Defer())  # deferred calls that it took up have asked again, and the message must not wait for them
-        result = await _run(cell, lambda: cell.send(m.Wake(message_id=id)), None)
     return result
 
 
-async def run_answers(cell: Cell, answers: Sequence[Answer], budget: Budget, attach: Attach) -> TaskResult[Any]:
+async def run_message(
+    cell: Cell, wake: m.Wake, stored: Receipt | None, caller: Caller, if_pending: IfPending, was_interrupted: bool
+) -> TaskResult[Any]:
+    """`stored` is the store's receipt for the message's id, and `was_interrupted` says what befell it in the queue."""
+    agent, origin = cell.agent, wake.origin or NO_ORIGIN
+    same = next((each for each in agent.origins if each.message_id == origin.message_id), None)
+    same = None if origin.message_id is None else same
+    if same and cell.actor.next_wake:  # its turn was cut
+        check_is_same(origin, same.digest)
+        if was_interrupted:
+            return at_once(cell, cell.make_result(m.INTERRUPTED), caller.attach)
+        return await _carry_on(cell, m.Resume(), caller)
+    if receipt := origin.message_id is not None and (agent.run.receipts or {}).get(origin.message_id, stored):
+        check_is_same(origin, receipt.digest)
+        if same and can_be_reopened(agent) and not was_interrupted:
+            caller.check_deps(cell, agent.origins)
+            _set_budget(cell, caller.budget, again=True)
+            return await _run(cell, m.Resume(reopen=True), caller)
+        if not is_forgotten(receipt):
+            result = recorded(cell.tree.runtime, cell.tree.run_id, agent, cell.definition, receipt)
+            return at_once(cell, result, caller.attach)
+    if was_interrupted:
+        return at_once(cell, cell.make_result(m.INTERRUPTED), caller.attach)
+    return await _run_new_message(cell, wake, caller, if_pending)
+
+
+async def _run_new_message(cell: Cell, wake: m.Wake, caller: Caller, if_pending: IfPending) -> TaskResult[Any]:
     agent = cell.agent
-    if cell.actor.next_wake:  # its process was killed in the middle of a turn
-        if all(answer.id in agent.answered for answer in answers):  # these set that turn going, and are filed already
-            return await _run(cell, lambda: cell.send(m.Resume()), attach)
-        if all(_is_deferred(cell, answer.id) for answer in answers):
-            cell.send(m.Interrupt())
-    elif not answers and not cell.actor.deferred_calls_to_take_up():
-        if attach:
-            attach(cell)
-        return _last_result(cell)
-    if all(_is_deferred(cell, answer.id) for answer in answers):  # a later message's budget is not for these
-        _set_budget(cell, budget)
-    result = await _run(cell, lambda: file_answers(cell.tree, answers) if answers else take_up_deferred(cell), attach)
-    if cell.actor.deferred_calls_to_take_up() and result.status != "interrupted":  # answers for two turns
+    if cell.actor.next_wake and wake.body:
+        raise ConversationBusy(f"{cell.tree.run_id!r} has a turn that was cut: resume or interrupt it first")
+    if agent.run.requests and if_pending == "reject":
+        _refuse_while_pending(cell)
+    if agent.detached:
+        caller.check_deps(cell, (call.origin for call in agent.detached if any(approved_calls(cell, [call]))))
+    if cell.actor.next_wake and any(approved_calls(cell)):
+        before = await _carry_on(cell, m.Resume(), caller.unattached())
+        if cell.actor.phase > OPEN:
+            raise HandleStateError("these conversations are closed, and the message was not stored")
+        if before.status == "interrupted":  # as a message in the queue would be
+            return at_once(cell, cell.make_result(m.INTERRUPTED), caller.attach)
+        if if_pending == "reject":
+            _refuse_while_pending(cell)
+    if agent.turn or agent.wakes or agent.run.requests:
+        _make_way(cell, if_pending)
+    _set_budget(cell, caller.budget)
+    result = await _run(cell, wake, caller)
+    if agent.turn and agent.parked and not agent.turn.steps and cell.actor.phase == OPEN:
+        detach(cell)  # steps that it took up have asked again, and the message must not wait for them
+        result = await _run(cell, m.Wake(origin=wake.origin), caller.unattached())
+    return result
+
+
+async def run_answers(cell: Cell, answers: Sequence[Answer], caller: Caller) -> TaskResult[Any]:
+    """File the answers, and run whatever can go on: a turn that was cut or answered, and then the detached steps."""
+    agent, is_cut = cell.agent, cell.actor.next_wake is not None
+    if is_cut:  # the same answers set that turn going, and are filed already
+        answers = [answer for answer in answers if answer_digest(answer) not in agent.answered]
+    asked = [asking for answer in answers if (asking := agent.run.requests.get(answer.id))]
+    asked += [asking for asking in agent.run.requests.values() if is_expired(asking.request)]
+    if not (answers or asked or is_cut or agent.steps_to_take_up()):
+        return at_once(cell, _last_result(cell), caller.attach)
+    continues_turn = is_cut or any(_is_of_turn(agent.turn, asking) for asking in asked)
+    detached = [call for call in agent.detached if any(call in asking.held_up() for asking in asked)]
+    origins = [call.origin for call in (*detached, *agent.steps_to_take_up())]
+    caller.check_deps(cell, [*origins, *agent.origins] if continues_turn else origins)
+    if not continues_turn and len(asked) >= len(answers):  # the budget of a later message is not for these
+        _set_budget(cell, caller.budget)
+
+    def start() -> None:
+        if answers:
+            file_answers(cell.tree, answers)
+        decline_expired(cell)
+        if cell.actor.paused and cell.actor.next_wake:
+            cell.send(m.Resume())
+        take_up_steps(cell)
+
+    result = await _run(cell, start, caller)
+    if agent.steps_to_take_up() and result.status != "interrupted":  # answers for two turns
         if cell.actor.phase > OPEN:  # the replica is closing. The answers are stored, and the next call takes them up
             return cell.make_result(m.KEPT)
-        _set_budget(cell, budget)
-        result = await _run(cell, lambda: take_up_deferred(cell), None)
+        _set_budget(cell, caller.budget)
+        result = await _run(cell, functools.partial(take_up_steps, cell), caller.unattached())
     return result
 
 
 def can_join(cell: Cell, answers: Sequence[Answer]) -> bool:
-    """Whether these answer the turn that is running, as when one background task asks while others work."""
-    is_all_its_own = all(
-        answer.id in cell.agent.run.requests and not _is_deferred(cell, answer.id) for answer in answers
-    )
+    """Whether these answer the turn that is running, as when one child asks while others work."""
+    requests, turn = cell.agent.run.requests, cell.agent.turn
+    is_all_its_own = all(answer.id in requests and _is_of_turn(turn, requests[answer.id]) for answer in answers)
     return bool(answers) and is_all_its_own and cell.actor.activity == RUNNING and cell not in Inside.cells()
 
 
@@ -108,21 +169,49 @@ async def join(cell: Cell, answers: Sequence[Answer], attach: Attach) -> TaskRes
     return await result_of(cell.tree, wake)
 
 
-async def _run(cell: Cell, start: Callable[[], object], attach: Attach) -> TaskResult[Any]:
+def takes_steering(cell: Cell) -> bool:
+    """Whether a turn is under way that would still read an item before it answers."""
+    turn = cell.agent.turn
+    return bool(cell.actor.activity == RUNNING and turn and not (turn.stop or turn.body))
+
+
+def interrupt(cell: Cell) -> None:
+    """End the turn for good. Its result names the approvals that this withdraws."""
+    agent = cell.agent
+    if names := sorted({call.name for call in approved_calls(cell)}):
+        cell.send(
+            m.Interrupt(Outcome("interrupted", f"the interrupt has withdrawn the approval of {', '.join(names)}"))
+        )
+    elif agent.is_active:
+        cell.send(m.Interrupt())
+    elif agent.outcome and agent.outcome.error == m.CANCELLED.error:
+        cell.record(Abandoned())
+
+
+async def _carry_on(cell: Cell, resume: m.Resume, caller: Caller) -> TaskResult[Any]:
+    caller.check_deps(cell, cell.agent.origins)
+    return await _run(cell, resume, caller)
+
+
+async def _run(cell: Cell, start: m.Message | Callable[[], object], caller: Caller) -> TaskResult[Any]:
     """Run the turn in a copy of the context, so that its tools cannot change the caller's contextvars."""
-    if attach:
-        attach(cell)
-    cell.has_caller, cell.result = True, None
-    try:
-        start()
-    except BaseException:
-        cell.has_caller = False
-        raise
+    if caller.attach:
+        caller.attach(cell)
+    cell.result = None
+    start_in_caller(cell, start)
+    cell.draw_on(_allowances(cell, caller))
     await in_context(contextvars.copy_context(), run_as_caller(cell))
     if cell.result or cell.actor.next_wake:  # with work kept, a result is that of the turn that gave way to it
         return cell.make_result(m.KEPT) if cell.actor.next_wake or not cell.result else cell.result
-    # No turn ran: the answer was to one of several requests of a deferred child, or to one that had expired.
+    # No turn ran: the answer was to one of several requests of a detached child, or to one that had expired.
     return _pending_on_open_requests(cell) or _last_result(cell)
+
+
+def _allowances(cell: Cell, caller: Caller) -> tuple[Allowance, ...]:
+    """The caller's, and those that came with the work. Where a name is in both, the caller's caps count."""
+    given = {as_stored(each)[0] for each in caller.allowances}
+    kept = {each[0]: each for origin in cell.agent.origins for each in origin.allowances if each[0] not in given}
+    return (*caller.allowances, *from_stored(list(kept.values()))) if kept else caller.allowances
 
 
 def _last_result(cell: Cell) -> TaskResult[Any]:
@@ -138,69 +227,34 @@ def _pending_on_open_requests(cell: Cell) -> TaskResult[Any] | None:
     return attrs.evolve(cell.make_result(Outcome("pending")), requests=requests) if requests else None
 
 
-def _set_budget(cell: Cell, budget: Budget) -> None:
+def _set_budget(cell: Cell, budget: Budget, again: bool = False) -> None:
     if (budget, cell.agent.message_budget) != (NO_BUDGET, NO_BUDGET):
-        change_budget(cell, Budgeted(budget), replace=True)
+        change_budget(cell, Budgeted(budget, again), replace=True)
+
+
+def _refuse_while_pending(cell: Cell) -> None:
+    if count := sum(not is_expired(asking.request) for asking in cell.agent.run.requests.values()):
+        raise ConversationBusy(f"{cell.tree.run_id!r} has {count} open request(s): answer them with resume first")
 
 
 def _make_way(cell: Cell, if_pending: IfPending) -> None:
-    """Deal with the open requests, so that a new message can run."""
-    agent, tree = cell.agent, cell.tree
+    """Deal with a turn that is parked or was cut, and with the open requests, so that a new message can run."""
+    agent, tree, turn = cell.agent, cell.tree, cell.agent.turn
     waiting = [asking for asking in agent.run.requests.values() if not is_expired(asking.request)]
-    if waiting and if_pending == "reject":
-        raise ConversationBusy(f"{tree.run_id!r} has {len(waiting)} open request(s): answer them with resume first")
-    if turn := agent.turn:
-        if if_pending == "defer" and any(asking in waiting for asking in turn.requests):
-            cell.send(m.Defer())
-        else:  # the model reads the refusals together with the new message, and so needs no call for them alone
-            refusal = ToolResult(f"declined: {MOVED_ON if waiting else EXPIRED}", True)
-            for call in [call for call in turn.calls if call.result is None]:
+    if turn and if_pending == "defer" and any(asking in waiting for asking in turn.requests):
+        detach(cell)
+    elif agent.is_active:  # the model reads the refusals with the new message, and so needs no call for them alone
+        refusal = ToolResult(f"declined: {MOVED_ON if waiting else EXPIRED}", True)
+        held_up = {call for asking in turn.requests for call in asking.held_up()} if turn else set()
+        for call in [call for call in turn.calls if call.result is None] if turn else ():
+            if agent.parked or call in held_up:
                 cell.record(Finished(call.index, refusal))
-            cell.send(m.Interrupt())
-    for asking in list(agent.run.requests.values()):  # all are deferred by now, and the next turn takes them up
+        cell.send(m.Interrupt())
+    for asking in list(agent.run.requests.values()):  # all are detached by now, and the next turn takes them up
         if if_pending == "decline" or asking not in waiting:
             no = answered(asking.request, Answer(asking.request.id, False, reason=MOVED_ON))
             tree.cells[asking.agent.id].send(m.Answer(no))
 
 
-def _is_deferred(cell: Cell, request_id: str) -> bool:
-    asking, turn = cell.agent.run.requests.get(request_id), cell.agent.turn
-    return asking is not None and not (turn and asking in turn.requests)
-
-
-def recorded(
-    runtime: object, key: str, agent: AgentState, definition: AgentDef | None, receipt: Receipt
-) -> TaskResult[Any]:
-    still_open, usage, outcome = agent.run.requests, receipt.usage, receipt.outcome
-    requests = [for_host(still_open[id].request) for id in receipt.requests if id in still_open]
-    requests = [request for request in requests if not is_expired(request)]
-    if outcome.status == "pending" and not requests:  # they have expired, or a later message has settled them
-        outcome = Outcome("interrupted", outcome.text)
-    return attrs.evolve(
-        make_result(runtime, key, agent, definition, outcome),
-        requests=requests,
-        turns=receipt.turns,
-        own_tokens=receipt.own_tokens,
-        estimated_tokens=receipt.estimated_tokens,
-        total_tokens=usage.total_tokens,
-        cost_usd=usage.cost,
-        usage=TokenUsage(
-            usage.prompt_tokens,
-            usage.completion_tokens,
-            usage.cache_read_tokens,
-            usage.cache_write_tokens,
-            usage.reasoning_tokens,
-        ),
-    )
-
-
-def check_key(what: str, key: object) -> str:
-    if not isinstance(key, str) or not 0 < len(key) <= 1024:
-        shown = f"one of {len(key)}" if isinstance(key, str) else type(key).__name__
-        raise ConfigError(f"{what} must be a text of 1 to 1,024 characters, not {shown}")
-    return key
-
-
-def stored_id(message_id: str) -> str:
-    """It is spelled in ASCII, so that it comes back from a journal as it went in, whatever it holds."""
-    return check_key("message_id", message_id).encode("unicode_escape").decode()
+def _is_of_turn(turn: Turn | None, asking: Asking) -> bool:
+    return turn is not None and asking in turn.requests

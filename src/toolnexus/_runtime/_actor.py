@@ -23,17 +23,21 @@
 #     CLOSING     It refuses new work, and waits for its turn and its children to end.
 #     FINALISING  The host sees it as closed. `on_close` runs, after those of its children.
 #
-# The `Close` verb, a caller whose wake has ended, a parent whose turn has stopped, a finished map and the end of the
-# runtime all do the same thing: they enter CLOSING. `_advance_phase` does the rest, for all of them.
+# The `Close` verb, a caller whose wake has ended, a parent whose turn has stopped and the end of the runtime
+# all do the same thing: they enter CLOSING. `_advance_phase` does the rest, for all of them.
 #
 # Its ACTIVITY says what the runner is doing about its turn. It goes round once for each turn, and for each resumption:
 #
 #     IDLE -> QUEUED -> RUNNING -> ENDING -> REPORTING -> IDLE
 #
 #     QUEUED      It has asked for one of its parent's `max_concurrent` slots.
-#     RUNNING     A task is in the turn loop. Only a cancel gets it out.
-#     ENDING      The loop has returned. A turn ends only after the children that it delegated to have closed.
+#     RUNNING     A task is in its body. Only a cancel gets it out.
+#     ENDING      The body has returned. A turn ends only after the children that it delegated to have closed.
 #     REPORTING   The end is recorded. The task sends the metric and waits for the write; the result comes after that.
+#
+# What a turn runs is its BODY, such as the model loop. The actor knows only that a body ends, parks or is cancelled.
+# A body works by STEPS, such as a tool call or a child agent. Of a step, the actor knows what it waits for, and whether
+# it is awaited or detached.
 #
 # A turn can exist with no activity: it is parked on a request, or it was cut and is kept. To stop a turn is the same
 # in every case. `_stop` records the reason, and the turn ends as soon as no task is in it.
@@ -46,10 +50,10 @@ from typing import Any, Final
 
 from .._base import _records as records
 from .._base._errors import HandleStateError, InboxFull, SpawnError, UnknownRequest
-from .._base._state import AgentState, Asking, Call, Mutable, Outcome, State, Turn
+from .._base._state import GROUPS, AgentState, Asking, Mutable, Outcome, State, Turn, are_parked
 from . import _messages as m
 from ._ledger import check_room_for_child
-from ._messages import INTERRUPTED, KEPT
+from ._messages import KEPT
 from ._outcomes import close_reason, dismissal, salvaged_results, stopped_outcome
 from ._owner import Owner
 from ._settings import Settings
@@ -80,7 +84,7 @@ class Actor(Mutable):
     waiting: Sequence[m.Wake] = ()  # one for each prompt in `agent.wakes`
     ended: m.TurnEnded | None = None  # while ENDING and REPORTING
     paused: bool = False  # it holds its work until somebody asks for it again
-    in_callback: bool = False  # a task runs its `on_spawn` or `on_close`, or reads its prompts
+    in_callback: bool = False  # a task runs its `on_spawn` or `on_close`
     retries: int = 0
     leaving: m.Close | m.Unload | None = None  # the most urgent one so far
     delegates: dict[AgentState, None] | None = None  # the open children of its turn, in order
@@ -118,21 +122,9 @@ class Actor(Mutable):
         """Whether the caller, in whose task this handle runs, still has to wait or to run a turn."""
         if self.activity != IDLE:
             return True
-        if self.owner.is_call:
+        if self.owner.is_call and (self.agent.is_active or not self.agent.open_children):
             return self.phase != CLOSED and not self.paused
         return bool(self.agent.turn and self.agent.turn.stop)
-
-    @property
-    def takes_steering(self) -> bool:
-        """Whether a turn is under way that would still read an item before it answers."""
-        turn = self.agent.turn
-        return bool(self.activity == RUNNING and turn and not (turn.stop or turn.only_compacts))
-
-    def deferred_calls_to_take_up(self) -> list[Call]:
-        def still_waits(call: Call) -> bool:
-            return bool(call.request) or _are_parked([child for child in call.children if child.is_active])
-
-        return [call for call in self.agent.deferred if not still_waits(call)]
 
     @property
     def keeps_work(self) -> bool:
@@ -145,7 +137,7 @@ class Actor(Mutable):
     def offers(self, asking: Asking) -> bool:
         """Whether the host may answer this request. A stopped turn can still open one before it unwinds."""
         turn = self.agent.turn
-        is_alive = asking.call.deferred or (turn and not turn.stop)
+        is_alive = asking.call.held_by == "handle" or (turn and not turn.stop)
         return bool(is_alive and not asking.call.inline and self.phase < CLOSING)
 
     def check_answer(self, request_id: str) -> Asking:
@@ -156,11 +148,9 @@ class Actor(Mutable):
             raise HandleStateError("the runtime is being left: answer with resume() once it has been")
         return asking
 
-    def check_is_open_agent(self) -> None:
+    def check_is_open(self) -> None:
         if self.phase > OPEN:
             raise HandleStateError(f"{self.agent.id} is closed")
-        if not self.agent.is_agent:
-            raise HandleStateError(f"{self.agent.id} is no agent: spawn one under the root")
 
     # The verbs.
 
@@ -170,13 +160,13 @@ class Actor(Mutable):
             raise SpawnError(f"{agent.id} is closed, and takes no new children")
         if delegated and (self.activity != RUNNING or not agent.turn or agent.turn.stop):
             raise SpawnError(f"the turn of {agent.id} has been stopped")
-        check_room_for_child(agent, message.record.kind != "map")
+        check_room_for_child(agent, message.record.kind not in GROUPS)
         self._record(message.record)
         self._count_child(next(reversed(agent.children.values())))
 
     def _on_wake(self, wake: m.Wake) -> None:
         agent = self.agent
-        self.check_is_open_agent()
+        self.check_is_open()
         if self.owner.is_call and (agent.turn or agent.wakes or agent.outcome):
             raise HandleStateError(f"{agent.id} belongs to a call, and cannot be woken")
         if self.state == "suspended":
@@ -189,11 +179,8 @@ class Actor(Mutable):
         if self.state == "idle" and (self.activity != IDLE or (agent.turn and agent.turn.stop)):
             self._show("queued")
 
-    def _on_wait(self, message: m.Wait) -> None:
-        self._effects.append(m.Reply(self.waiting[-1] if self.waiting and not message.current else self.wake))
-
     def _on_post(self, message: m.Post) -> None:
-        self.check_is_open_agent()
+        self.check_is_open()
         inbox, item = self.agent.inbox, message.item
         merges = item.channel == "timer" and any(old == item for old, _ in inbox)
         if len(inbox) >= self.settings.options.inbox_cap and not merges:
@@ -202,17 +189,13 @@ class Actor(Mutable):
 
     def _on_interrupt(self, message: m.Interrupt) -> None:
         agent = self.agent
-        if not (agent.turn or agent.wakes or self.owner.is_map):
+        if not (agent.turn or agent.wakes):
             return
-        if self.phase == UNLOADING and (self.owner.is_map or (self.keeps_work and self.activity == IDLE)):
+        if self.keeps_work and self.activity == IDLE:
             raise HandleStateError(f"the runtime is being left, and keeps the work of {agent.id} as it is")
-        if self.owner.is_map:
-            self._cancel_callback(0)
-            self._send_to_children(message)
-        else:
-            self._drop_wakes(INTERRUPTED)
-            self._stop(INTERRUPTED)
-            self._show("idle")
+        self._drop_wakes(m.INTERRUPTED)
+        self._stop(message.outcome)
+        self._show("idle")
 
     def _on_close(self, message: m.Close) -> None:
         if self.phase > CLOSING or (isinstance(self.leaving, m.Close) and not self.leaving.grace_ms):
@@ -245,17 +228,15 @@ class Actor(Mutable):
         self._record(message.record)
         self._on_unblocked(m.Unblocked(call))
 
-    def _on_defer(self, message: m.Defer) -> None:
-        if not self.agent.parked or self.activity != IDLE or not self.owner.is_host:
-            raise HandleStateError(f"{self.agent.id} has no parked turn that could give way")
-        self._record(records.Deferred())
-        self.delegates = {child: None for child in self.delegates or () if child.call and not child.call.deferred}
-        self._stop(m.DEFERRED)
-
-    def _on_extend(self, message: m.Extend) -> None:
+    def _on_detach(self, message: m.Detach) -> None:
+        turn = self.agent.turn
+        if not (turn and turn.requests) or self.activity != IDLE or not self.owner.is_host:
+            raise HandleStateError(f"{self.agent.id} has no waiting turn that could give way")
         self._record(message.record)
+        self.delegates = {child: None for child in self.delegates or () if _is_of_turn(child)}
+        self._stop(m.DETACHED)
 
-    def _on_configure(self, message: m.Configure) -> None:
+    def _on_become(self, message: m.Become) -> None:
         self.settings = message.settings
 
     def _on_recover(self, message: m.Recover) -> None:
@@ -266,12 +247,20 @@ class Actor(Mutable):
             if child.call and (child.call.result or (turn and turn.stop)) and not child.closed:  # its call has ended
                 self._effects.append(m.Send(child, dismissal(turn.stop if turn else None)))
         if turn:
-            self.wake, turn.was_cut = None if turn.parked else m.Wake(), not turn.parked
+            self.wake = None if turn.parked else m.Wake()
+            turn.was_cut = not turn.parked
+            turn.keeps_prompt |= turn.was_cut
             self._find_ready_calls(turn)
         if agent.closing:
             self._on_close(m.Close(inherited=True))
 
     def _on_resume(self, message: m.Resume) -> None:
+        if message.reopen:
+            self.check_is_open()
+            if self.activity != IDLE or self.agent.is_active or not self.agent.unfinished:
+                raise HandleStateError(f"{self.agent.id} has no turn to reopen")
+            self._record(records.Reopened())
+            self.wake = m.Wake()
         turn = self.agent.turn
         self.retries, self.settings = message.retries, message.settings or self.settings
         if turn and self.owner.is_turn and turn.has_ready_calls():
@@ -279,10 +268,8 @@ class Actor(Mutable):
         self.paused = not self.owner.is_host and self.agent.parked and self.activity == IDLE
 
     def _on_caller_left(self, message: m.CallerLeft) -> None:
-        if self.owner.is_map:
-            self.paused = True
-        elif not self.paused and not (self.agent.parked and self.activity == IDLE):
-            reason = self._reason_for_cancel()
+        if not self.paused and not (self.agent.parked and self.activity == IDLE):
+            reason = self._reason_for_cancel(message.keep)
             if reason is not KEPT:
                 self._drop_wakes(reason)
                 self._stop(reason)
@@ -300,18 +287,19 @@ class Actor(Mutable):
         self.activity = RUNNING
         if not self.agent.turn:
             self.wake, self.waiting = message.wake, self.waiting[1:]
-            if self.agent.deferred and not message.wake.only_compacts:
-                self._begin_with(self.deferred_calls_to_take_up())
-            else:
-                self._record(records.Began(only_compacts=message.wake.only_compacts))
+            self._begin(message.wake)
         elif self.agent.turn.was_cut and not self.owner.is_turn:
             self._record(records.CarriedOn())
         self._show("running")
         self._effects.append(m.StartTurn(message.wake))
 
-    def _begin_with(self, deferred: Sequence[Call]) -> None:
-        self._record(records.Began([call.number for call in deferred]))
-        for child in (child for call in deferred for child in call.children if not child.closed):
+    def _begin(self, wake: m.Wake) -> None:
+        agent = self.agent
+        if wake.body or not (agent.detached or agent.inbox):
+            return self._record(records.Began(body=wake.body))
+        steps, was_steered = agent.steps_to_take_up(), any(steers for _, steers in agent.inbox)
+        self._record(records.Began([call.number for call in steps], mail_first=was_steered and self.owner.is_host))
+        for child in (child for call in steps for child in call.children if not child.closed):
             self._note_delegate(child)
 
     def _on_slot_pending(self, message: m.SlotPending) -> None:
@@ -334,7 +322,7 @@ class Actor(Mutable):
         if parks and (self.phase == CLOSING or not (turn.requests or turn.has_ready_calls())):
             outcome = None  # nobody could ever answer it
         if outcome is None or turn.stop:
-            outcome, parks = turn.stop or self._reason_for_cancel(), False
+            outcome, parks = turn.stop or self._reason_for_cancel(message.keep), False
             if outcome is not KEPT:
                 partial = message.partial
                 outcome = stopped_outcome(turn, outcome, self.settings.setup, partial)
@@ -345,7 +333,7 @@ class Actor(Mutable):
                 self._unpark(turn)
         elif outcome is KEPT and not self.owner.is_turn:
             self._record(records.SetAside())
-            turn.was_cut = True
+            turn.was_cut = turn.keeps_prompt = True
         if parks or outcome is KEPT:
             self._report()
         else:
@@ -359,11 +347,11 @@ class Actor(Mutable):
 
     def _on_unblocked(self, message: m.Unblocked) -> None:
         agent, turn = self.agent, self.agent.turn
-        if turn is None or turn.stop or message.call.result or message.call.deferred:
+        if turn is None or turn.stop or message.call.result or message.call.held_by == "handle":
             return
         turn.mark_ready(message.call)
-        for call in turn.calls if message.call.background else ():
-            if not (call.result or call.request or call.children):  # it may be parked on that task
+        for call in turn.calls if message.call.held_by == "turn" else ():
+            if not (call.result or call.request or call.children):  # it may be waiting for that detached step
                 turn.mark_ready(call)
         if agent.call and agent.parent:  # only the top of a chain can go on by itself
             self._effects.append(m.Send(agent.parent, m.Unblocked(agent.call)))
@@ -388,8 +376,6 @@ class Actor(Mutable):
 
     def _on_limit_reached(self, message: m.LimitReached) -> None:
         turn, limit = self.agent.turn, message.limit
-        if self.owner.is_map:
-            self._cancel_callback(0)
         if turn is None or self.activity != RUNNING:  # a queued wake meets the limit before its first model call
             return
         has_answer = turn.final and limit != "maxWallMs"
@@ -429,16 +415,18 @@ class Actor(Mutable):
     def _advance_phase(self) -> None:
         """Take a handle with no turn and no wake as far towards CLOSED as it can go."""
         agent, owner = self.agent, self.owner
-        if self.phase < CLOSING and (owner.is_call or self._has_served_its_purpose()):
+        is_finished = owner.is_call or (self.phase == UNLOADING and not self.keeps_work)
+        if self.phase < CLOSING and is_finished and not agent.open_children:
             self._enter(CLOSING)
         if self.in_callback:
             return
         closes_now = False
-        # A call's children have closed with its turn. Any other handle waits for their `on_close` too.
-        if self.phase == CLOSING and (owner.is_call or owner.is_turn or not self.unfinalised_children):
+        # The steps of a called agent have closed with its turn. Any other handle waits for its children's `on_close`.
+        is_called = agent.is_agent and not owner.is_host
+        if self.phase == CLOSING and (is_called or not self.unfinalised_children):
             if not agent.closed:  # while REPORTING already, so that one write holds the result and the close
                 unload = self.leaving.reason if isinstance(self.leaving, m.Unload) else "closed"
-                self._record(records.Closed(unload if owner.is_host or owner.is_map else close_reason(agent.outcome)))
+                self._record(records.Closed(close_reason(agent.outcome) if is_called else unload))
             if closes_now := self.activity == IDLE:
                 self._enter(FINALISING)
                 self._show("closed")
@@ -450,13 +438,6 @@ class Actor(Mutable):
             self._effects.append(m.RunOnClose())
         if closes_now and agent.parent:
             self._effects.append(m.Send(agent.parent, m.ChildClosed(agent, finalised=False)))
-
-    def _has_served_its_purpose(self) -> bool:
-        if self.agent.open_children:
-            return False
-        if self.phase == UNLOADING:
-            return not self.keeps_work
-        return self.owner.is_map and self.paused and not self.owner.keeps_work
 
     def _finalise(self) -> None:
         self._enter(CLOSED)
@@ -489,7 +470,7 @@ class Actor(Mutable):
         if cut := turn.calls and [call for call in turn.calls if call.result is None]:
             for record in list(salvaged_results(turn, setup)):
                 self._record(record)
-        self._record(records.Ended(outcome, ended.partial if ended else ""))
+        self._record(records.Ended(outcome, ended.partial if ended else "", turn.keeps_prompt))
         if cut:
             self._effects.append(m.CallsCut(cut))
         if outcome.status == "error" and self.retries and outcome.error != "StoreError" and self.phase <= OPEN:
@@ -538,11 +519,11 @@ class Actor(Mutable):
             self._request_slot()  # before it gives its own up, so that its next wake keeps its place in the line
         self._effects.append(m.ReleaseSlot())
 
-    def _reason_for_cancel(self) -> Outcome:
+    def _reason_for_cancel(self, keep: bool) -> Outcome:
         """Why a turn was cancelled that nobody stopped: its grace ran out, or its caller was cancelled."""
         if isinstance(self.leaving, m.Unload) and self.leaving.keep and self.phase == UNLOADING:
             return KEPT
-        return m.CLOSED if self.phase > OPEN else KEPT if self.owner.keeps_work else INTERRUPTED
+        return m.CLOSED if self.phase > OPEN else KEPT if keep or self.owner.keeps_work else m.CANCELLED
 
     def _pause(self) -> None:
         """Keep the work for later, without recording anything. Current waiters are told that the work is kept."""
@@ -566,13 +547,13 @@ class Actor(Mutable):
         turn.ready = turn.ready_tasks = ()
         for task in (turn.tasks or {}).values():
             task.ready = False
-            if task.background and task.children[0].is_active and not _are_parked(task.children):
+            if task.held_by == "turn" and task.children[0].is_active and not are_parked(task.children):
                 turn.mark_ready(task)
         for call in turn.calls:
             call.ready = False
             if call.request or call.children:
-                can_go_on = can_ask if call.request else not _are_parked(call.children)
-            else:  # one that has started and then parked waits for background tasks
+                can_go_on = can_ask if call.request else not are_parked(call.children)
+            else:  # one that has started and then parked waits for detached steps
                 can_go_on = not (turn.parked and call.started) or bool(turn.ready_tasks)
             if can_go_on and call.result is None:
                 turn.mark_ready(call)
@@ -598,7 +579,7 @@ class Actor(Mutable):
         self.wake = None
 
     def _add_wake(self, wake: m.Wake) -> None:
-        self._record(records.Woken(wake.prompt, wake.message_id))
+        self._record(records.Woken(wake.prompt, wake.origin))
         self.waiting = (*self.waiting, wake)
 
     def _drop_wakes(self, outcome: Outcome) -> None:
@@ -614,7 +595,7 @@ class Actor(Mutable):
 
     def _count_child(self, child: AgentState) -> None:
         self.unfinalised_children += 1
-        if child.call and not child.call.deferred:
+        if _is_of_turn(child):
             self._note_delegate(child)
 
     def _note_delegate(self, child: AgentState) -> None:
@@ -628,12 +609,9 @@ class Actor(Mutable):
         """Set the deadline of the handle's tasks, and forward the message to its children."""
         if self.activity == RUNNING:
             self._effects.append(m.CancelTurn(message.grace_ms))
-        self._cancel_callback(0 if self.owner.is_map else message.grace_ms)
-        self._send_to_children(message)
-
-    def _cancel_callback(self, after_ms: float) -> None:
         if self.in_callback and self.phase < FINALISING:
-            self._effects.append(m.CancelCallback(after_ms))
+            self._effects.append(m.CancelCallback(message.grace_ms))
+        self._send_to_children(message)
 
     def _send_to_children(self, message: m.Message) -> None:
         if self.unfinalised_children:
@@ -644,23 +622,20 @@ def unknown_request(request_id: str) -> UnknownRequest:
     return UnknownRequest(f"request {request_id!r} is not open: it is unknown, withdrawn or answered")
 
 
-def _are_parked(children: Sequence[AgentState]) -> bool:
-    turns = [child.turn for child in children]
-    return bool(turns) and all(turn and turn.is_suspended and not turn.has_ready_calls() for turn in turns)
+def _is_of_turn(child: AgentState) -> bool:
+    return child.call is not None and child.call.held_by != "handle"
 
 
 _HANDLERS: Final[dict[type, Callable[[Actor, Any], None]]] = {
     m.Spawn: Actor._on_spawn,
     m.Wake: Actor._on_wake,
-    m.Wait: Actor._on_wait,
     m.Post: Actor._on_post,
     m.Interrupt: Actor._on_interrupt,
     m.Close: Actor._on_close,
     m.Unload: Actor._on_unload,
     m.Answer: Actor._on_answer,
-    m.Defer: Actor._on_defer,
-    m.Extend: Actor._on_extend,
-    m.Configure: Actor._on_configure,
+    m.Detach: Actor._on_detach,
+    m.Become: Actor._on_become,
     m.Recover: Actor._on_recover,
     m.Resume: Actor._on_resume,
     m.CallerLeft: Actor._on_caller_left,

@@ -5,11 +5,13 @@ import threading
 from collections.abc import Iterable
 from typing import Any, Protocol
 
-from .._base._errors import ConfigError, HandleStateError, SpawnError, refuse_unknown
+from .._base._errors import ConfigError, HandleStateError, InvalidArguments, SpawnError, refuse_unknown
+from .._base._records import Detached
 from .._base._results import Answer
 from .._base._tasks import ki_protected
 from .._turn._approval import answered
 from .._turn._definition import AgentDef
+from .._turn._order import order_of
 from . import _messages as m
 from ._actor import unknown_request
 from ._expiry import decline_expired
@@ -112,6 +114,8 @@ def file_answers(tree: Tree, answers: Iterable[Answer]) -> list[Handle]:
         record = answered(asking.request, answer)
         if record.answer.ok and cell.definition and asking.call.name not in cell.definition.tools:
             raise missing_tool(cell, asking.call)
+        if record.answer.ok and cell.definition and record.answer.args not in (None, asking.request.args):
+            _check_edit(cell.definition, asking.call.name, record.answer.args)
         mail[answer.id] = cell, m.Answer(record)
         tops.append(cell.top())
     if not tops:
@@ -119,22 +123,43 @@ def file_answers(tree: Tree, answers: Iterable[Answer]) -> list[Handle]:
     tree.deliver(list(mail.values()))
     for top in tops:
         decline_expired(top)
-        take_up_deferred(top)
+        take_up_steps(top)
     return [handle_of(top) for top in tops]
 
 
-def take_up_deferred(cell: Cell) -> bool:
-    """Start a turn for a conversation's deferred calls that have been answered, unless it is busy."""
+def _check_edit(definition: AgentDef, tool: str, args: object) -> None:
+    try:
+        definition.tools[tool]._arguments.prepare(args)
+    except InvalidArguments as error:
+        raise ConfigError(f"Answer.args do not fit {tool}, so the request stays open: {error}") from None
+
+
+def take_up_steps(cell: Cell) -> bool:
+    """Start a turn for the detached steps that have been answered, unless the handle is busy."""
     actor = cell.actor
-    if not cell.agent.deferred or actor.activity or actor.next_wake or not actor.deferred_calls_to_take_up():
+    if not cell.agent.detached or actor.activity or actor.next_wake or not cell.agent.steps_to_take_up():
         return False
     if cell.agent.parked:
-        cell.send(m.Defer())
+        detach(cell)
     cell.send(m.Wake())
     return True
 
 
+def detach(cell: Cell) -> None:
+    """End a turn that waits, and keep the steps that it waits for."""
+    turn, definition = cell.agent.turn, cell.definition
+    order = order_of(definition.tools, turn.calls) if turn and definition else None
+    cell.send(m.Detach(Detached(order.indexes() if order else [])))
+
+
+def check_is_open_agent(cell: Cell) -> None:
+    cell.actor.check_is_open()
+    if not cell.agent.is_agent:
+        raise HandleStateError(f"{cell.agent.id} is no agent: spawn one under the root")
+
+
 def check_deps(cell: Cell) -> None:
     if cell.lacks_deps:
-        owner = next(above.agent for above in cell.lineage() if above.agent.has_deps)
-        raise HandleStateError(f"{owner.id} had deps, which no store holds: supply them with set_deps")
+        owner = next(each.agent for each in cell.lineage() if each.agent.has_deps or each.agent.inherits_deps)
+        remedy = "supply them with set_deps" if owner.has_deps else "pass deps= again, or use set_deps"
+        raise HandleStateError(f"{owner.id} had deps, which no store holds: {remedy}")

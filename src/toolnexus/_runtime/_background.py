@@ -21,7 +21,7 @@ from .._base._state import AgentState, Call, Turn
 from .._base._tasks import ki_protected
 from .._base._text import encodable
 from ._delegation import resume_child
-from ._hosting import run_as_caller, wait_until
+from ._hosting import run_as_caller, start_in_caller, wait_until
 from ._messages import Close, Interrupt, Post, Wake
 from ._spawning import spawn
 from ._tree import Cell
@@ -36,7 +36,7 @@ class Background:
     def __init__(self, cell: Cell, turn: Turn, nursery: trio.Nursery) -> None:
         self._cell, self._turn, self._nursery = cell, turn, nursery
         self._context = contextvars.copy_context()
-        self._running = 0  # children that have a task of ours: all but the finished and the parked
+        self._running: set[Cell] = set()  # children that have a task of ours: all but the finished and the parked
         self._claimed: set[int] = set()  # unread results that are in the output of a call that has yet to finish
 
     async def resume_when_answered(self) -> None:
@@ -50,11 +50,11 @@ class Background:
         ready, self._turn.ready_tasks = self._turn.ready_tasks, ()
         for task in ready:
             task.ready, [child] = False, task.children
-            if child.is_active and not (cell := self._cell.tree.cells[child.id]).has_caller:
+            if child.is_active and (cell := self._cell.tree.cells[child.id]) not in self._running:
                 assert self._cell.definition is not None
                 if definition := self._cell.definition.team.get(child.name):
-                    self._lend_a_task(cell)
                     resume_child(cell, definition, {}, self._can_park())
+                    self._lend_a_task(cell)
                 else:  # a deploy has taken it from the team
                     cell.send(Close())
 
@@ -71,16 +71,16 @@ class Background:
         team = self._cell.definition.team
         if agent not in team:
             return ToolResult(f"{agent!r:.80} is not in your team: {', '.join(sorted(team))}", True)
-        if call.task is None:  # else the process died before this call had its result
+        if call.detached_id is None:  # else the process died before this call had its result
             try:
                 cell = spawn(
-                    self._cell, team[agent], "delegated", call=call, background=True, can_park=self._can_park()
+                    self._cell, team[agent], "delegated", call=call, detached="task", can_park=self._can_park()
                 )
             except SpawnError as error:
                 return ToolResult(f"{agent} was not started: {error}", True)
+            start_in_caller(cell, Wake(encodable(prompt)))
             self._lend_a_task(cell)
-            cell.send(Wake(encodable(prompt)))
-        return ToolResult(f'{{"id":"{call.task}"}}')
+        return ToolResult(f'{{"id":"{call.detached_id}"}}')
 
     async def wait_tasks(
         self, call: Call, ids: Sequence[str] | None = None, until: str = "all", timeout_ms: float | None = None
@@ -114,9 +114,9 @@ class Background:
                     to_json({"id": id, "status": _status(cell), "note": "it reads this at its next step"})
                 )
             cell.deps = self._cell.deps
-            self._lend_a_task(cell)
             has_read_its_prompt = any(message["role"] == "user" for message in child.messages)
-            cell.send(Wake(text if has_read_its_prompt else joined(child.prompt or "", text)))
+            start_in_caller(cell, Wake(text if has_read_its_prompt else joined(child.prompt or "", text)))
+            self._lend_a_task(cell)
         except InboxFull:
             return ToolResult(f"the inbox of {id} is full, so this was not sent: wait until it has read the rest", True)
         return ToolResult(to_json({"id": id, "status": "running", "note": "it had finished, and carries on"}))
@@ -140,16 +140,15 @@ class Background:
         return bool(self._running or self._turn.ready_tasks)
 
     def _lend_a_task(self, cell: Cell) -> None:
-        if not cell.has_caller:
-            cell.has_caller = True
-            self._running += 1
+        if cell not in self._running:
+            self._running.add(cell)
             self._context.run(lambda: self._nursery.start_soon(self._run_child, cell, name=cell.agent.id))
 
     async def _run_child(self, cell: Cell) -> None:
         try:
             await run_as_caller(cell)
         finally:
-            self._running -= 1
+            self._running.discard(cell)
             self._cell.notify()
 
     async def _wait(self, condition: Callable[[], object]) -> None:

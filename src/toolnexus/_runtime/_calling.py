@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
@@ -14,7 +15,7 @@ from .._base._errors import HandleStateError
 from .._base._tasks import in_context, ki_protected, plain_nursery, protected_context, start_and_wait
 from ._events import DoneEvent, Event, SpawnedEvent, StateEvent
 from ._expiry import decline_expired
-from ._hosting import run_as_caller
+from ._hosting import run_as_caller, start_in_caller
 from ._listener import Events
 from ._messages import INTERRUPTED, KEPT, Resume, Wake
 from ._result import OutputT, TaskResult
@@ -23,12 +24,12 @@ from ._tree import Cell
 
 def begin_call(cell: Cell, start: Wake | Resume) -> None:
     """Start or continue a called agent's turn. `finish_call` must follow, in the task that is to run the turn."""
-    cell.has_caller, cell.context = True, contextvars.copy_context()
+    cell.context = contextvars.copy_context()
     if isinstance(start, Wake):
         start.arrival = next(cell.tree.arrivals)
     else:
-        decline_expired(cell)
-    cell.send(start)
+        start_in_caller(cell, functools.partial(decline_expired, cell))
+    start_in_caller(cell, start)
 
 
 async def finish_call(cell: Cell) -> TaskResult[Any]:

@@ -14,8 +14,9 @@ from .._base._tasks import ki_protected
 from .._base._text import encodable
 from .._turn._definition import NO_HOOKS, AgentDef
 from ..tools import Tool
+from ._approved import approved_calls
 from ._events import ProgressEvent
-from ._hosting import run_as_caller
+from ._hosting import run_as_caller, start_in_caller
 from ._messages import INTERRUPTED, Resume, Wake
 from ._result import for_caller
 from ._spawning import spawn, update_budget
@@ -31,9 +32,9 @@ def resume_child(cell: Cell, definition: AgentDef, options: Mapping[str, Any], c
     settings = cell.parent.actor.settings.for_child(definition, options, can_park)
     if update_budget(cell, definition, options):
         attach_limits(cell)
-    cell.deps, cell.lacks_deps, cell.has_caller = options.get("deps", cell.parent.deps), False, True
+    cell.deps, cell.lacks_deps = options.get("deps", cell.parent.deps), False
     cell.draw_on(options.get("allowances", ()))
-    cell.send(Resume(settings=settings))
+    start_in_caller(cell, Resume(settings=settings))
 
 
 class Delegation:
@@ -42,6 +43,7 @@ class Delegation:
     scope: trio.CancelScope | None = None  # around an idempotent tool
     parked = False
     over = False
+    _has_spawned = False
     _away = 0  # delegations under way
     _parking = 0  # of those, the ones whose child has parked
 
@@ -114,22 +116,41 @@ class Delegation:
         can_park = bool(setup and setup.can_park and tool and (tool._delegates or tool.idempotent))
         if child is None:
             cell = spawn(parent, definition, "delegated", options, call=self._call, can_park=can_park)
-            cell.has_caller = True
-            cell.send(Wake(prompt))
+            self._has_spawned = True
+            start_in_caller(cell, Wake(prompt))
         else:
             cell = parent.tree.cells[child.id]
             resume_child(cell, definition, options, can_park)
         return cell
 
     def _claim(self, name: str, prompt: str) -> AgentState | None:
-        """Find the earliest child with that name. Prefer the same prompt, as concurrent calls come in any order."""
+        """Find the earliest child that had this very task. A tool that does nothing but delegate has only one."""
         assert self._unclaimed is not None
-        same = (child for child in self._unclaimed if child.name == name and child.prompt == prompt)
-        named = (child for child in self._unclaimed if child.name == name)
-        child = next(same, None) or next(named, None)
+        is_only = self._tool is not None and self._tool._delegates
+        child = next(
+            (each for each in self._unclaimed if each.name == name and (is_only or each.prompt == prompt)), None
+        )
         if child:
             self._unclaimed.remove(child)
         return child
+
+    def left_behind(self, has_parked: bool) -> str | None:
+        """Say which unfinished children of an earlier entry this one has not come back for.
+
+        A tool that has parked may yet do so, unless it has started another child while an approved one waits.
+        """
+        cells = self._cell.tree.cells
+        left = [child for child in self._unclaimed or () if child.is_active]
+        if has_parked:
+            left = [child for child in left if self._has_spawned and any(approved_calls(cells[child.id]))]
+        if not left:
+            return None
+        assert self._call is not None
+        tasks = "; ".join(f"{child.name} on {child.prompt!r:.200}" for child in left[:5])
+        return (
+            f"{self._call.name} was run again, and did not come back to its unfinished work ({tasks}). That work is "
+            "stopped, and a call that was approved in it has not run. An idempotent tool must delegate the same prompts"
+        )
 
     def _count_away(self, change: int) -> None:
         """Count delegations in or out. While a call waits for children, they count as active work and it does not."""

@@ -20,9 +20,10 @@ MAX_REMEMBERED = 10_000  # expired requests for which a late answer is a no, and
 
 def decline_expired(cell: Cell) -> None:
     """Decline the expired requests of a handle that the host is about to use."""
-    turn = cell.agent.turn
-    if turn and turn.requests and cell.agent.run.has_expiring_requests:
-        _decline(cell.tree, [asking for asking in turn.requests if asking.request.expires_at is not None])
+    agent = cell.agent
+    if agent.run.has_expiring_requests:
+        own = agent.run.requests.values() if agent.detached else agent.turn.requests if agent.turn else ()
+        _decline(cell.tree, [asking for asking in own if asking.request.expires_at is not None])
         set_timers(cell)
 
 
@@ -50,7 +51,7 @@ def set_timer(tree: Tree, asking: Asking) -> None:
     A runtime for one call has no timers, because it exits as soon as its agent parks.
     """
     request = asking.request
-    if request.expires_at is None or asking.has_timer or tree.one_call or tree.root.actor.phase > OPEN:
+    if request.expires_at is None or asking.has_timer or tree.kind != "runtime" or tree.root.actor.phase > OPEN:
         return
     asking.has_timer = True
     heapq.heappush(tree.expiry.due, (request.expires_at, next(tree.arrivals), request.id))

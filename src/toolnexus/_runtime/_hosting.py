@@ -17,7 +17,8 @@ import trio
 from .._base._callbacks import rehomed
 from .._base._tasks import ki_protected, plain_nursery, uninterrupted
 from ._actor import CLOSED
-from ._messages import CallerLeft, Unload, Wake
+from ._approved import outlasts_caller
+from ._messages import CallerLeft, Message, Unload, Wake
 from ._result import TaskResult
 from ._task_group import Job, TaskGroup
 from ._tree import Cell, Tree
@@ -83,8 +84,18 @@ def end_job(tree: Tree) -> None:
         tree.root.notify()
 
 
+def start_in_caller(cell: Cell, start: Message | Callable[[], object]) -> None:
+    """Send or do what sets the handle going. Its turn gets no task: the caller must `run_as_caller` next."""
+    had_caller, cell.has_caller = cell.has_caller, True
+    try:
+        start() if callable(start) else cell.send(start)
+    except BaseException:
+        cell.has_caller = had_caller
+        raise
+
+
 async def run_as_caller(cell: Cell) -> None:
-    """Run the handle in this task, until it has closed, parked or been set aside. It must have `has_caller` set."""
+    """Run the handle in this task, until it has closed, parked or been set aside."""
     try:
         while turn := cell.next_turn:
             cell.next_turn = None
@@ -94,7 +105,7 @@ async def run_as_caller(cell: Cell) -> None:
     except BaseException:
         if cell.actor.needs_caller:
             await let_abort_arrive(cell)
-            cell.send(CallerLeft())
+            cell.send(CallerLeft(outlasts_caller(cell)))
         if cell.actor.needs_caller:
             await uninterrupted(_see_through, cell)
         raise
@@ -108,23 +119,23 @@ async def _see_through(cell: Cell) -> None:
             cell.next_turn = None
             await turn
         else:
-            await _next_change(cell)
+            await next_change(cell)
 
 
 async def wait_until(cell: Cell, condition: Callable[[], object]) -> None:
     """Wait until the condition holds. It is checked again after each message to the cell."""
     while not condition():
-        await _next_change(cell)
+        await next_change(cell)
 
 
 async def wait_closed(*cells: Cell) -> None:
     """Wait until the cells and all their descendants have closed and have run `on_close`."""
     for cell in cells:
         while cell.actor.phase != CLOSED:
-            await _next_change(cell)
+            await next_change(cell)
 
 
-async def _next_change(cell: Cell) -> None:
+async def next_change(cell: Cell) -> None:
     tasks = cell.tree.root.tasks
     if tasks and tasks.backlog:
         async with plain_nursery() as nursery:

@@ -39,11 +39,14 @@ def cap(agent: AgentState, field: Field, default: Any = None) -> Any:
 
 def turn_cap(agent: AgentState) -> int:
     """The tightest `max_turns` of the agent, its map and its runtime. What is added to any of them counts."""
-    caps, added = [], 0
-    above: AgentState | None = agent
+    return turn_cap_under(agent.parent, agent.budget) + (agent.extra.max_turns or 0)
+
+
+def turn_cap_under(above: AgentState | None, own: Budget) -> int:
+    """The same, for a child of `above` that has this budget."""
+    caps, added = [] if own.max_turns is None else [own.max_turns], 0
     while above:
-        has_budget = above.budget is not NO_BUDGET or above.extra is not NO_BUDGET
-        if has_budget and (above is agent or above.kind in GROUPS):
+        if (above.budget is not NO_BUDGET or above.extra is not NO_BUDGET) and above.kind in GROUPS:
             if above.budget.max_turns is not None:
                 caps.append(above.budget.max_turns)
             added += above.extra.max_turns or 0

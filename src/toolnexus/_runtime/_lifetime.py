@@ -29,6 +29,9 @@ def let_ctrl_c_out(journal: Writer | None) -> None:
 async def shut(tree: Tree) -> None:
     """Close the sockets and give up the run, once no task is left."""
     journal, tree.journal = tree.journal, None
+    if tree.index:
+        tree.index.close()
+        tree.index = None
     try:
         if tree.pool.models.opened:
             await tree.pool.models.aclose()

@@ -19,7 +19,6 @@ class Account(Struct):
     declined: frozenset[str] = frozenset()  # the limits to which it said no
     stopped_by: str | None = None  # the limit that its subtree has been stopped for
     unpriced: frozenset[str] = frozenset()  # of a run or a map: the models that were found to have no price
-    cut_by: str | None = None  # the limit that ended a map's reading, which more budget does not undo
     nested_runs: trio.CapacityLimiter | None = None  # holds the runs inside its tools to its `max_concurrent`
 
 

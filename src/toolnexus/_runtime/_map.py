@@ -1,53 +1,66 @@
-"""Fan-out: one agent over many prompts, read lazily, under one budget."""
+"""Fan-out: one agent over many prompts, read lazily, under one budget.
+
+A map is a handle whose body reads the prompts, and starts a child for each. To stop the map's turn only stops the
+reading. The items run beside that turn, in tasks of the host's block, so that each still gives its result.
+"""
 
 import contextlib
-import functools
 import warnings
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sized
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sized
 from typing import TYPE_CHECKING, Any, Generic, Self
 
-import attrs
 import msgspec
 import trio
 
 from .._base._allowance import Allowance
 from .._base._budget import Budget, tighter
-from .._base._callbacks import await_unprotected, call_unprotected, on_trio
+from .._base._callbacks import call_unprotected
 from .._base._errors import ConfigError, HandleStateError, SpawnError
 from .._base._media import Prompt, to_content
-from .._base._state import AgentState, Content, RunState
+from .._base._messages import Message
+from .._base._records import Adopted
+from .._base._state import AgentState, Content, Outcome, Receipt, Terms
 from .._base._tasks import ki_protected, plain_nursery, protected_context
 from .._base._text import encodable
 from .._turn._definition import AgentDef
-from ._actor import IDLE
+from .._turn._recipe import recipe
+from ..models import LLM
+from . import _map_items as items
+from ._actor import IDLE, OPEN, UNLOADING
 from ._calling import begin_call, finish_call, result_for_caller
-from ._hosting import wait_closed, wait_until
-from ._ledger import cap
-from ._messages import INTERRUPTED, CallerLeft, Close, Resume, Wake
+from ._hosting import run_as_caller, start_in_caller, wait_closed, wait_until
+from ._ledger import cap, turn_cap_under
+from ._map_items import END, KeyFunction, MapItem, Prompts, Source
+from ._messages import INTERRUPTED, Close, Interrupt, Resume, Wake
 from ._options import check_count
-from ._restoring import replay_journal
-from ._result import OutputT, TaskResult, TokenUsage, make_result
-from ._runner import begin_callback, callback_running
+from ._result import OutputT
 from ._spawning import resolve_model, spawn, spawn_map
-from ._supervisor import account_of, extend, limit_reached
+from ._supervisor import extend, limit_reached
 from ._tree import Cell, Tree
 
 if TYPE_CHECKING:
-    from ._job_index import JobIndex, Key
-
-Prompts = Iterable[Prompt] | AsyncIterable[Prompt]
-KeyFunction = Callable[[Any], str | int | None]
-_END = object()
-_WRONG_ANSWER = ("output", "done")  # no valid answer, or one that the output type no longer fits
+    from ._job_index import Earlier, Key, Try
 
 
-@attrs.frozen
-class MapItem(Generic[OutputT]):
-    """The result of one prompt of a map. `index` is the prompt's position in the input, counting from 0."""
+class Plan(msgspec.Struct):
+    """The arguments of `AgentRuntime.map` that say what to ask."""
 
-    index: int
-    prompt: Any  # as it was given
-    result: TaskResult[OutputT]
+    definition: AgentDef
+    prompts: Prompts
+    job: str | None
+    key: KeyFunction | None
+    keep_stale: bool
+    again: Callable[[Any], object] | None = None
+    retries: int = 0
+
+    def check(self, tree: Tree) -> None:
+        check_count("retries", self.retries, 0)
+        items.check_prompts(self.prompts, self.key)
+        if self.job is not None and not (isinstance(self.job, str) and tree.journal):
+            raise ConfigError("job must be a string, and needs a store to be kept in: give the runtime one")
+        self.job = self.job and encodable(self.job)  # as a journal gives it back
+        if self.again is not None and not callable(self.again):
+            raise ConfigError(f"again must be a function that takes a prompt, not {type(self.again).__name__}")
 
 
 @ki_protected
@@ -72,49 +85,83 @@ class MapResults(Generic[OutputT]):
 
 @protected_context
 async def open_map(
-    tree: Tree,
-    definition: AgentDef,
-    prompts: Prompts,
-    concurrency: int,
-    budget: Budget,
-    retries: int,
-    job: str | None,
-    allowances: tuple[Allowance, ...],
-    key: KeyFunction | None,
+    tree: Tree, plan: Plan, concurrency: int, budget: Budget, allowances: tuple[Allowance, ...]
 ) -> AsyncIterator[MapResults[Any]]:
     check_count("concurrency", concurrency, 1)
-    check_count("retries", retries, 0)
-    if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable | AsyncIterable):
-        raise ConfigError(f"prompts must be an iterable of strings, not {type(prompts).__name__}")
-    if job is not None and not (isinstance(job, str) and tree.journal):
-        raise ConfigError("job must be a string, and needs a store to be kept in: give the runtime one")
-    if key is not None and not callable(key):
-        raise ConfigError(f"key must be a function that takes a prompt and gives its name, not {type(key).__name__}")
-    resolve_model(tree.root, definition)
+    plan.check(tree)
+    resolve_model(tree.root, plan.definition)
     if concurrency > (most := tree.options.max_concurrent_turns):
         warnings.warn(f"concurrency is {concurrency}, but max_concurrent_turns allows {most} model calls", stacklevel=3)
 
-    cell = _find_or_spawn(tree, tighter(budget, Budget(max_concurrent=concurrency)), job)
+    cell = _find_or_spawn(tree, tighter(budget, Budget(max_concurrent=concurrency)), plan.job)
     cell.keep_drawing_on(allowances)
     send, receive = trio.open_memory_channel[MapItem[Any]](0)
-    feeder = _Feeder(cell, definition, retries, key, send, MapResults(receive))
-    async with contextlib.AsyncExitStack() as stack:
-        begin_callback(cell)
-        cell.send(Resume())
-        stack.callback(cell.send, CallerLeft())
-        nursery = await stack.enter_async_context(plain_nursery())
-        nursery.start_soon(feeder.feed, prompts, name=cell.agent.id)
-        yield feeder.results
+    reader = _Reader(cell, plan, send, MapResults(receive))
+    async with plain_nursery() as nursery:
+        start_in_caller(cell, Wake(body="map", run=reader.read))
+        nursery.start_soon(reader.run, name=cell.agent.id)
+        yield reader.results
         nursery.cancel_scope.cancel()
 
 
-def _find_or_spawn(tree: Tree, budget: Budget, job: str | None) -> Cell:
+@protected_context
+async def open_recall(tree: Tree, plan: Plan) -> AsyncIterator[MapResults[Any]]:
+    """Give the answers that a job has already, and change nothing."""
+    plan.check(tree)
+    send, receive = trio.open_memory_channel[MapItem[Any]](0)
+    results = MapResults(receive)
+
+    @ki_protected
+    async def recall(job: AgentState) -> None:
+        with contextlib.closing(_earlier(tree)) as earlier:
+            await earlier.load(job, _recipes(tree.cells[job.id], plan.definition, _terms(tree.root, plan), False))
+            async with _reading(tree, plan.prompts) as source:
+                index = 0
+                while (given := await items.next_prompt(source)) is not END:
+                    key = items.name_of(given, index, plan.key, earlier) if plan.key else index
+                    tries = earlier.take(prompt := to_content(given), key)
+                    if answer := items.best_answer(tries, plan.definition, plan.keep_stale):
+                        shown = prompt if isinstance(prompt, str) else given
+                        await send.send(
+                            items.recorded_item(index, shown, answer, tries, tree.runtime, tree.run_id, plan.definition)
+                        )
+                    else:
+                        await trio.lowlevel.checkpoint()
+                    index += 1
+
+    @ki_protected
+    async def run() -> None:
+        with send:
+            try:
+                if job := _find_job(tree, plan.job):
+                    await recall(job)
+            except Exception as error:
+                results._error = error
+
+    async with plain_nursery() as nursery:
+        nursery.start_soon(run, name="recall")
+        yield results
+        nursery.cancel_scope.cancel()
+
+
+def interrupt_map(cell: Cell) -> None:
+    """Stop the reading, and every item."""
+    if cell.actor.phase == UNLOADING:
+        raise HandleStateError(f"the runtime is being left, and keeps the work of {cell.agent.id} as it is")
+    open_items = [cell.tree.cells[id] for id, item in cell.agent.children.items() if not item.closed]
+    cell.tree.deliver([(each, Interrupt()) for each in (cell, *open_items)])
+
+
+def _find_job(tree: Tree, job: str | None) -> AgentState | None:
     children = () if job is None else tree.root.agent.children.values()
-    if not (same := [agent for agent in children if agent.key == job and not agent.closed]):
+    return next((agent for agent in children if agent.key == job and not agent.closed), None)
+
+
+def _find_or_spawn(tree: Tree, budget: Budget, job: str | None) -> Cell:
+    if (agent := _find_job(tree, job)) is None:
         return spawn_map(tree.root, budget, job)
-    agent = same[0]
     cell = tree.cells[agent.id]
-    if not cell.actor.paused:
+    if cell.has_caller:
         raise HandleStateError(f"the job {job!r} is running already")
     if cell.actor.leaving:
         raise SpawnError(f"{agent.id}, which has the job {job!r}, is closing")
@@ -122,125 +169,181 @@ def _find_or_spawn(tree: Tree, budget: Budget, job: str | None) -> Cell:
         extend(cell, budget, replace=True)
     elif budget != agent.budget:  # an item that was answered holds on to the caps that it has
         raise HandleStateError(f"an item of the job {job!r} is running: wait for it before changing the budget")
-    account_of(cell).cut_by = None
     return cell
 
 
+def _earlier(tree: Tree) -> "Earlier":
+    from ._job_index import Earlier
+
+    return Earlier(tree.job_index())
+
+
+def _terms(cell: Cell, plan: Plan) -> Terms:
+    definition, inherited = plan.definition, cell.options.llm
+    llm = definition.model if isinstance(definition.model, LLM) else inherited
+    max_turns = turn_cap_under(cell.agent, definition.budget)
+    return Terms(recipe(definition, inherited), llm.max_output_tokens if llm else None, max_turns)
+
+
+def _recipes(job: Cell, definition: AgentDef, terms: Terms, may_record: bool) -> list[str]:
+    """The recipes whose answers are this agent's.
+
+    Items from a format that recorded no recipe go to the first recipe that has their soul.
+    """
+    from ._job_index import soul_mark
+
+    mark = soul_mark(definition.soul)
+    if (heir := job.agent.run.adopted.get(f"{job.agent.id} {mark}")) is None and may_record:
+        job.record(Adopted(mark, terms.recipe))
+    return [terms.recipe, mark] if heir in (None, terms.recipe) else [terms.recipe]
+
+
+@protected_context
+async def _reading(tree: Tree, prompts: Prompts) -> AsyncIterator[Source]:
+    source = items.source_of(prompts)
+    try:
+        yield source
+    finally:
+        if isinstance(source, AsyncGenerator):
+            with trio.move_on_after(tree.options.shutdown_ms / 1000, shield=True):
+                await source.aclose()
+
+
 @ki_protected
-class _Feeder:
+class _Reader:
     """Starts an item whenever the host has taken one, so that memory follows the concurrency."""
 
-    def __init__(
-        self,
-        cell: Cell,
-        definition: AgentDef,
-        retries: int,
-        key: KeyFunction | None,
-        send: trio.MemorySendChannel[MapItem[Any]],
-        results: MapResults[Any],
-    ) -> None:
-        self.cell = cell
-        self.definition = definition
-        self.retries = retries
-        self.key = key
-        self.send = send
-        self.results = results
-        self.room = trio.Semaphore(cap(cell.agent, "max_concurrent"))
-        self.known: JobIndex | None = None  # only with keys, or for a job that has run before
+    _nursery: trio.Nursery  # of the items
 
-    async def feed(self, prompts: Prompts) -> None:
-        source, finished = None, False
-        with self.send:
+    def __init__(
+        self, cell: Cell, plan: Plan, send: trio.MemorySendChannel[MapItem[Any]], results: MapResults[Any]
+    ) -> None:
+        self.results = results
+        self._cell, self._plan, self._send = cell, plan, send
+        self._terms = None if plan.job is None else _terms(cell, plan)
+        self._concurrency = cap(cell.agent, "max_concurrent")
+        self._room = trio.Semaphore(self._concurrency)
+        self._earlier: Earlier | None = None  # only with keys, or for a job that has run before
+        self._has_read_all = False
+        self._stopped_by: str | None = None  # the limit that stopped the map's turn
+
+    async def run(self) -> None:
+        with self._send:
+            async with plain_nursery() as self._nursery:
+                await run_as_caller(self._cell)
+
+    async def read(self) -> Outcome:
+        """The map's body. It ends when the host has taken every item, or as soon as the map is told to close."""
+        cell, turn = self._cell, self._cell.agent.turn
+        assert turn is not None
+
+        @ki_protected
+        async def stop_at_close() -> None:
+            await wait_until(cell, lambda: cell.actor.phase > OPEN)
+            nursery.cancel_scope.cancel()
+
+        try:
             async with plain_nursery() as nursery:
+                nursery.start_soon(stop_at_close, name=f"{cell.agent.id} close")
                 try:
-                    with callback_running(self.cell):
-                        source = aiter(prompts) if isinstance(prompts, AsyncIterable) else iter(prompts)
-                        if self.key or self.cell.agent.spawned:
-                            await self._recall()
-                        await self._read(source, len(prompts) if isinstance(prompts, Sized) else None, nursery)
-                        finished = True
-                    if not finished:
-                        self.results.limit = account_of(self.cell).cut_by
+                    await self._start_all()
                 except Exception as error:
                     self.results._error = error
+                self._has_read_all = True
+                for _ in range(self._concurrency):
+                    await self._room.acquire()
+                nursery.cancel_scope.cancel()
+        finally:
+            self._stopped_by = turn.stop.limit if turn.stop else None
+            if not self._has_read_all:
+                self.results.limit = self.results.limit or self._stopped_by
+        return Outcome("done")
+
+    async def _start_all(self) -> None:
+        cell, plan = self._cell, self._plan
+        async with contextlib.AsyncExitStack() as stack:
+            source = await stack.enter_async_context(_reading(cell.tree, plan.prompts))
+            if plan.key or cell.agent.spawned:
+                self._earlier = stack.enter_context(contextlib.closing(_earlier(cell.tree)))
+            if self._earlier and self._terms and cell.agent.spawned:
+                await self._earlier.load(cell.agent, _recipes(cell, plan.definition, self._terms, True))
+            index, count = 0, len(plan.prompts) if isinstance(plan.prompts, Sized) else None
+            while index != count:  # where the end is known, a budget that just sufficed is no limit
+                await self._room.acquire()
+                has_started = False
+                try:
+                    has_started = await self._start_next(source, index)
                 finally:
-                    if self.known:
-                        self.known.close()
-                    if isinstance(source, AsyncGenerator):
-                        with trio.move_on_after(self.cell.options.shutdown_ms / 1000, shield=True):
-                            await source.aclose()
+                    if not has_started:
+                        self._room.release()
+                if not has_started:
+                    break
+                index += 1
+            # Where prompts alone tell the items apart, only the end shows which of the earlier ones are gone.
+            for key in self._earlier.open_keys() if self._earlier and not self.results.limit else ():
+                if isinstance(key, int) and key < index:
+                    await self._close_changed(key, [])
 
-    async def _recall(self) -> None:
-        """Read the job's earlier items from the journal, since the live tree forgets closed ones."""
-        from ._job_index import JobIndex
+    async def _start_next(self, source: Source, index: int) -> bool:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        plan, earlier = self._plan, self._earlier
+        may_be_known = earlier and earlier.left  # an earlier result is given also when the budget is spent
+        if not may_be_known and await self._is_at_limit():
+            return False
+        if self._cell.actor.phase > OPEN or (given := await items.next_prompt(source)) is END:
+            return False
+        prompt = to_content(given)
+        shown = prompt if isinstance(prompt, str) else given
+        key = items.name_of(given, index, plan.key, earlier) if plan.key and earlier else index
+        again = bool(plan.again and call_unprotected(plan.again, given))
+        tries = earlier.take(prompt, key) if earlier and may_be_known else []
+        if may_be_known:
+            await self._close_changed(key, tries)
+        last = next((each for each in reversed(tries) if not each.is_stale), None)
 
-        tree, agent = self.cell.tree, self.cell.agent
-        self.known = known = JobIndex()
-        if not agent.spawned:
-            return
-        root = AgentState(RunState(), None, "root", "root", "root")
-        live = dict(agent.children)  # one may close, and be forgotten, while the journal is read
-
-        def note(item: AgentState) -> None:
-            if item.parent and item.parent.id == agent.id:
-                known.add(live.get(item.id, item))
-
-        await replay_journal(tree, root, 0, note)
-        for item in root.children[agent.id].children.values():
-            note(item)
-            await trio.lowlevel.checkpoint()
-
-    async def _read(
-        self, source: Iterator[Prompt] | AsyncIterator[Prompt], count: int | None, nursery: trio.Nursery
-    ) -> None:
-        index, known = 0, self.known
-        while index != count:  # where the end is known, a budget that just sufficed is no limit
-            await self.room.acquire()
-            await trio.lowlevel.checkpoint_if_cancelled()
-            may_be_known = known and known.left  # an earlier result is given also when the budget is spent
-            if not may_be_known and await self._is_at_limit():
-                return
-            if (given := await _next_prompt(source)) is _END:
-                break
-            prompt, key = to_content(given), self._name(given, index) if self.key else index
-            tries = known.take(self.definition.name, prompt, key) if known and may_be_known else []
-            if may_be_known and key is not None:
-                await self._close_stale(key)
-            if may_be_known and not tries and await self._is_at_limit():
-                return
+        if last and last.receipt is None and (cell := self._cell.tree.cells.get(last.id)):
+            if is_ours := cell.actor.paused and not cell.has_caller:  # or it has been answered, and has another task
+                begin_call(cell, Resume(plan.retries))
+        elif kept := None if again else self._kept(tries, last):
+            tree = self._cell.tree
+            item = items.recorded_item(index, shown, kept, tries, tree.runtime, tree.run_id, plan.definition)
+            self._nursery.start_soon(self._hand_over, item, name=kept.id)
+            return True
+        elif may_be_known and not last and await self._is_at_limit():
+            return False
+        else:
             if key is None:  # any number that no other item has
-                key = tries[-1].key if tries else self.cell.agent.spawned
+                key = tries[-1].key if tries else self._cell.agent.spawned
+            history = list(last.messages) if last and last.receipt and items.can_be_continued(last) else None
             try:
-                item, called = self._start(key, prompt, tries[-1] if tries else None)
+                cell, is_ours = self._spawn(key, prompt, history), True
             except SpawnError as error:
                 self.results.limit = error.limit
-                return
-            invalid = [each for each in tries if each is not item and each.outcome and each.outcome.limit == "output"]
-            shown = prompt if isinstance(prompt, str) else given
-            cell = self.cell.tree.cells.get(item.id)
-            nursery.start_soon(self._run_item, index, shown, cell or item, called, invalid, name=item.id)
-            index += 1
-        # Where prompts alone tell the items apart, only the end shows which of the earlier ones are gone.
-        for key in known.open_keys() if known else ():
-            if isinstance(key, int) and key < index:
-                await self._close_stale(key)
+                return False
+        invalid = items.invalid_tries(tries, None) if tries else []
+        self._nursery.start_soon(self._run_item, index, shown, cell, is_ours, invalid, name=cell.agent.id)
+        return True
 
-    def _name(self, prompt: Prompt, index: int) -> str | None:
-        assert self.key and self.known
-        if (key := call_unprotected(self.key, prompt)) is None:
+    def _kept(self, tries: "list[Try]", last: "Try | None") -> "Try | None":
+        """The closed try whose result stands, if there is one."""
+        if not tries:
             return None
-        if isinstance(key, bool) or not isinstance(key, str | int) or key == "":
-            raise ConfigError(f"the key of the prompt at index {index} must be a name or a whole number, not {key!r}")
-        self.known.claim(name := encodable(str(key)), index)
-        return name
+        definition = self._plan.definition
+        if answer := items.best_answer(tries, definition, self._plan.keep_stale):
+            return answer
+        assert self._terms is not None
+        return last if last and last.receipt and not items.is_worth_another_try(last, definition, self._terms) else None
 
-    async def _close_stale(self, key: "Key") -> None:
-        """End the unfinished work on a prompt that has changed since, and withdraw its requests."""
-        assert self.known
-        for item in self.known.take_open(key):
+    async def _close_changed(self, key: "Key | None", tries: "list[Try]") -> None:
+        """End the unfinished work on a prompt that has changed, and withdraw the requests of another recipe."""
+        assert self._earlier is not None
+        cells = self._cell.tree.cells
+        changed = [] if key is None else self._earlier.take_open(key)
+        stale = (cells[each.id].agent for each in tries if each.is_stale and each.receipt is None)
+        for item in [*changed, *(item for item in stale if item.turn and item.turn.requests)]:
             if not item.closed:
-                (stale := self.cell.tree.cells[item.id]).send(Close(0, INTERRUPTED))
-                await wait_closed(stale)
+                (cell := cells[item.id]).send(Close(0, INTERRUPTED))
+                await wait_closed(cell)
 
     async def _is_at_limit(self) -> bool:
         if limit := await self._limit():
@@ -248,100 +351,51 @@ class _Feeder:
         return bool(limit)
 
     async def _limit(self) -> str | None:
-        agent = self.cell.agent
-        if any(owner.out_of_calls for owner in self.cell.limits.call_caps):
+        agent = self._cell.agent
+        if any(owner.out_of_calls for owner in self._cell.limits.call_caps):
             return "maxToolCalls"
         if agent.budget.max_children is not None and agent.spawned >= cap(agent, "max_children"):
             return "maxChildren"
-        return await limit_reached(self.cell)
+        return await limit_reached(self._cell)
 
-    def _start(self, key: "Key | None", prompt: Content, earlier: AgentState | None) -> tuple[AgentState, bool]:
-        """The item for this prompt, and whether it is ours to run: it may have a result, or another task."""
-        if earlier and not earlier.closed:
-            cell = self.cell.tree.cells[earlier.id]
-            if called := cell.actor.paused and not cell.has_caller:
-                begin_call(cell, Resume(self.retries))
-            return earlier, called
-        if earlier and not self._worth_another_try(earlier):
-            return earlier, False
-        # An item that failed, or that the shared budget stopped, continues from its transcript. An item that gave the
-        # wrong kind of answer starts afresh, since a model repeats what its transcript shows.
-        is_wrong = earlier and earlier.outcome and (earlier.outcome.limit or earlier.outcome.status) in _WRONG_ANSWER
-        asked = earlier and not is_wrong and any(message["role"] == "user" for message in earlier.messages)
-        history, known = (list(earlier.messages), prompt) if earlier and asked else (None, None)
-        cell = spawn(self.cell, self.definition, "called", key=key, history=history, prompt=known)
-        begin_call(cell, Wake(None if history else prompt, self.retries))
-        return cell.agent, True
+    def _spawn(self, key: "Key | None", prompt: Content, history: list[Message] | None = None) -> Cell:
+        first_prompt = prompt if history else None
+        cell = spawn(
+            self._cell,
+            self._plan.definition,
+            "called",
+            key=key,
+            history=history,
+            prompt=first_prompt,
+            terms=self._terms,
+        )
+        begin_call(cell, Wake(None if history else prompt, self._plan.retries))
+        return cell
 
-    async def _run_item(
-        self, index: int, prompt: Prompt, item: Cell | AgentState, called: bool, invalid: list[AgentState]
-    ) -> None:
+    async def _run_item(self, index: int, prompt: Prompt, item: Cell, is_ours: bool, invalid: list[Receipt]) -> None:
         """Run one item. `invalid` are its earlier tries without a valid answer, whose cost counts in its result."""
-        if isinstance(item, AgentState):
-            tree = self.cell.tree
-            result = make_result(tree.runtime, tree.run_id, item, self.definition, item.outcome or INTERRUPTED)
-        elif called:
-            result, retries = await finish_call(item), self.retries
+        if is_ours:
+            result, retries = await finish_call(item), self._plan.retries
             while result.limit == "output" and retries and (again := await self._start_afresh(item.agent)):
-                invalid.append(item.agent)
+                invalid.append(item.agent.receipt())
                 item, result, retries = again, await finish_call(again), retries - 1
         else:
             await wait_until(item, lambda: not item.actor.needs_caller)
             result = result_for_caller(item)
-        if result.limit and result.limit == account_of(self.cell).cut_by:
+        turn = self._cell.agent.turn
+        if result.limit and result.limit == (turn.stop.limit if turn and turn.stop else self._stopped_by):
             self.results.limit = result.limit
-        await self.send.send(MapItem(index, prompt, functools.reduce(_plus_spend, invalid, result)))
-        self.room.release()
+        recipe = self._terms.recipe if self._terms else None
+        result = items.plus_spend(result, invalid)
+        await self._hand_over(MapItem(index, prompt, result, handle_id=item.agent.id, recipe=recipe))
+
+    async def _hand_over(self, item: MapItem[Any]) -> None:
+        await self._send.send(item)
+        self._room.release()
 
     async def _start_afresh(self, item: AgentState) -> Cell | None:
         assert item.prompt is not None
         if not await self._is_at_limit():
             with contextlib.suppress(SpawnError):  # the map is closing
-                return self.cell.tree.cells[self._start(item.key, item.prompt, None)[0].id]
+                return self._spawn(item.key, item.prompt)
         return None
-
-    def _worth_another_try(self, item: AgentState) -> bool:
-        if item.outcome is None:
-            return True
-        if item.outcome.status == "done" and self.definition.output:
-            try:
-                self.definition.output.value(item.outcome.text)
-            except Exception:  # whatever the type's own validators raise
-                return True
-        match item.outcome.limit:
-            case "maxTokens":
-                own, spent = cap(item, "max_tokens"), item.total_tokens + item.estimated_tokens
-                return own is None or spent < own
-            case "maxCost":
-                own = cap(item, "max_cost_usd")
-                return own is None or item.priced_usd + item.estimated_usd < own
-            case "allowance" | "output":
-                return True
-            case "maxWallMs":
-                own = cap(item, "max_wall_ms")
-                return own is None or item.wall_ms < own - 1
-            case "maxToolCalls":
-                return not item.out_of_calls
-        return item.outcome.status in ("error", "interrupted", "closed")
-
-
-def _plus_spend(result: TaskResult[Any], earlier: AgentState) -> TaskResult[Any]:
-    more = make_result(None, result.run_id, earlier, None, INTERRUPTED)
-    counts = "turns", "total_tokens", "own_tokens", "estimated_tokens"
-    return attrs.evolve(
-        result,
-        usage=TokenUsage(*map(sum, zip(*map(msgspec.structs.astuple, (result.usage, more.usage)), strict=True))),
-        cost_usd=None if result.cost_usd is None or more.cost_usd is None else result.cost_usd + more.cost_usd,
-        **{name: getattr(result, name) + getattr(more, name) for name in counts},
-    )
-
-
-@on_trio
-async def _next_prompt(source: Iterator[Prompt] | AsyncIterator[Prompt]) -> Any:
-    """The source is the user's code, and may block on a terminal, so Ctrl-C must reach it."""
-    try:
-        if isinstance(source, AsyncIterator):
-            return await await_unprotected(_next_prompt, anext(source))
-        return call_unprotected(next, source)
-    except (StopIteration, StopAsyncIteration):
-        return _END

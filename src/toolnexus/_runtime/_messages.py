@@ -1,19 +1,20 @@
 """The messages that an actor receives, and the effects that it returns. `_actor.py` explains how they fit together."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context
 from typing import Any
 
 from msgspec import Struct
 
 from .._base._inbox import InboxItem
-from .._base._records import Answered, Budgeted, Extended, Record, Spawned
-from .._base._state import AgentState, Call, Content, Outcome, State
+from .._base._records import Answered, Detached, Record, Spawned
+from .._base._state import AgentState, Call, Content, Origin, Outcome, State
 from ._settings import Settings
 
 INTERRUPTED = Outcome("interrupted")
 CLOSED = Outcome("closed")
-DEFERRED = Outcome("pending")
+CANCELLED = Outcome("interrupted", error="Cancelled")  # by its caller, who may come back for it
+DETACHED = Outcome("pending")
 KEPT = Outcome("interrupted", "the runtime was left; the work is kept, and can be carried on")
 
 
@@ -27,25 +28,20 @@ class Spawn(Struct):
 class Wake(Struct, eq=False):
     """Take a turn. The message then stands for that turn until it has its one result, as a future would.
 
-    An actor makes its own `Wake` for a turn that it continues. The fields after `only_compacts` are the runner's.
+    An actor makes its own `Wake` for a turn that it continues. The fields after `body` are the runner's.
     """
 
     prompt: Content | None = None
     retries: int = 0  # how often to wake the agent again if its turn ends in an error
-    message_id: str | None = None
-    only_compacts: bool = False
+    origin: Origin | None = None
+    body: str | None = None  # the name of what to run in place of the agent's own body
+    run: Callable[[], Awaitable[Outcome]] | None = None  # that body, if it comes from the caller
     context: Context | None = None  # the waker's contextvars
     arrival: int = 0  # its place in the line for a slot
     error: Exception | None = None
     awaited: bool = False  # the host has a ticket for it
     result: Any = None
     resolved: Any = None  # an event, once somebody waits
-
-
-class Wait(Struct):
-    """Reply with the latest wake that has no result yet or, with `current`, with that of the present turn."""
-
-    current: bool = False
 
 
 class Post(Struct):
@@ -55,6 +51,8 @@ class Post(Struct):
 
 class Interrupt(Struct):
     """End the turn and the waiting wakes."""
+
+    outcome: Outcome = INTERRUPTED
 
 
 class Close(Struct):
@@ -69,16 +67,14 @@ class Answer(Struct):
     record: Answered
 
 
-class Defer(Struct):
-    """End your parked turn, so that the next wake can run. Its requests stay open, for a later turn to take up."""
+class Detach(Struct):
+    """End your turn, so that the next wake can run. The steps that it waits for stay open, for a later turn."""
+
+    record: Detached
 
 
-class Extend(Struct):
-    record: Extended | Budgeted
-
-
-class Configure(Struct):
-    """Use these settings from your next turn on."""
+class Become(Struct):
+    """Go on with these settings."""
 
     settings: Settings
 
@@ -90,10 +86,14 @@ class Recover(Struct):
 
 
 class Resume(Struct):
-    """Continue your paused work. A tool call that is entered again brings its child's `settings`."""
+    """Continue your paused work, or with `reopen` your latest turn, which ended without an answer.
+
+    A step that is entered again brings its child's `settings`.
+    """
 
     retries: int = 0
     settings: Settings | None = None
+    reopen: bool = False
 
 
 class Unload(Struct):
@@ -105,7 +105,9 @@ class Unload(Struct):
 
 
 class CallerLeft(Struct):
-    """The call that owns you was cancelled, or the block of a map was left."""
+    """The task that runs your turns was cancelled. With `keep`, your work is to be kept whoever owns you."""
+
+    keep: bool = False
 
 
 # What tasks and other actors report.
@@ -135,6 +137,7 @@ class TurnEnded(Struct):
     outcome: Outcome | None
     partial: str = ""  # the text of a reply that was streaming
     reports: bool = False  # its task has a metric to send or a write to wait for, and then sends `TurnReported`
+    keep: bool = False  # as in `CallerLeft`
 
 
 class TurnReported(Struct):
@@ -153,7 +156,7 @@ class ChildClosed(Struct):
 
 
 class CallbackStarted(Struct):
-    """A task runs `on_spawn`, or reads a map's prompts."""
+    """A task runs `on_spawn`."""
 
 
 class CallbackDone(Struct):
@@ -172,22 +175,7 @@ class LimitReached(Struct):
 
 
 Message = (
-    (
-        Spawn
-        | Wake
-        | Wait
-        | Post
-        | Interrupt
-        | Close
-        | Answer
-        | Defer
-        | Extend
-        | Configure
-        | Recover
-        | Resume
-        | Unload
-        | CallerLeft
-    )
+    (Spawn | Wake | Post | Interrupt | Close | Answer | Detach | Become | Recover | Resume | Unload | CallerLeft)
     | (SlotGranted | SlotPending | SlotRefused | AwaitingAnswer | TurnEnded | TurnReported | Unblocked)
     | (ChildClosed | CallbackStarted | CallbackDone | LimitReached)
 )
@@ -199,12 +187,6 @@ Message = (
 class Send(Struct):
     to: AgentState
     message: Message
-
-
-class Reply(Struct):
-    """The answer to `Wait`."""
-
-    wake: Wake | None
 
 
 class RequestSlot(Struct):
@@ -253,6 +235,6 @@ class Finalised(Struct):
     """The actor will do nothing more."""
 
 
-Effect = (Record | Send | Reply | RequestSlot | ReleaseSlot | StartTurn | CancelTurn | CancelCallback) | (
+Effect = (Record | Send | RequestSlot | ReleaseSlot | StartTurn | CancelTurn | CancelCallback) | (
     Resolve | StateChanged | CallsCut | RunOnClose | Finalised
 )

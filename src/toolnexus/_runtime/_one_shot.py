@@ -13,6 +13,7 @@ from .._base._results import Answer
 from .._base._state import Content
 from .._base._tasks import ki_protected, uninterrupted
 from .._turn._definition import AgentDef
+from ._admission import check_deps
 from ._calling import call
 from ._lifetime import let_ctrl_c_out, shut, wait_until_quiet
 from ._messages import Close, Resume, Wake
@@ -78,6 +79,8 @@ async def run_once(
             cell.actor.settings.setup.model = model
         elif budget:
             _tighten(cell, budget)
+        if cell.lacks_deps and cell.actor.next_wake:
+            check_deps(cell)
         if attach:
             attach(cell)
         result = await call(cell, start)

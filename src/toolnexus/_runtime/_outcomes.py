@@ -9,7 +9,7 @@ from .._turn._definition import Setup
 from ._messages import INTERRUPTED, Close
 from ._result import for_caller
 
-_BUDGET_LIMITS = ("maxTurns", "maxTokens", "maxToolCalls", "maxWallMs", "maxCost", "allowance")
+BUDGET_LIMITS = ("maxTurns", "maxTokens", "maxToolCalls", "maxWallMs", "maxCost", "allowance")
 
 
 def stopped_outcome(turn: Turn, reason: Outcome, setup: Setup | None, partial: str = "") -> Outcome:
@@ -17,9 +17,8 @@ def stopped_outcome(turn: Turn, reason: Outcome, setup: Setup | None, partial: s
     if reason.status == "incomplete" and setup and setup.definition.is_answered(turn):
         return Outcome("done", turn.text)
     text = partial or turn.text
-    return Outcome(
-        reason.status, f"{text}\n\n[{reason.text}]" if text and reason.text else text or reason.text, reason.limit
-    )
+    text = f"{text}\n\n[{reason.text}]" if text and reason.text else text or reason.text
+    return Outcome(reason.status, text, reason.limit, reason.error)
 
 
 def salvaged_results(turn: Turn, setup: Setup | None) -> Iterator[Finished]:
@@ -44,6 +43,6 @@ def dismissal(outcome: Outcome | None) -> Close:
 
 def close_reason(outcome: Outcome | None) -> str:
     """What `on_close` is told of an agent that closes because its one wake has ended."""
-    if outcome and outcome.limit in _BUDGET_LIMITS:
+    if outcome and outcome.limit in BUDGET_LIMITS:
         return "budget"
     return outcome.status if outcome and outcome.status in ("interrupted", "error") else "closed"

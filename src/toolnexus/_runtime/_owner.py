@@ -2,44 +2,39 @@
 
 from msgspec import Struct
 
-from .._base._state import AgentState
+from .._base._state import AgentState, RunKind
 
 
 class Owner(Struct, frozen=True):
-    # The host spawns under it and closes it. It has a task and a nursery of its own.
+    # The host spawns under it, wakes it and closes it.
     is_host: bool = False
-    # It has one wake, runs in its caller's task, and closes when that wake ends.
+    # It has one wake, and closes when that wake has ended and its children have closed.
     is_call: bool = False
-    # Its parent's turn delegated to it. It runs only inside that turn, parks with it, and closes before it ends.
+    # It is a step of its parent's turn. It runs only inside that turn, parks with it, and closes before it ends.
     is_turn: bool = False
-    # If its caller is cancelled, its work is kept to be continued later. A map stays open for its next run.
+    # If its caller is cancelled, its work is kept to be continued later.
     keeps_work: bool = False
-
-    @property
-    def is_map(self) -> bool:
-        return not (self.is_host or self.is_call or self.is_turn)
 
 
 HOST = Owner(is_host=True)
 CALL = Owner(is_call=True)
-STORED_CALL = Owner(is_call=True, keeps_work=True)
-TURN = Owner(is_call=True, is_turn=True)
-STORED_TURN = Owner(is_call=True, is_turn=True, keeps_work=True)  # if the parent's turn ends, that closes it
-TASK = Owner(is_turn=True)  # in the background: its parent may wake it again
-STORED_TASK = Owner(is_turn=True, keeps_work=True)
-MAP = Owner()
-JOB = Owner(keeps_work=True)
+KEPT_CALL = Owner(is_call=True, keeps_work=True)
+CALLS = Owner()  # one caller after another wakes it
+STEP = Owner(is_call=True, is_turn=True)
+KEPT_STEP = Owner(is_call=True, is_turn=True, keeps_work=True)  # if the parent's turn ends, that closes it
+DETACHED_STEP = Owner(is_turn=True)  # its parent may wake it again
+KEPT_DETACHED_STEP = Owner(is_turn=True, keeps_work=True)
 
 
-def owner_of(agent: AgentState, stored: bool, one_call: bool) -> Owner:
-    """`one_call` says that the whole runtime is one `Agent.run`, so that to cancel the call is to leave the runtime."""
+def owner_of(agent: AgentState, run: RunKind, is_stored: bool) -> Owner:
+    keeps_work, one_call = is_stored or run == "conversation", run == "call"  # whether the run outlasts its callers
     match agent.kind:
-        case "delegated" if agent.call and agent.call.task and agent.call.name == "task":
-            return STORED_TASK if stored else TASK
+        case "delegated" if agent.call and agent.call.keeps_child:
+            return KEPT_DETACHED_STEP if keeps_work else DETACHED_STEP
         case "delegated":
-            return STORED_TURN if stored else TURN
+            return KEPT_STEP if keeps_work else STEP
         case "called":
-            return STORED_CALL if stored and (one_call or (agent.parent and agent.parent.key is not None)) else CALL
+            return KEPT_CALL if keeps_work and (one_call or (agent.parent and agent.parent.key is not None)) else CALL
         case "map":
-            return MAP if agent.key is None else JOB
+            return CALL if agent.key is None else CALLS
     return HOST

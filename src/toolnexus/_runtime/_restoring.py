@@ -5,7 +5,7 @@ Either way each open handle gets a new actor over its recorded state, and that a
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import trio
 
@@ -13,7 +13,6 @@ from .._base._allowance import from_stored
 from .._base._errors import StoreError
 from .._base._records import Closed
 from .._base._state import AgentState, Call, RunState
-from .._base._tasks import uninterrupted
 from .._turn._approval import refusal
 from .._turn._definition import AgentDef
 from ._actor import Actor
@@ -33,15 +32,10 @@ async def restore(tree: Tree, earlier: Tree | None = None) -> None:
     The tree has the journal also if this raises, and so must be shut.
     """
 
-    async def take_the_run() -> None:
-        assert tree.options.store is not None
-        tree.journal = Writer(tree.root.agent.run, await tree.options.store.open(tree.run_id))
-
     await trio.lowlevel.checkpoint_if_cancelled()
     assert tree.options.store is not None
-    needs_shield = not getattr(tree.options.store.open, "is_uninterruptible", False)  # our own stores need none
-    await (uninterrupted(take_the_run) if needs_shield else take_the_run())
-    await replay_journal(tree, tree.root.agent, tree.options.keep_closed)
+    tree.journal = Writer(tree.root.agent.run, await tree.options.store.open(tree.run_id))
+    await _replay_journal(tree)
     run = tree.root.agent.run
     run.changed, run.receipts = {}, None
     await revive_all(tree, earlier)
@@ -58,13 +52,12 @@ async def replay_all(run_id: str, root: AgentState, lines: Sequence[bytes]) -> N
             await trio.lowlevel.checkpoint()
 
 
-async def replay_journal(
-    tree: Tree, root: AgentState, keep: int, on_forget: Callable[[AgentState], None] = lambda _: None
-) -> None:
-    """`replay_all` for a run of any length. Of the closed items of its maps, only the last `keep` stay under `root`."""
+async def _replay_journal(tree: Tree) -> None:
+    """`replay_all` for a run of any length. Of the closed items of its maps, only the last `keep_closed` stay."""
     from ..stores._codec import replay
 
     assert tree.journal is not None
+    root, keep = tree.root.agent, tree.options.keep_closed
     lines: deque[bytes] = deque()
     closed: deque[AgentState] = deque()
     agents = root.run.agents = _Agents(root.run.agents)
@@ -77,7 +70,7 @@ async def replay_journal(
                 if type(record) is Closed and agent.parent and agent.parent.kind == "map" and not agent.open_children:
                     closed.append(agent)
                     if len(closed) > keep:
-                        on_forget(item := closed.popleft())
+                        tree.note_forgotten(item := closed.popleft())
                         agents.forget(item)
                 if lines and not len(lines) % RECORDS_PER_PASS:
                     await trio.lowlevel.checkpoint()
@@ -152,7 +145,7 @@ def _revive(tree: Tree, agent: AgentState, earlier: Cell | None, needs_tools: bo
     if agent.allowances:
         cell.draw_on(from_stored(agent.allowances))
     agent.call_ids = None  # another replica may have added calls
-    cell.lacks_deps = parent.lacks_deps or (agent.has_deps and not known)
+    cell.lacks_deps = parent.lacks_deps or (agent.has_deps and not known) or (agent.inherits_deps and cell.deps is None)
     cell.context = earlier.context if earlier else None
     for call in agent.turn.calls if agent.turn and definition and needs_tools else ():
         can_do_without = call.result or call.request or refusal(call)  # a no needs no tool
@@ -172,10 +165,10 @@ def _definition(agent: AgentState, parent: Cell, needs_team: bool) -> AgentDef |
         definition = parent.tree.registry.get(agent.name)
     elif parent.definition is None:
         return None
-    elif agent.call.name == "task" and parent.definition.team:
-        definition = parent.definition.team.get(agent.name)
+    elif (tool := parent.definition.tools.get(agent.call.name)) and tool._team:
+        definition = tool._team.get(agent.name)
     else:
-        return getattr(parent.definition.tools.get(agent.call.name), "_definition", None)
+        return getattr(tool, "_definition", None)
     if definition is None and not agent.closed and (needs_team or not agent.call):
         where = "team" if agent.call else "registry"
         raise _missing(parent.tree, agent, f"the agent {agent.name!r}, which is not in the {where}")

@@ -9,7 +9,7 @@ import msgspec
 
 from .._base._errors import ProviderError, ToolnexusError
 from .._base._results import Request, ToolResult
-from .._base._state import AgentState, Outcome, Status
+from .._base._state import AgentState, Outcome, Receipt, Status
 from .._turn._definition import AgentDef
 
 if TYPE_CHECKING:
@@ -88,19 +88,14 @@ def make_result(
     outcome: Outcome,
     error: BaseException | None = None,
 ) -> TaskResult[Any]:
-    output, requests = None, []
-    if outcome.status == "done" and definition and definition.output and outcome.text:  # a compaction has none
-        output = definition.output.value(outcome.text)
-    elif outcome.status == "pending" and agent.turn:
-        requests = [asking.for_results() for asking in agent.turn.requests]
-    elif outcome.status == "error" and error is None:  # from a journal, which keeps no exception
-        error = (ProviderError if outcome.error == "ProviderError" else ToolnexusError)(outcome.text)
+    is_parked = outcome.status == "pending" and agent.turn
+    requests = [asking.for_results() for asking in agent.turn.requests] if is_parked and agent.turn else []
     return TaskResult(
         text=outcome.text,
         status=outcome.status,
         limit=outcome.limit,
-        error=error,
-        output=output,
+        error=error or _stored_error(outcome),
+        output=_output(definition, outcome),
         requests=requests,
         turns=agent.turns,
         total_tokens=agent.total_tokens,
@@ -118,6 +113,53 @@ def make_result(
         ),
         _messages=agent.messages.copy(),
     )
+
+
+def recorded_result(
+    runtime: object,
+    run_id: str,
+    definition: AgentDef | None,
+    receipt: Receipt,
+    messages: Sequence[dict[str, Any]],
+    requests: Sequence[Request] = (),
+) -> TaskResult[Any]:
+    outcome, usage = receipt.outcome, receipt.usage
+    return TaskResult(
+        text=outcome.text,
+        status=outcome.status,
+        limit=outcome.limit,
+        error=_stored_error(outcome),
+        output=_output(definition, outcome),
+        requests=list(requests),
+        turns=receipt.turns,
+        total_tokens=usage.total_tokens,
+        own_tokens=receipt.own_tokens,
+        estimated_tokens=receipt.estimated_tokens,
+        runtime=runtime,
+        run_id=run_id,
+        cost_usd=usage.cost,
+        usage=TokenUsage(
+            usage.prompt_tokens,
+            usage.completion_tokens,
+            usage.cache_read_tokens,
+            usage.cache_write_tokens,
+            usage.reasoning_tokens,
+        ),
+        _messages=list(messages),
+    )
+
+
+def _output(definition: AgentDef | None, outcome: Outcome) -> Any:
+    if definition and definition.output and outcome.status == "done" and outcome.text:  # a compaction has no text
+        return definition.output.value(outcome.text)
+    return None
+
+
+def _stored_error(outcome: Outcome) -> Exception | None:
+    """A journal keeps no exception."""
+    if outcome.status != "error":
+        return None
+    return (ProviderError if outcome.error == "ProviderError" else ToolnexusError)(outcome.text)
 
 
 def for_caller(name: str, ended: Outcome, spend: AgentState | TaskResult[Any]) -> ToolResult:

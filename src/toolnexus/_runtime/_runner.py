@@ -5,7 +5,7 @@ The runner decides nothing. Each task here sends its message in a `finally`, so 
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import trio
@@ -21,6 +21,7 @@ from .._turn._loop import run_turn
 from . import _messages as m
 from . import _supervisor
 from ._actor import CLOSED, ENDING
+from ._approved import outlasts_caller
 from ._background import Background
 from ._clock import Meter
 from ._events import DoneEvent, StateEvent, result_events
@@ -41,12 +42,29 @@ def _start_turn(cell: Cell, effect: m.StartTurn) -> None:
     cell.context = effect.wake.context or cell.context
     if cell.agent.run.has_expiring_requests and not cell.actor.owner.is_turn:
         set_timers(cell)
+    if effect.wake.run:
+        cell.next_turn = _run_callers_body(cell, effect.wake.run)
+        return
     if cell.limits.clocks:
         cell.meter = Meter(cell.limits.clocks)
     if cell.has_caller:
         cell.next_turn = _run_turn(cell, effect.wake)
     else:
         start_task(cell, functools.partial(_run_turn, cell, effect.wake), f"{cell.agent.id} turn", cell.context)
+
+
+@ki_protected
+async def _run_callers_body(cell: Cell, body: Callable[[], Awaitable[Outcome]]) -> None:
+    """It only starts children. They have the models, the clocks and the metrics."""
+    assert cell.turn_scope is not None
+    outcome = None
+    try:
+        with Inside(cell, True), cell.turn_scope:
+            outcome = await body()
+    finally:
+        cell.turn_scope = None
+        cell.send(m.TurnEnded(outcome))
+        end_job(cell.tree)
 
 
 @ki_protected
@@ -90,7 +108,7 @@ async def _run_turn(cell: Cell, wake: m.Wake) -> None:
             if reports:
                 await _end_and_report(cell, context, wake, outcome, flushes)
             else:
-                cell.send(m.TurnEnded(outcome, "".join(context.deltas)))
+                cell.send(m.TurnEnded(outcome, "".join(context.deltas), keep=not outcome and outlasts_caller(cell)))
                 end_job(cell.tree)
 
 
@@ -110,7 +128,7 @@ async def _end_and_report(cell: Cell, context: CellContext, wake: m.Wake, own: O
     calls = () if own and own.status == "pending" else (*turn.calls, *(turn.tasks or {}).values())
     delegated = [child for call in calls for child in call.children]
     try:
-        cell.send(m.TurnEnded(own, "".join(context.deltas), reports=True))
+        cell.send(m.TurnEnded(own, "".join(context.deltas), reports=True, keep=not own and outlasts_caller(cell)))
         if actor.activity == ENDING:
             await uninterrupted(wait_until, cell, lambda: actor.activity != ENDING)
         assert actor.ended and actor.ended.outcome
@@ -157,15 +175,8 @@ def _failure(error: Exception) -> Outcome:
     return Outcome("error", encodable(str(error) or type(error).__name__), error=type(error).__name__)
 
 
-def begin_callback(cell: Cell) -> None:
-    """Tell the actor of a task that is about to start, and that will run inside `callback_running`."""
-    cell.send(m.CallbackStarted())
-    cell.tree.jobs += 1
-    cell.callback_scope = trio.CancelScope()
-
-
 @contextlib.contextmanager
-def callback_running(cell: Cell) -> Iterator[None]:
+def _callback_running(cell: Cell) -> Iterator[None]:
     assert cell.callback_scope is not None
     try:
         with Inside(cell, not cell.actor.owner.is_host), cell.callback_scope:
@@ -181,7 +192,7 @@ def start_on_spawn(cell: Cell) -> None:
 
     @ki_protected
     async def run() -> None:
-        with callback_running(cell):
+        with _callback_running(cell):
             try:
                 if not cell.actor.keeps_work:  # else the process that continues the run does it
                     await _call_on_spawn(cell)
@@ -189,7 +200,9 @@ def start_on_spawn(cell: Cell) -> None:
                 cell.on_spawn_error = error
 
     if cell.definition and cell.definition.on_spawn and not (cell.agent.on_spawn_done or cell.agent.closing):
-        begin_callback(cell)
+        cell.send(m.CallbackStarted())
+        cell.tree.jobs += 1
+        cell.callback_scope = trio.CancelScope()
         start_task(cell, run, f"{cell.agent.id} on_spawn")
 
 
@@ -210,7 +223,7 @@ async def _run_on_close(cell: Cell) -> None:
     """Run `on_close`. Each call has its own task, so that calls which hang wait out `shutdown_ms` concurrently."""
     journal, definition = cell.tree.journal, cell.definition
     assert definition and definition.on_close
-    with callback_running(cell):
+    with _callback_running(cell):
         if journal:
             await journal.flush(report=False)  # so that no restart runs it again
             if journal.failed:
@@ -252,7 +265,7 @@ def _resolve(cell: Cell, effect: m.Resolve) -> None:
             wake.resolved.set()
     if outcome is not m.KEPT:
         cell.result = result
-        if cell.tree.listeners:
+        if cell.tree.listeners and cell.agent.is_agent:
             cell.emit(DoneEvent(cell.agent.id, cell.agent.name, result))
     if cell.actor.owner.is_host and not cell.agent.turn:
         cell.context = None
@@ -278,12 +291,6 @@ def _send(cell: Cell, effect: m.Send) -> None:
         receiver.send(effect.message)
 
 
-def _reply(cell: Cell, effect: m.Reply) -> None:
-    cell.tree.reply = effect.wake
-    if effect.wake:
-        effect.wake.awaited = True
-
-
 def _retire(cell: Cell, effect: m.Finalised) -> None:
     cell.context = None
     if cell.tasks:
@@ -294,7 +301,6 @@ def _retire(cell: Cell, effect: m.Finalised) -> None:
 
 EFFECTS: dict[type, Callable[[Cell, Any], None]] = {
     m.Send: _send,
-    m.Reply: _reply,
     m.RequestSlot: _supervisor.request_slot,
     m.ReleaseSlot: _supervisor.release_slot,
     m.StartTurn: _start_turn,

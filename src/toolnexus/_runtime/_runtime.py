@@ -20,7 +20,7 @@ from .._base._errors import ConfigError, HandleStateError, SpawnError
 from .._base._inbox import InboxItem
 from .._base._media import Prompt, to_content
 from .._base._results import Answer, Request, for_host
-from .._base._state import Outcome
+from .._base._state import Outcome, RunKind
 from .._base._tasks import ki_protected, protected_context
 from .._turn._approval import is_expired
 from .._turn._definition import AgentDef
@@ -28,7 +28,16 @@ from .._turn._history import History, check_history
 from . import _messages as m
 from . import _supervisor
 from ._actor import CLOSED, STARTING
-from ._admission import AgentLike, cell_of, check_deps, definition_of, file_answers, open_cell, ticket_for
+from ._admission import (
+    AgentLike,
+    cell_of,
+    check_deps,
+    check_is_open_agent,
+    definition_of,
+    file_answers,
+    open_cell,
+    ticket_for,
+)
 from ._calling import Stream, call, listen, open_stream, stop_listening
 from ._expiry import decline_expired
 from ._handle import Handle, HandleView, Ticket, handle_of, view_of
@@ -36,7 +45,8 @@ from ._hosting import Inside, open_nursery, result_of, wait_closed
 from ._ledger import DEFAULT_CONCURRENT
 from ._lifetime import running
 from ._listener import Events
-from ._map import KeyFunction, MapResults, Prompts, open_map
+from ._map import MapResults, Plan, interrupt_map, open_map, open_recall
+from ._map_items import KeyFunction, Prompts
 from ._options import Options, RunOptions, check_count, check_options
 from ._result import OutputT, TaskResult
 from ._runner import EFFECTS, start_on_spawn
@@ -61,17 +71,17 @@ class AgentRuntime:
         registry = {} if registry is None else registry
         if not isinstance(registry, Mapping) or not all(isinstance(entry, AgentDef) for entry in registry.values()):
             raise ConfigError("registry must come from Agent.registry()")
-        self._plant(dict(registry), Options(**check_options(options)), False)
+        self._plant(dict(registry), Options(**check_options(options)), "runtime")
 
     @classmethod
     def _for_one_call(cls, registry: dict[str, AgentDef], options: Options) -> Self:
         runtime = cls.__new__(cls)
-        runtime._plant(registry, options, True)
+        runtime._plant(registry, options, "call")
         return runtime
 
-    def _plant(self, registry: dict[str, AgentDef], options: Options, one_call: bool) -> None:
+    def _plant(self, registry: dict[str, AgentDef], options: Options, kind: RunKind) -> None:
         run_id, pool = options.run_id or os.urandom(12).hex(), ModelPool(options.max_concurrent_turns)
-        self._tree = Tree(self, registry, options, EFFECTS, one_call, run_id, pool)
+        self._tree = Tree(self, registry, options, EFFECTS, kind, run_id, pool)
 
     def _put_away(self) -> None:
         """Retire a runtime whose one call has ended. Its root is closed lazily, as few hosts use the runtime again."""
@@ -106,7 +116,7 @@ class AgentRuntime:
         earlier = None
         if self._tree.options.store and self._tree.root.agent.spawned:  # another process may have moved the run on
             earlier = self._tree
-            self._plant(earlier.registry, msgspec.structs.replace(earlier.options, run_id=earlier.run_id), False)
+            self._plant(earlier.registry, msgspec.structs.replace(earlier.options, run_id=earlier.run_id), "runtime")
         self._block = running(self._tree, earlier)
         try:
             await self._block.__aenter__()
@@ -158,6 +168,7 @@ class AgentRuntime:
         With `steer`, a running turn reads the item before its next model call.
         """
         cell = open_cell(self._tree, handle)
+        check_is_open_agent(cell)
         from_on_spawn = cell.actor.phase == STARTING and cell in Inside.cells()  # it is for the first model call
         cell.send(m.Post(item if isinstance(item, InboxItem) else InboxItem(text=item), bool(steer) or from_on_spawn))
 
@@ -169,7 +180,7 @@ class AgentRuntime:
         cell = open_cell(self._tree, handle)
         wake = m.Wake(None if prompt is None else to_content(prompt), context=contextvars.copy_context())
         wake.arrival = next(self._tree.arrivals)
-        cell.actor.check_is_open_agent()
+        check_is_open_agent(cell)
         if not cell.actor.owner.is_host:
             raise HandleStateError(f"{cell.agent.id} belongs to a call, and cannot be woken")
         check_deps(cell)
@@ -218,7 +229,8 @@ class AgentRuntime:
 
         The handle can be woken again.
         """
-        open_cell(self._tree, handle).send(m.Interrupt())
+        cell = open_cell(self._tree, handle)
+        interrupt_map(cell) if cell.agent.kind == "map" else cell.send(m.Interrupt())
 
     async def close(self, handle: Handle, *, force: bool = False) -> None:
         """Close the handle and its subtree, children first, and wait until they have closed.
@@ -277,27 +289,35 @@ class AgentRuntime:
         retries: int = 0,
         job: str | None = None,
         key: KeyFunction | None = None,
+        keep_stale: bool = False,
+        again: Callable[[Any], object] | None = None,
         allowances: Sequence[Allowance] | None = None,
     ) -> AbstractAsyncContextManager[MapResults[OutputT]]:
         """Run the agent on each prompt, under one budget. The `async with` block yields a `MapResults`.
 
         Leaving the block cancels the items that are still running. `key(prompt)` gives each prompt a name, by which a
-        repeated `job` recognises the item at any position in the input.
+        repeated `job` recognises the item at any position in the input. A job asks again where the agent's recipe has
+        changed, unless `keep_stale` is set, and wherever `again(prompt)` is true.
         """
         open_cell(self._tree, self.root)
         if shared := check_allowances(allowances or ()):
             check_store_keeps_allowances(self._tree.options.store)
-        return open_map(
-            self._tree,
-            definition_of(self._tree, agent),
-            prompts,
-            concurrency,
-            check_budget(budget),
-            retries,
-            job,
-            shared,
-            key,
-        )
+        definition = definition_of(self._tree, agent)
+        plan = Plan(definition, prompts, job, key, keep_stale, again, retries)
+        return open_map(self._tree, plan, concurrency, check_budget(budget), shared)
+
+    def recall(
+        self,
+        agent: str | AgentLike[OutputT],
+        prompts: Prompts,
+        *,
+        job: str,
+        key: KeyFunction | None = None,
+        keep_stale: bool = False,
+    ) -> AbstractAsyncContextManager[MapResults[OutputT]]:
+        """Like `map`, but yield only the answers that the job has already, in order. It runs and changes nothing."""
+        open_cell(self._tree, self.root)
+        return open_recall(self._tree, Plan(definition_of(self._tree, agent), prompts, job, key, keep_stale))
 
     @protected_context
     async def events(self, handle: Handle | None = None) -> AsyncIterator[Events]:
@@ -366,7 +386,7 @@ class AgentRuntime:
         recovered = []
         for cell in open_cell(self._tree, self.root).subtree():
             actor = cell.actor
-            if actor.owner.is_turn or actor.owner.keeps_work or not actor.paused:
+            if actor.owner.is_turn or actor.owner.keeps_work or not (actor.paused and cell.agent.is_agent):
                 continue
             decline_expired(cell)
             if not (actor.next_wake or actor.activity):

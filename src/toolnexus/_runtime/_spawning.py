@@ -7,7 +7,7 @@ from .._base._allowance import check_store_keeps_allowances
 from .._base._budget import NO_BUDGET, Budget, tighter
 from .._base._messages import Message, Model
 from .._base._records import Redefined, Spawned
-from .._base._state import Call, Content, Kind
+from .._base._state import Call, Content, Kind, Terms
 from .._turn._definition import AgentDef
 from ._events import SpawnedEvent
 from ._messages import Spawn
@@ -26,7 +26,8 @@ def spawn(
     key: str | int | None = None,
     history: list[Message] | None = None,
     prompt: Content | None = None,
-    background: bool = False,
+    terms: Terms | None = None,
+    detached: str | None = None,
     can_park: bool = True,
     nonce: str = "",
 ) -> Cell:
@@ -38,11 +39,13 @@ def spawn(
         messages = [{"role": "system", "content": definition.soul}, *messages]
     record = Spawned(definition.name, kind, messages, key=key, prompt=prompt, foreign=has_system and key is None)
     if kind == "delegated":  # its options are code too, and come again when the call is entered again
-        record.call, record.background = call.index if call else None, background
-        record.max_result_chars = parent.options.max_tool_output_chars if background else None
+        record.call, record.detached = call.index if call else None, detached
+        record.max_result_chars = parent.options.max_tool_output_chars if detached else None
         record.defined = _stored(tighter(definition.budget, given.get("budget", NO_BUDGET)))
     else:
-        record.nonce, record.defined = nonce, _stored(definition.budget)
+        record.nonce, record.defined, record.terms = nonce, _stored(definition.budget), terms
+        if parent.deps is not None and not parent.agent.is_agent and parent.tree.kind != "conversation":
+            record.inherits_deps = "deps" not in given  # each message of a conversation says so for itself
         if given:
             record.budget, record.has_deps = given.get("budget"), "deps" in given
     if "allowances" in given:

@@ -28,6 +28,8 @@ def request_slot(cell: Cell, effect: m.RequestSlot) -> None:
     """Turns start in arrival order, within the parent's `max_concurrent`."""
     parent, wake = cell.parent, effect.wake
     assert parent is not None
+    if not cell.agent.is_agent:  # only agents are counted
+        return cell.send(m.SlotGranted(wake))
     if cell.lacks_deps or cell.tree.loading:
         return cell.send(m.SlotRefused())
     slots = parent.slots = parent.slots or Slots(parent.agent)
@@ -38,6 +40,8 @@ def request_slot(cell: Cell, effect: m.RequestSlot) -> None:
 
 
 def release_slot(cell: Cell, effect: m.ReleaseSlot) -> None:
+    if not cell.agent.is_agent:
+        return
     assert cell.parent and cell.parent.slots
     slots = cell.parent.slots
     slots.taken -= 1
@@ -67,7 +71,7 @@ def extend(cell: Cell, budget: Budget, *, replace: bool = False) -> None:
 
 
 def change_budget(cell: Cell, record: Extended | Budgeted, replace: bool) -> None:
-    cell.send(m.Extend(record))
+    cell.record(record)
     if cell.account:
         cell.account.declined, cell.account.stopped_by = frozenset(), None
     if replace:
@@ -198,9 +202,6 @@ def _stop_subtree(owner: Cell, limit: str, spare: Cell | None = None) -> None:
 
 def _send_to_subtree(owner: Cell, stop: m.LimitReached, spare: Cell | None = None) -> None:
     cells = [cell for cell in owner.subtree() if not cell.agent.closed and cell is not spare]
-    for cell in cells:
-        if cell.actor.owner.is_map:
-            account_of(cell).cut_by = stop.limit
     owner.tree.deliver([(cell, stop) for cell in cells])
 
 

@@ -5,7 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextvars import Context
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 from msgspec import field
@@ -14,7 +14,7 @@ from .._base._allowance import Allowance, Books, as_stored
 from .._base._budget import NO_BUDGET
 from .._base._quote import CostHistory
 from .._base._records import Drawing, Record
-from .._base._state import AgentState, Call, Mutable, Outcome, RunState
+from .._base._state import AgentState, Call, Mutable, Outcome, RunKind, RunState
 from .._base._tasks import ki_protected
 from .._turn._definition import AgentDef
 from ..models._resolve import Models
@@ -25,12 +25,15 @@ from ._journal import Writer
 from ._ledger import Slots
 from ._limits import NO_LIMITS, Account, Limits
 from ._listener import Events
-from ._messages import Message, Wait, Wake
+from ._messages import Message, Wake
 from ._options import Options
 from ._owner import owner_of
 from ._result import TaskResult, make_result
 from ._settings import Settings
 from ._task_group import TaskGroup
+
+if TYPE_CHECKING:
+    from ._job_index import JobIndex
 
 
 class Cell(Mutable):
@@ -71,8 +74,11 @@ class Cell(Mutable):
             self.tree.mail.append((self, message))
 
     def wake_to_await(self, *, current: bool = False) -> Wake | None:
-        self.send(Wait(current))
-        wake, self.tree.reply = self.tree.reply, None
+        """The latest wake that has no result yet or, with `current`, that of the present turn."""
+        actor = self.actor
+        wake = actor.waiting[-1] if actor.waiting and not current else actor.wake
+        if wake:
+            wake.awaited = True
         return wake
 
     def record(self, record: Record) -> None:
@@ -193,7 +199,7 @@ class Tree(Mutable):
     registry: dict[str, AgentDef]
     options: Options
     effects: Mapping[type, Callable[[Cell, Any], None]]  # the runner: a function for each effect but the records
-    one_call: bool  # it is the runtime of one `Agent.run`
+    kind: RunKind
     run_id: str
     pool: ModelPool
     restored: AgentState | None = None  # the recorded state of its root, if there is one already
@@ -214,7 +220,7 @@ class Tree(Mutable):
     listeners: int = 0
     jobs: int = 0  # turns and callbacks that have been started and have not ended
     mail: list[tuple[Cell, Message]] | None = None  # while messages are being handled
-    reply: Wake | None = None
+    index: "JobIndex | None" = None
 
     def __post_init__(self) -> None:
         options = self.options
@@ -225,7 +231,7 @@ class Tree(Mutable):
             self.root.draw_on(options.allowances)
 
     def add_cell(self, parent: Cell | None, agent: AgentState, settings: Settings, deps: Any) -> Cell:
-        owner = owner_of(agent, self.options.store is not None, self.one_call)
+        owner = owner_of(agent, self.kind, self.options.store is not None)
         limits = parent.limits if parent else NO_LIMITS
         cell = self.cells[agent.id] = Cell(self, parent, agent, Actor(agent, owner, settings), deps, limits)
         if agent.budget is not NO_BUDGET:
@@ -246,7 +252,8 @@ class Tree(Mutable):
                 for effect in cell.actor.receive(message):
                     if carry_out := effects.get(type(effect)):
                         carry_out(cell, effect)
-                    elif self.journal:  # it is a record
+                    # It is a record. No other process could go on with a turn whose body came from its caller.
+                    elif self.journal and (cell.agent.is_agent or not effect.of_turn):
                         self.journal.add(cell.agent.id, effect)
                 if cell.changed is not None:
                     cell.notify()
@@ -269,3 +276,16 @@ class Tree(Mutable):
             del self.cells[agent.id], agent.run.agents[agent.id]
             if agent.parent:
                 del agent.parent.children[agent.id]
+            self.note_forgotten(agent)
+
+    def note_forgotten(self, agent: AgentState) -> None:
+        """A job may be asked for its items again."""
+        if agent.parent and agent.parent.kind == "map" and agent.parent.key is not None:
+            self.job_index().add(agent)
+
+    def job_index(self) -> "JobIndex":
+        if self.index is None:
+            from ._job_index import JobIndex
+
+            self.index = JobIndex()
+        return self.index

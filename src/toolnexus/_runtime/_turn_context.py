@@ -8,9 +8,10 @@ import trio
 
 from .._base._budget import Estimate
 from .._base._context import ToolContext
+from .._base._errors import ToolnexusError
 from .._base._messages import Model, ModelCall, Reply, Usage
 from .._base._quote import Demand
-from .._base._results import Request, ToolResult
+from .._base._results import Pending, Request, ToolResult
 from .._base._state import AgentState, Call, Outcome, Turn
 from .._base._tasks import uninterrupted
 from .._turn._context import as_float, ms_since
@@ -20,7 +21,7 @@ from ._background import Background
 from ._delegation import Delegation
 from ._events import ReasoningEvent, RetryEvent, TextEvent
 from ._expiry import set_timer
-from ._hosting import wait_closed
+from ._hosting import next_change, wait_closed
 from ._ledger import turn_cap
 from ._limits import NO_LIMITS
 from ._messages import INTERRUPTED, AwaitingAnswer, Close
@@ -32,8 +33,20 @@ _NO_CONTEXT = ToolContext()
 
 class CellContext:
     __slots__ = (
-        *("agent", "turn", "setup", "model", "durable", "deltas", "began", "record", "background", "needs_price"),
-        *("reserves", "capped", "turn_cap", "_cell", "_started", "_spending", "_asking"),
+        *(
+            "agent",
+            "turn",
+            "setup",
+            "model",
+            "durable",
+            "deltas",
+            "began",
+            "record",
+            "failure",
+            "background",
+            "needs_price",
+        ),
+        *("failure", "reserves", "capped", "turn_cap", "_cell", "_started", "_spending", "_asking"),
     )
     model: Model
 
@@ -50,6 +63,7 @@ class CellContext:
         self.capped = cell.limits is not NO_LIMITS
         self.turn_cap = turn_cap(cell.agent)
         self._asking = 0
+        self.failure: Exception | None = None
         self.background: Background | None = None
         self._spending: Spending | None = None
         self.reserves = self.needs_price = False
@@ -136,6 +150,12 @@ class CellContext:
     async def wait_for_tasks(self) -> bool:
         return self.background is not None and await self.background.wait_for_news()
 
+    def next_change(self) -> Awaitable[None]:
+        return next_change(self._cell)
+
+    def notify(self) -> None:
+        self._cell.notify()
+
     def context_for_hook(self) -> ToolContext:
         cell = self._cell
         return ToolContext(
@@ -178,10 +198,14 @@ class CellContext:
             if not tool.idempotent:
                 result = await tool._run(prepared, ctx)
                 return None if entry.parked else result
-            entry.scope = trio.CancelScope()
+            entry.scope, outcome = trio.CancelScope(), None
             with entry.scope:
-                return await tool._run(prepared, ctx)
-            return None
+                outcome = await tool._run(prepared, ctx)
+            if not isinstance(outcome, Pending) and (problem := entry.left_behind(outcome is None)):
+                if not (outcome and outcome.is_error):  # the model must not take it for a success, nor the host
+                    self.failure = ToolnexusError(problem)
+                return ToolResult(f"{outcome.output}\n[{problem}]" if outcome else problem, True)
+            return outcome
         finally:
             entry.over = True
 

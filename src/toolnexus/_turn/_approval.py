@@ -9,7 +9,7 @@ import msgspec
 import trio
 
 from .._base._callbacks import invoke, logger
-from .._base._errors import ConfigError, describe
+from .._base._errors import ConfigError, InvalidArguments, describe
 from .._base._records import Answered, Asked
 from .._base._results import Answer, Pending, Request, ToolResult, for_host
 from .._base._state import Call, Turn
@@ -136,6 +136,25 @@ def prepare(call: Call, tool: Tool, args: dict[str, Any]) -> dict[str, Any]:
     return tool._arguments.prepare_pinned(
         args, call.shown if call.shown_in_full else tool._arguments.pinned(args) | call.shown
     )
+
+
+def ask_again(context: TurnContext, call: Call, tool: Tool, args: dict[str, Any]) -> dict[str, Any] | None:
+    """For an approved call that cannot run as approved: open its request again, and return the arguments in it.
+
+    A deploy has changed the tool's parameters, or the approver's edit does not fit. `None` if no yes could help.
+    """
+    is_bad_edit = call.shown is None
+    if call.asked is None or (is_bad_edit and context.setup.wait_for):  # which would only give the same edit again
+        return None
+    for candidate in (call.asked.args,) if is_bad_edit else (call.asked.args, args):
+        try:
+            shown = tool._arguments.pinned(candidate)
+            tool._arguments.prepare_pinned(candidate, shown)
+        except InvalidArguments:
+            continue
+        open_request(context, call, call.asked, shown, candidate, itself=call.asks_itself)
+        return candidate
+    return None
 
 
 def with_edit_noted(call: Call, result: ToolResult) -> ToolResult:

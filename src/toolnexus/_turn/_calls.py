@@ -5,7 +5,7 @@ A call may be entered many times, after an answer or a restart; its recorded sta
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -22,7 +22,7 @@ from . import _approval, _hooks
 from ._arguments import decode
 from ._context import TurnContext, ms_since, report, span
 from ._definition import FINAL_RESULT, Output
-from ._order import Order, order_of
+from ._order import Order, is_built_in, order_of
 
 # Started all in one pass of the scheduler, ten thousand calls would keep the host's other tasks, and a Ctrl-C,
 # waiting for a second, and all hold their memory at once even if each is short.
@@ -42,29 +42,54 @@ async def run_calls(context: TurnContext, turn: Turn) -> bool:
     elif new:
         context.record(Admitted(len(new)))
 
-    # More than one round only if an answer comes while siblings still run.
     while turn.ready:
-        calls, turn.ready = [call for call in turn.ready if call.result is None], ()
-        order = order_of(context.setup.definition.tools, turn.calls) if len(turn.calls) > 1 else None
-        if order:
-            calls = list({call.index: call for call in (*calls, *order.without_request())}.values())
-        if len(calls) == 1:
-            await _run_next(context, turn, iter(calls), order, False)
+        calls, order = _take_ready(context, turn, ())
+        if calls and turn.unfinished == 1:
+            await _run_next(context, turn, iter(calls), order, None)
         elif calls:
             await _run_together(context, turn, calls, order)
+    if context.failure:
+        raise context.failure
     return not turn.calls
 
 
+def _take_ready(context: TurnContext, turn: Turn, running: Collection[Call]) -> tuple[list[Call], Order | None]:
+    """The ready calls that can be entered now. Built-in ones keep an order, and so wait for those that are running."""
+    tools = context.setup.definition.tools
+    calls, turn.ready = [call for call in turn.ready if call.result is None], ()
+    is_in_order = any(is_built_in(tools, call) for call in running)
+    if later := [call for call in calls if call in running or (is_in_order and is_built_in(tools, call))]:
+        calls, turn.ready = [call for call in calls if call not in later], later
+    order = order_of(tools, turn.calls) if len(turn.calls) > 1 and not is_in_order else None
+    if order and (calls or not running):
+        calls = list({call.index: call for call in (*calls, *order.without_request())}.values())
+    return calls, order
+
+
 async def _run_together(context: TurnContext, turn: Turn, calls: list[Call], order: Order | None) -> None:
-    context.busy(len(calls) - 1)
+    """Run the calls, and any that an answer makes ready while they run."""
+    running: set[Call] = set()
+    name = f"{context.agent.id} call"
+    context.busy(-1)
     try:
         async with plain_nursery() as nursery:
-            # trio starts tasks in any order. Each takes the next call, so that calls start in theirs.
-            line, name = iter(sorted(calls, key=attrgetter("index"))), f"{context.agent.id} call"
-            for started in range(len(calls)):
-                if started and not started % CALLS_PER_PASS:
-                    await trio.lowlevel.checkpoint()
-                nursery.start_soon(_run_next, context, turn, line, order, True, name=name)
+            while True:
+                context.busy(len(calls))
+                running.update(calls)
+                # trio starts tasks in any order. Each takes the next call, so that calls start in theirs.
+                line = iter(sorted(calls, key=attrgetter("index")))
+                for started in range(len(calls)):
+                    if started and not started % CALLS_PER_PASS:
+                        await trio.lowlevel.checkpoint()
+                    nursery.start_soon(_run_next, context, turn, line, order, running, name=name)
+                calls = []
+                while running and not calls:
+                    if turn.ready:
+                        calls, order = _take_ready(context, turn, running)
+                    if not calls:
+                        await context.next_change()
+                if not calls:
+                    return
     finally:
         context.busy(+1)
 
@@ -87,11 +112,26 @@ def take_output(context: TurnContext, turn: Turn, output: Output) -> None:
 
 @ki_protected
 async def _run_next(
-    context: TurnContext, turn: Turn, line: Iterator[Call], order: Order | None, own_task: bool
+    context: TurnContext, turn: Turn, line: Iterator[Call], order: Order | None, running: set[Call] | None
 ) -> None:
-    setup, call = context.setup, next(line)
+    call = next(line)
     call.ready = False
-    tool = setup.definition.tools.get(call.name) if turn.offered is None or call.name in turn.offered else None
+    tool = context.setup.definition.tools.get(call.name) if turn.offered is None or call.name in turn.offered else None
+    try:
+        await run_call(context, turn, call, tool, order)
+    finally:
+        if order:
+            order.leave(call)
+        if running is not None:
+            running.remove(call)
+            context.busy(-1)
+            if turn.ready or not running:
+                context.notify()
+
+
+async def run_call(context: TurnContext, turn: Turn, call: Call, tool: Tool | None, order: Order | None = None) -> None:
+    """Take one call as far as it can go: to its result, or until it parks."""
+    setup = context.setup
     started = trio.current_time() if setup.on_metric else 0
     spans = setup.span and contextlib.ExitStack()
     if spans:
@@ -116,12 +156,8 @@ async def _run_next(
         if setup.on_metric:
             await report(context, _metric(context, call, tool, result, started))
     finally:
-        if order:
-            order.leave(call)
         if spans:
             spans.close()
-        if own_task:
-            context.busy(-1)
 
 
 async def _wait_for_earlier(context: TurnContext, call: Call, order: Order) -> None:
@@ -160,6 +196,9 @@ async def _enter(context: TurnContext, turn: Turn, call: Call, tool: Tool, order
         try:
             prepared = _approval.prepare(call, tool, args)
         except InvalidArguments as error:
+            if (asked_for := _approval.ask_again(context, call, tool, args)) is not None:
+                args, rewritten = asked_for, None
+                continue
             return invalid(tool.name, error)
 
         if not call.started:

@@ -30,6 +30,7 @@ class TurnContext(Protocol):
     turn_cap: int  # its `max_turns` when it began
     reserves: bool  # a cap or an allowance binds its model calls
     needs_price: bool  # a cap in dollars binds it
+    failure: Exception | None  # it ends the turn once the calls under way have ended
     deltas: list[str]  # of the reply that is being streamed
 
     @property
@@ -72,6 +73,11 @@ class TurnContext(Protocol):
 
     async def wait_for_tasks(self) -> bool:
         """Wait while background tasks run. True once the turn can go on, False if it has to park."""
+
+    def next_change(self) -> Awaitable[None]:
+        """Wait for the next message to the handle, or the next `notify`."""
+
+    def notify(self) -> None: ...
 
     def context_for_hook(self) -> ToolContext: ...
 

@@ -24,7 +24,7 @@ async def run_turn(context: TurnContext, turn: Turn) -> Outcome:
     """Run until the turn has an outcome. Exceptions from a hook, the model or the store propagate."""
     if context.agent.soul not in (soul := context.setup.definition.soul or "", None):  # it was restored under new code
         context.record(Redefined(soul))
-    if turn.only_compacts:
+    if turn.body == "compact":
         await compact(context, turn)
         return Outcome("done")
     while True:

@@ -17,12 +17,14 @@ from .._base._state import Call
 from ..tools import Tool
 
 
+def is_built_in(tools: Mapping[str, Tool], call: Call) -> bool:
+    return call.name in tools and tools[call.name].source == "builtin"
+
+
 def order_of(tools: Mapping[str, Tool], calls: Sequence[Call]) -> "Order | None":
     """The order of a reply's unfinished calls, or `None` if any will do."""
     built_in = [
-        (call, not tool.idempotent)
-        for call in calls
-        if call.result is None and (tool := tools.get(call.name)) and tool.source == "builtin"
+        (call, not tools[call.name].idempotent) for call in calls if call.result is None and is_built_in(tools, call)
     ]
     return Order(built_in) if len(built_in) > 1 and any(changes for _, changes in built_in) else None
 
@@ -34,6 +36,9 @@ class Order:
         self._built_in = built_in
         self._changes = {call.index: changes for call, changes in built_in}
         self._running: dict[int, trio.Event] = {}
+
+    def indexes(self) -> list[int]:
+        return list(self._changes)
 
     def without_request(self) -> list[Call]:
         """The calls that are to be entered in this round, whether they are ready or held."""

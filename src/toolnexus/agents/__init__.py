@@ -31,7 +31,8 @@ if TYPE_CHECKING:
         UsageEvent,
     )
     from .._runtime._handle import Handle, HandleView, Ticket
-    from .._runtime._map import MapItem, MapResults
+    from .._runtime._map import MapResults
+    from .._runtime._map_items import MapItem
     from .._runtime._runtime import AgentRuntime
 else:
     __getattr__, __dir__ = lazy_names(
@@ -42,7 +43,8 @@ else:
             ".._runtime._events": "DoneEvent Event PendingEvent ProgressEvent ReasoningEvent RetryEvent "
             "SpawnedEvent StateEvent TextEvent ToolCallEvent ToolResultEvent UsageEvent",
             ".._runtime._handle": "Handle HandleView Ticket",
-            ".._runtime._map": "MapItem MapResults",
+            ".._runtime._map": "MapResults",
+            ".._runtime._map_items": "MapItem",
             ".._runtime._runtime": "AgentRuntime",
         },
     )

@@ -12,6 +12,7 @@ import msgspec
 
 from .._base._errors import StoreError, describe
 from .._base._json import to_storable
+from .._base._old_records import OldRecord
 from .._base._records import Answered, Asked, Began, Closed, Finished, Record, Spawned, Woken
 from .._base._results import Request, ToolResult
 from .._base._state import AgentState
@@ -103,8 +104,8 @@ def _mended(value: Any) -> Any:
 
 
 @functools.cache
-def _decoder() -> "msgspec.json.Decoder[tuple[float, str, Record]]":
-    any_record: Any = Union[tuple(Record.__subclasses__())]  # noqa: UP007
+def _decoder() -> "msgspec.json.Decoder[tuple[float, str, Record | OldRecord]]":
+    any_record: Any = Union[(*Record.__subclasses__(), *OldRecord.__subclasses__())]
     return msgspec.json.Decoder(tuple[float, str, any_record])
 
 
@@ -113,7 +114,8 @@ def replay(run_id: str, root: AgentState, lines: Iterable[bytes]) -> Iterator[tu
     agents, decode = root.run.agents, _decoder().decode
     for number, line in enumerate(lines, 1):
         try:
-            at, agent_id, record = decode(line)
+            at, agent_id, stored = decode(line)
+            record = stored.upgraded() if isinstance(stored, OldRecord) else stored
             agent = agents[agent_id]
             _check_fit(agent, record)
             record.apply(agent)
@@ -135,7 +137,7 @@ def _check_fit(agent: AgentState, record: Record) -> None:
         case Woken() if agent.kind in ("root", "map"):
             raise ValueError(f"{agent.id} is no agent")
         case Woken() if (
-            agent.kind != "spawned" and not (agent.call and agent.call.background) and (agent.turn or agent.wakes)
+            agent.kind != "spawned" and not (agent.call and agent.call.keeps_child) and (agent.turn or agent.wakes)
         ):
             raise ValueError(f"{agent.id} belongs to a call, and has a wake already")
         case Began() | Closed() if agent.turn:

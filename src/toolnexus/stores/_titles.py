@@ -16,7 +16,7 @@ RUNS_PER_QUERY = 200
 
 
 class _Record(msgspec.Struct):
-    prompt: Content | None = None  # only `spawned` and `woken` have one
+    prompt: Content | None = None  # only the records of a new child and of a wake have one
 
 
 def title_of(prompt: Content) -> str:

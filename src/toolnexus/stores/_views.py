@@ -97,7 +97,8 @@ class StoredHandle:
 
     `status`, `text` and `limit` come from the handle's last result. `prompt` is the text of its first prompt, and
     `content` is that prompt as message content, with its media. `key` is the job name of a map, or the index of an
-    item. `requests` are the handle's own open requests, including deferred ones.
+    item, and `recipe` is what a job's item was asked under. `requests` are the handle's own open requests,
+    including deferred ones.
 
     `total_tokens`, `estimated_tokens` and `cost_usd` count the handle's subtree; the cost is `None` if any call had no
     price. `usage` has the fields of `TokenUsage`, by name.
@@ -129,6 +130,7 @@ class StoredHandle:
     content: Content | None = attrs.field(default=None, repr=False)
     usage: Mapping[str, int] = attrs.Factory(dict)
     estimated_usd: Decimal = Decimal(0)
+    recipe: str | None = None
     tool_calls: int = 0
     calls: Mapping[str, StoredCall] = attrs.field(factory=dict, repr=False)
 
@@ -158,7 +160,7 @@ class _Timeline:
 
     def note(self, at: float, agent: AgentState, record: records.Record) -> None:
         match record:
-            case records.Began() | records.Resumed():
+            case records.Began() | records.Resumed() | records.Reopened():
                 self._start(None, _turn_span(at, agent, resumed=isinstance(record, records.Resumed)))
             case records.Replied() if agent.turn and record.message.get("tool_calls"):
                 self.calls += agent.turn.calls
@@ -206,7 +208,7 @@ def view(info: RunInfo, lines: Iterable[bytes]) -> RunView:
         timelines[agent.id].note(at, agent, record)
         if isinstance(record, records.Spawned):
             child = next(reversed(agent.children.values()))
-            child.history, timelines[child.id].background = list(child.messages), record.background
+            child.history, timelines[child.id].background = list(child.messages), bool(record.detached)
     agents = list(root.subtree())
     frozen: dict[str, StoredHandle] = {}
     for agent in reversed(agents):
@@ -217,7 +219,7 @@ def view(info: RunInfo, lines: Iterable[bytes]) -> RunView:
 
 
 def _freeze(run_id: str, agent: AgentState, timeline: _Timeline, children: tuple[StoredHandle, ...]) -> StoredHandle:
-    outcome, calls = agent.outcome, [*agent.deferred, *(agent.turn.calls if agent.turn else ())]
+    outcome, calls = agent.outcome, [*agent.detached, *(agent.turn.calls if agent.turn else ())]
     return StoredHandle(
         id=agent.id,
         agent=agent.name,
@@ -248,6 +250,7 @@ def _freeze(run_id: str, agent: AgentState, timeline: _Timeline, children: tuple
             "reasoning_tokens": agent.reasoning_tokens,
         },
         estimated_usd=agent.estimated_usd,
+        recipe=agent.terms.recipe if agent.terms else None,
         tool_calls=agent.tool_calls,
         calls={
             call.id: StoredCall(

@@ -42,6 +42,7 @@ class Tool:
     """
 
     _delegates = False  # it does nothing but run an agent, so it can be entered again
+    _team: Any = None  # the agents among which such a tool chooses, by name
     _takes_context = True  # if not, none is made for its calls
 
     def __init__(
