@@ -168,7 +168,7 @@ class ConversationMachine:
         self.take(prompt, result)
         if result.status in ("done", "pending", "incomplete"):
             self.note("acknowledged", prompt)
-            first = self.acknowledged.setdefault(prompt, is_new and result.status != "pending" and result)
+            first = self.acknowledged.setdefault(prompt, is_new and result.status == "done" and result)
             self.require(not first or first.text == result.text, "a repeat had a new result", prompt)
 
     async def repeat(self, chats):

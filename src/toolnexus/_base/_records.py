@@ -711,7 +711,7 @@ class Extended(Record, tag="extended"):
 class Budgeted(Record, tag="budgeted"):
     """The next wake has this budget, counted from what has been spent so far.
 
-    With `again` the latest wake has it in place of the one that it had, counted from where that was.
+    With `again` it changes the caps of the latest wake, which are counted from where they were.
     """
 
     budget: Budget
@@ -734,7 +734,7 @@ class Budgeted(Record, tag="budgeted"):
         caps = fields_set(self.budget)
         for name in caps.keys() & spent.keys():
             caps[name] = max(caps[name] + spent[name] - (lasting.get(name) or 0), 0)
-        if self.again and Budget(**caps) == agent.message_budget:
+        if self.again and Budget(**(caps := fields_set(agent.message_budget) | caps)) == agent.message_budget:
             return
         agent.extra = Budget(**lasting) if any(lasting.values()) else NO_BUDGET
         agent.message_budget, agent.budget_start = (Budget(**caps), Budget(**spent)) if caps else (NO_BUDGET, None)

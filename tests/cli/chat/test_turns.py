@@ -111,8 +111,7 @@ async def test_typing_shows_during_a_turn_enter_steers_it_and_esc_stops_it(folde
             await shell.ready()
             assert shell.text.endswith(f"> {draft}") and "Interrupted." in shell.text
             await shell.send("")
-            assert said(model.requests[-1])[-1].startswith(draft)
-            assert f"steer before the {draft}" in said(model.requests[-1])[-1]
+            assert said(model.requests[-1])[-1].endswith(f"steer before the {draft}</item>\n</inbox>\n\n{draft}")
     assert "/model" not in str(model.requests)
 
 

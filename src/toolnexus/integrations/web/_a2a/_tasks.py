@@ -138,7 +138,7 @@ class Tasks:
         except ConversationBusy:
             if carry_on and await access.has_cut_turn(id.context) and not _running(access, id):
                 # The same `message_id` continues the turn, and the prompt is not read.
-                return self._follow(access, id, access.send(id.context, "Carry on.", message_id=id.message_id))
+                return self._follow(access, id, access.send(id.context, None, message_id=id.message_id))
             return _running(access, id) or Task(id, "WORKING")
         return Task.of_result(id, result) if result else seen.end if seen else None
 
