@@ -3,7 +3,6 @@
 import pytest
 
 from toolnexus import LLM, define_tool
-from toolnexus._turn._recipe import recipe
 from toolnexus.agents import Budget, agent
 
 
@@ -25,7 +24,7 @@ def recipe_of(llm=(), member_soul="Dig.", helper_soul="Count.", tool=None, **cha
     lead = agent("lead", **settings | changes)
     member.team = [lead]
     hosted = {"tools": [{"type": "mcp", "authorization": "one"}]}
-    return recipe(lead.registry()["lead"], LLM(**{"model": "m", "request_params": hosted, **dict(llm)}))
+    return lead.recipe(LLM(**{"model": "m", "request_params": hosted, **dict(llm)}))
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ class _Medium:
 
     _TYPES: ClassVar[tuple[str, ...]]
 
-    def __init__(self, data: bytes, media_type: str) -> None:
+    def __init__(self, data: bytes, media_type: str, *, name: str | None = None) -> None:
         what = type(self).__name__
         if not isinstance(data, bytes | bytearray | memoryview):
             raise ConfigError(f"{what} takes bytes, not {type(data).__name__}: see {what}.from_path and from_url")
@@ -62,7 +62,7 @@ class _Medium:
         if not (_is_text(data) if claimed == _TEXT else sniff(data) == claimed):
             found = f"they look like {sniff(data)}" if sniff(data) else "they are something else"
             raise ConfigError(f"the bytes are not {claimed}, as they claim: {found if data else 'there are none'}")
-        self.__attrs_init__(data, claimed, None, None)
+        self.__attrs_init__(data, claimed, None, name and encodable(name))
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str]) -> Self:
@@ -88,9 +88,7 @@ class _Medium:
                 f"the bytes of {path!r} are {media_type or 'of an unknown media type'}, "
                 f"and not {wanted or ', '.join(cls._TYPES)}"
             )
-        medium = cls(data, media_type)
-        object.__setattr__(medium, "name", encodable(os.path.basename(path)))
-        return medium
+        return cls(data, media_type, name=os.path.basename(path))
 
     @classmethod
     def from_url(cls, url: str) -> Self:

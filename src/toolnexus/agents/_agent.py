@@ -17,6 +17,7 @@ from .._runtime._options import RunOptions, check_count, check_options
 from .._runtime._result import OutputT, TaskResult
 from .._turn._definition import AgentDef, Completion, check_callback, check_guardrails, check_hooks
 from .._turn._history import History, check_history
+from .._turn._recipe import recipe
 from ..models import LLM
 from ..models._llm import as_llm
 from ..tools import Tool
@@ -95,6 +96,13 @@ class Agent(Generic[OutputT]):
     def registry(self) -> dict[str, AgentDef]:
         """Return the definitions of this agent and of its team, recursively, by name. Reads each `soul_file` now."""
         return build_registry(self)
+
+    def recipe(self, llm: LLM | Mapping[str, Any] | None = None) -> str:
+        """Return a digest of all that shapes this agent's answers in a runtime with this `llm`.
+
+        That is its soul, model, request parameters, output, tools and team. A job keeps its answers under this digest.
+        """
+        return recipe(build_registry(self)[self.name], None if llm is None else as_llm(llm))
 
     @one_shot
     async def run(
