@@ -293,7 +293,7 @@ async def test_a_workers_own_allowance_stops_the_job_under_its_own_name(cluster,
 
 
 async def test_prompts_may_have_media_and_any_text(cluster, working):
-    image, document = Image(PNG, "image/png"), Document(b"%PDF-1.4\n", "application/pdf")
+    image, document = Image(PNG, "image/png"), Document(b"%PDF-1.4\n", "application/pdf", name="a.pdf")
     prompts = [["Look.", image, document], 'A "quote", \\1, \0 and \udc80.', ["Two", "parts."], ""]
     async with working(["seen"]) as model:
         for _ in range(2):
@@ -318,6 +318,46 @@ async def test_an_item_with_no_valid_answer_is_tried_afresh(cluster, working):
         first, second = [(await collect(cluster.map(adder, ["1 + 2"], job="j", retries=1)))[0][0] for _ in range(2)]
     assert (first.limit, second.output, second.total_tokens) == ("output", Sum(3), 45)
     assert model.requests[0]["messages"] == model.requests[2]["messages"]
+
+
+async def test_a_job_follows_the_recipe_that_its_agent_has_on_the_workers(cluster, working):
+    async def run_job(model, count=2, **options):
+        who = agent("clerk", does="works", model=model)
+        async with working([model], who) as asked, cluster.map(clerk, ["Go."] * count, job="j", **options) as results:
+            items = {item.index: (item.result.text, item.stale, item.result.total_tokens) async for item in results}
+        return [items[index] for index in range(count)], len(asked.requests)
+
+    assert await run_job("one") == ([("one", False, 15)] * 2, 2)
+    assert await run_job("two") == ([("two", False, 15)] * 2, 2)
+    assert await run_job("one") == ([("one", False, 15)] * 2, 0)
+    assert await run_job("three", 3, keep_stale=True) == ([("two", True, 15)] * 2 + [("three", False, 15)], 1)
+
+
+async def test_items_with_no_map_keep_their_work_unless_the_soul_differs(store, cluster, working, desk):
+    """They have the shape that format 2 gave them: one is done, one waits for an approval, and one has not begun."""
+    for index, reply in enumerate(["old", PAY, None]):
+        options = {"in_process": ScriptedModel([reply or ""]), "store": store, "run_id": f"j/{index}"}
+        async with AgentRuntime(registry=clerk.registry(), **options) as rt:
+            rt.wake(top := rt.spawn(rt.root, "clerk"), "Go.")
+            if reply and (await rt.wait(top)).status == "done":
+                await rt.close(top)
+    async with working(["new", echo]):
+        results, _ = await collect(cluster.map(clerk, ["Go."] * 3, job="j"))
+        assert [results[index].text for index in (0, 2)] == ["old", "new"]
+        await cluster.answer(clerk, Answer(results[1].pending.id, True), run_id="j/1")
+        assert (await cluster.result(clerk, "j/1")).text == "paid"
+    other = agent("clerk", does="works", soul="Be brief.")
+    async with working(["brief"], other):
+        results, _ = await collect(cluster.map(other, ["Go."] * 3, job="j"))
+    assert [result.text for result in results.values()] == ["brief"] * 3
+
+
+async def test_an_item_that_is_answered_outside_the_cluster_stays_under_its_jobs_cap(store, cluster, working, desk):
+    async with working([PAY, echo]) as model:
+        results, _ = await collect(cluster.map(clerk, ["Go."], job="j", budget=Budget(max_tokens=15)))
+    answer = Answer(results[0].pending.id, True)
+    result = await clerk.resume(answer, store=store, run_id="j/0", in_process=model, deps=desk)
+    assert (result.limit, len(model.requests)) == ("allowance", 1)
 
 
 async def test_a_hung_item_holds_up_neither_its_batch_nor_continue_as_new(servers, cluster, working, desk, monkeypatch):

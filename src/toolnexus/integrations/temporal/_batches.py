@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 
 import attrs
 import trio
@@ -65,9 +66,9 @@ class Batches:
 
         while report.next < report.stop and not self.draining:
             running.item_began = trio.current_time()
-            if not await self._trees.advance_item(
-                item_id(batch.plan.job, report.next), batch.plan, allowance, may_start
-            ):
+            view = await self._trees.read(item_id(batch.plan.job, report.next))
+            report.recipe = self._trees.recipe_of(view)
+            if not await self._trees.advance_item(view, batch.plan, allowance, may_start):
                 report.limit = await spent_cap(store, allowance) or "allowance"
                 return
             report.next += 1
@@ -104,7 +105,7 @@ class Batches:
             if running.told != (report.next, report.stop):
                 news[running] = report.next, report.stop
         if news:
-            reports = [BatchReport(running.report.key, *place) for running, place in news.items()]
+            reports = [dataclasses.replace(running.report, limit=None) for running in news]
             await self._link.call(self._link.client.get_workflow_handle(job).signal("batches_moved", reports))
             for running, place in news.items():
                 running.told = place

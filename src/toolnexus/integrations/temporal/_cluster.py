@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar, Unpack
 
+import attrs
 import trio
 from temporalio.client import Client
 
@@ -14,12 +15,13 @@ from ..._base._asyncio import open_asyncio_loop, run_on_asyncio
 from ...agents import Agent, AgentRuntime, Budget, RunOptions, TaskResult
 from ...models import Connections
 from . import _map, _worker
+from ._items import all_tries
 from ._link import POLL_SECONDS, SLOWEST_POLL, Link, first_line, is_running, sdk_runtime
 from ._map import JobResults
-from ._new_runs import NewRuns
+from ._new_runs import record_run
 from ._payloads import Progress
 from ._prompts import Prompt
-from ._runs import ReadableStore, Registry, file_answer, needs_a_worker, result_of
+from ._runs import ReadableStore, Registry, file_answer, result_of
 from ._trees import Trees
 from ._workflows import RunWorkflow
 
@@ -86,7 +88,9 @@ class Cluster:
         async with Connections() as connections:
             if options.get("transport") is None:
                 options["transport"] = connections
-            trees = Trees(self._store, registry, options)
+            sources = {name: each.source for name, each in registry.items() if isinstance(each.source, Agent)}
+            recipes = {name: source.recipe(options.get("llm")) for name, source in sources.items()}
+            trees = Trees(self._store, registry, recipes, options)
             await _worker.serve(self._link, trees, concurrency, grace_ms, task_status.started)
 
     async def start(
@@ -98,19 +102,24 @@ class Cluster:
         under its original budget.
         """
         run_id = os.urandom(8).hex() if run_id is None else _check_name("run_id", run_id)
-        await (await NewRuns.of(self._store, agent, budget)).record(run_id, prompt)
+        await record_run(self._store, agent, run_id, prompt, budget)
         await self._start_run(run_id)
         return run_id
 
     async def result(self, agent: Agent[OutputT], run_id: str) -> TaskResult[OutputT]:
-        """Wait until a run, or an item of a job, has ended or parked. Cancelling the wait leaves the run going."""
+        """Wait until a run, or the latest try of a job's item, has ended or parked.
+
+        Cancelling the wait leaves the run going.
+        """
         workflow_id, index = await self._find(run_id)
         pause = POLL_SECONDS
         while True:
             running = is_running(await self._link.describe(workflow_id))
             view = await self._store.read(run_id)
-            # A failed run stays open, and a job's workflow may go on for long after it.
-            at_rest = not needs_a_worker(view) or (index is not None and view.status == "error" and not view.owned)
+            tries = list(view.root.children) if index is None else all_tries(view)
+            at_rest = bool(tries) and tries[-1].state in ("closed", "suspended")
+            if at_rest and index is not None and tries[-1].status != "done":
+                at_rest = not view.owned  # its worker may be about to try again
             if at_rest or not running:
                 break
             await trio.sleep(pause := min(pause * 1.1, SLOWEST_POLL))
@@ -120,7 +129,14 @@ class Cluster:
                 await self._link.result(workflow_id, str)
             else:
                 job_limit = (await self._link.result(workflow_id, Progress)).limit
-        return result_of(self._store, agent.registry(), view, job_limit)
+        if not tries:
+            return attrs.evolve(
+                result_of(self._store, agent.registry(), run_id, view.root.children[:1], None),
+                status="incomplete",
+                limit=job_limit,
+            )
+        tries = [each for each in tries if each.recipe == tries[-1].recipe]
+        return result_of(self._store, agent.registry(), run_id, tries, job_limit)
 
     async def run(
         self, agent: Agent[OutputT], prompt: Prompt, *, run_id: str | None = None, budget: Budget | None = None
@@ -164,15 +180,17 @@ class Cluster:
         concurrency: int = 32,
         budget: Budget | None = None,
         retries: int = 0,
+        keep_stale: bool = False,
     ) -> AbstractAsyncContextManager[JobResults[OutputT]]:
         """Like `AgentRuntime.map`, but on the workers. The `async with` block yields a `JobResults`.
 
         Entering the block stores every prompt, and item n becomes the run `f"{job}/{n}"`. Leaving the block early
-        cancels the job. Repeating a `job` joins it if it is still running, and otherwise runs the items that are left.
+        cancels the job. Repeating a `job` joins it if it is still running, and otherwise runs the items that have no
+        answer under the recipe that the agent has on the workers.
         """
         _check_number("concurrency", concurrency, 1, _map.MAX_CONCURRENCY)
         _check_number("retries", retries, 0)
-        plan = _map.plan_for(_check_name("job", job), concurrency, retries, budget)
+        plan = _map.plan_for(_check_name("job", job), concurrency, retries, budget, keep_stale)
         return _map.open_map(self._link, self._store, agent, prompts, plan)
 
     async def cancel(self, name: str) -> bool:

@@ -29,6 +29,7 @@ class Plan:
     retries: int
     caps: dict[str, int]  # `max_tokens` is for the whole job, and the others bind each item
     max_cost_usd: str | None = None
+    keep_stale: bool = False
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Progress:
     waiting: list[list[int]] = field(default_factory=list)
     batches: dict[str, list[int]] = field(default_factory=dict)  # by key, what each has left
     limit: str | None = None  # the cap that has stopped the job
+    recipe: str | None = None  # of the agent on the workers, which alone know its model
 
     def unfinished(self) -> set[int]:
         ranges = itertools.starmap(range, [*self.waiting, *self.batches.values()])
@@ -75,6 +77,7 @@ class BatchReport:
     limit: str | None = None
     error: str | None = None
     error_type: str | None = None
+    recipe: str | None = None
 
 
 def item_id(job: str, index: int) -> str:

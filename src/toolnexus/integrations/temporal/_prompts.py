@@ -28,7 +28,7 @@ async def as_stored(prompt: Prompt) -> Content:
 
 
 def as_prompt(content: Content | None) -> Prompt:
-    """A file's name is lost, and a text document comes back as text."""
+    """An image's name is lost, and a text document comes back as text."""
     return [_from_part(part) for part in content] if isinstance(content, list) else content or ""
 
 
@@ -37,5 +37,6 @@ def _from_part(part: dict[str, Any]) -> str | Image | Document:
         case "image_url":
             return Image.from_url(part["image_url"]["url"])
         case "file":
-            return Document.from_url(part["file"]["file_data"])
+            found = Document.from_url(part["file"]["file_data"])
+            return Document(found.data, found.media_type, name=part["file"]["filename"]) if found.media_type else found
     return str(part["text"])

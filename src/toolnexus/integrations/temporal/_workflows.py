@@ -139,6 +139,7 @@ class MapWorkflow:
     def batches_moved(self, reports: list[BatchReport]) -> None:
         """A worker says how far its batches have come, and gives back the items that they will not get to."""
         for report in reports:
+            self._state.recipe = report.recipe or self._state.recipe
             if known := self._state.batches.get(report.key):
                 next, stop = known
                 next = min(max(next, report.next), stop)
