@@ -107,9 +107,6 @@ async def test_another_jobs_results_are_replaced_only_when_asked(folder):
             await in_process(folder, *MAP, *flags, endpoint=endpoint)
             for flags in ([], [*STORE, "--job", "other"], ["--store", "other.db"])
         ]
-        (folder / "solo.toml").write_text('[agents.renamed]\ndoes = "answers"')
-        refused.append(await in_process(folder, *MAP, *STORE, endpoint=endpoint))
-        (folder / "solo.toml").write_text('[agents.solo]\ndoes = "answers"')
         write_prompts(folder, 2, stem="q")
         assert all(done.returncode == 2 and "--overwrite" in done.stderr for done in refused)
         assert (folder / "out.jsonl").read_bytes() == before

@@ -17,7 +17,7 @@ def read(tmp_path):
         """The prompts, with a pair of its line and the reason in the place of a row that is skipped."""
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         with open_input(str(tmp_path / name), Reading(**options)) as source:
-            entries = [entry for entry, _ in source.all() if entry.index is not None]
+            entries = [entry for entry in source.all() if entry.index is not None]
         return [entry.prompt or (entry.row.number, entry.skipped) for entry in entries]
 
     return read

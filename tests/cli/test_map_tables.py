@@ -1,7 +1,5 @@
 """`map` from a spreadsheet to the same spreadsheet."""
 
-import csv
-import io
 import itertools
 import json
 import random
@@ -13,54 +11,11 @@ from pathlib import Path
 
 import pytest
 import trio
-from cli.kit import PIPES, cli, in_process, json_lines, started, terminal
+from cli.kit import PIPES, cli, json_lines, started, terminal
+from cli.map_kit import MAP, OUT, TEAM, TYPED, Bench, answer, name_in
 
 from toolnexus import ProviderError
-from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
-
-MAP = "map", "firms.toml", "in.csv", "--template", "{name}"
-OUT = "--out", "out.csv"
-TEAM = '[llm]\nprice = { input = 1000, output = 2000 }\nretries = 0\n[agents.a]\ndoes = "classifies"\n'
-TYPED = 'output = { sector = "string", founded = { type = "integer", optional = true } }\n'
-
-
-def name_in(request):
-    return next(message["content"] for message in request["messages"] if message["role"] == "user")
-
-
-def answer(request):
-    name = name_in(request)
-    return tool_call("final_result", sector=name.upper(), founded=len(name)) if request.get("tools") else name.upper()
-
-
-class Bench:
-    """A folder, a model whose behaviour a test may swap, and the command."""
-
-    def __init__(self, folder):
-        self.folder, self.reply = folder, answer
-        self.model = ScriptedModel([lambda request: self.reply(request)] * 20)
-        self.write("firms.toml", TEAM)
-
-    def write(self, name, text):
-        (self.folder / name).write_bytes(text.encode())
-
-    def firms(self, names):
-        self.write("in.csv", "id,name\n" + "".join(f"{name[0]}{name[1:].strip('!')},{name}\n" for name in names))
-
-    def read(self, name="out.csv"):
-        return (self.folder / name).read_bytes().decode()
-
-    def column(self, name):
-        return [row[name] for row in csv.DictReader(io.StringIO(self.read()))]
-
-    async def run(self, *args, code=0):
-        """The command's output, with the names that the model was asked about."""
-        self.model.requests.clear()
-        async with open_endpoint(self.model) as endpoint:
-            done = await in_process(self.folder, *args, endpoint=endpoint)
-        assert done.returncode == code, done.stderr
-        done.asked = sorted(map(name_in, self.model.requests))
-        return done
+from toolnexus.testing import open_endpoint, tool_call
 
 
 @pytest.fixture
@@ -353,18 +308,13 @@ async def test_edits_to_the_results_are_never_lost_unasked(bench):
     assert (bench.column("text"), bench.read("out.edited.csv")) == (["A", "B"], edited)
 
 
-async def test_answers_outlast_the_file_the_folder_and_the_soul_until_a_restart(bench, tmp_path_factory):
+async def test_answers_outlast_the_file_and_the_folder(bench, tmp_path_factory):
     bench.firms("a")
     await bench.run(*MAP, *OUT)
     bench.folder = Path(shutil.move(bench.folder, tmp_path_factory.mktemp("moved")))
     (bench.folder / "out.csv").unlink()
-    bench.write("firms.toml", TEAM + 'soul = "Be brief."')
-    done = await bench.run(*MAP, *OUT)
-    assert (done.asked, bench.column("text")) == ([], ["A"]) and "The soul has changed" in done.stderr
+    assert ((await bench.run(*MAP, *OUT)).asked, bench.column("text")) == ([], ["A"])
     assert not (await bench.run(*MAP, *OUT, "--store=out.csv.db")).asked
-    for flag in "--restart", "--overwrite":
-        done = await bench.run(*MAP, *OUT, flag)
-        assert done.asked == ["a"] and re.search(f"{flag} .*forgets the 1 answer already paid for", done.stderr)
 
 
 @pytest.mark.parametrize("out", ["out.csv", "out.jsonl"])
@@ -376,31 +326,9 @@ async def test_a_refusal_names_its_cause_and_a_way_to_keep_the_answers(bench, ou
     job = re.search(r"with --job (\S+)", (await bench.run(*moved, code=2)).stderr)[1]
     assert not (await bench.run(*moved, "--job", job)).asked
 
-    bench.write("firms.toml", TEAM.replace("agents.a", "agents.b"))
-    said = (await bench.run(*MAP, "--out", out, code=2)).stderr
-    assert "the agent 'a', but the agent is now named 'b'" in said and "pay for every row again" in said
-    assert (await bench.run(*MAP, "--out", out, "--restart")).asked == ["a"]
-
     (bench.folder / f"{out}.db").unlink()
     for flags in ["--dry-run"], []:
         assert f"not in {out}.db" in (await bench.run(*MAP, "--out", out, *flags, code=2)).stderr
-
-
-async def test_a_new_output_field_is_reported_and_a_dry_run_counts_what_it_costs(bench):
-    bench.firms("ab")
-    bench.write("firms.toml", TEAM + 'output = { sector = "string" }')
-    bench.reply = lambda _: tool_call("final_result", sector="x")
-    await bench.run(*MAP, *OUT)
-    bench.write("firms.toml", TEAM + TYPED)
-    done = await bench.run(*MAP, *OUT)
-    assert not done.asked and "'founded', so it stays empty in 2 finished rows" in done.stderr
-
-    bench.write("firms.toml", TEAM + 'output = { sector = "string", founded = "integer" }')
-    bench.reply = answer
-    dry = await bench.run(*MAP, *OUT, "--dry-run")
-    assert "2 rows: 2 to run." in dry.stdout and "no longer fits 2 earlier answers" in dry.stderr
-    assert (await bench.run(*MAP, *OUT)).asked == ["a", "b"]
-    assert "earlier answer" not in (await bench.run(*MAP, *OUT)).stderr
 
 
 async def test_another_attachment_is_another_prompt(bench):
@@ -426,10 +354,10 @@ async def test_two_jobs_cannot_write_one_file(bench):
 
 
 @pytest.mark.parametrize("out", ["out.jsonl", "out.csv"])
-async def test_a_job_that_version_0_1_began_is_carried_on(bench, out):
+async def test_a_job_that_version_0_1_stored_is_carried_on(bench, out):
     """It ran on the rows a to d with this command. Row b failed, and a kill cut row d."""
     shutil.copy(Path(__file__).with_name("job_0_1.sqlite"), bench.folder / "runs.db")
-    shutil.copy(Path(__file__).with_name("job_0_1.jsonl"), bench.folder / out)  # whatever the extension
+    shutil.copy(Path(__file__).with_name("job_0_1.jsonl"), bench.folder / "out.jsonl")
     bench.firms("edcba")
     done = await bench.run(*MAP, "--out", out, "--store=runs.db", "--job=firms", "--key=id")
     assert done.asked == ["b", "d", "e"]

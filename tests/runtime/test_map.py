@@ -5,7 +5,7 @@ import pytest
 import trio
 from support.cast import echo, living_tasks, member, nap, roles, runtime, till, yes
 
-from toolnexus import ConfigError
+from toolnexus import ConfigError, ProviderError
 from toolnexus._base._state import AgentState
 from toolnexus.agents import Budget
 from toolnexus.stores import SqliteStore
@@ -198,6 +198,53 @@ async def test_an_answer_that_the_output_type_no_longer_fits_is_asked_for_again(
     await run(["go"], member("a"))
     [result], [request] = await run(["go"], member("a", output={"properties": {"n": {"type": "integer"}}}))
     assert (result.output, roles(request["messages"])) == ({"n": 1}, ["user"])
+
+
+def by_soul(request):
+    return request["messages"][0]["content"]
+
+
+async def test_a_job_asks_again_under_a_new_recipe_and_goes_back_for_free(tmp_path):
+    run = job_runner(tmp_path, ScriptedModel([by_soul]))
+    for soul, calls in ("French", 1), ("German", 1), ("French", 0):
+        [result], asked = await run(["go"], member("a", soul=soul))
+        assert (result.text, len(asked)) == (soul, calls)
+
+
+async def test_a_stale_answer_is_kept_when_asked_even_if_it_no_longer_fits(tmp_path):
+    run = job_runner(tmp_path, ScriptedModel(["One."]))
+    await run(["go"], member("a"))
+    [result], asked = await run(["go"], member("a", output=int), keep_stale=True)
+    assert (result.text, result.output, asked) == ("One.", None, [])
+
+
+async def test_asking_again_replaces_an_answer_only_with_a_new_one(tmp_path):
+    replies = iter(["first", "other", ProviderError("down"), "second"])
+    run = job_runner(tmp_path, ScriptedModel([lambda _: next(replies)]))
+    await run(["a", "b"], concurrency=1)
+    for given, kept in ("down", "first"), ("second", "second"):
+        results, _ = await run(["a", "b"], again=lambda prompt: prompt == "a")
+        assert [result.text for result in results] == [given, "other"]
+        results, asked = await run(["a", "b"])
+        assert (results[0].text, asked) == (kept, [])
+
+
+async def test_an_item_that_its_own_limit_stopped_is_tried_again_only_under_another(tmp_path):
+    model = ScriptedModel([tool_call("pay", amount=1), "paid"])
+    run = job_runner(tmp_path, model)
+    for max_turns, status, calls in (1, "incomplete", 1), (1, "incomplete", 0), (2, "done", 1):
+        [result], asked = await run(["go"], member("a", till()[0], budget=Budget(max_turns=max_turns)))
+        assert (result.status, len(asked)) == (status, calls)
+
+
+async def test_recall_gives_the_answers_of_a_job_and_asks_nothing(tmp_path):
+    await job_runner(tmp_path, ScriptedModel([echo]))(["a", "b"])
+    model, other = ScriptedModel(["never"]), member("a", soul="Be brief.")
+    async with runtime(other, model, store=SqliteStore(tmp_path / "runs.db"), run_id="r") as rt:
+        for keep_stale, expected in (False, []), (True, [(1, "b", True)]):
+            async with rt.recall(other, ["new", "b"], job="j", keep_stale=keep_stale) as items:
+                assert [(item.index, item.result.text, item.stale) async for item in items] == expected
+    assert not model.requests
 
 
 async def test_resuming_a_job_holds_no_more_items_than_a_runtime_keeps(tmp_path):

@@ -36,7 +36,8 @@ class MapItem(Generic[OutputT]):
     """The result of one prompt of a map. `index` is the prompt's position in the input, counting from 0.
 
     `handle_id` is the handle that gave the result. In a job, `recipe` is the recipe under which it was asked, and
-    `stale` says that this is not the agent's present one.
+    `stale` says that this is not the agent's present one. A stale answer that the output type no longer fits has only
+    its `text`.
     """
 
     index: int
@@ -80,17 +81,16 @@ def name_of(prompt: Prompt, index: int, key: KeyFunction, earlier: "Earlier") ->
 
 def best_answer(tries: Sequence["Try"], definition: AgentDef, keep_stale: bool) -> "Try | None":
     """The newest answer under the present recipe, or else, with `keep_stale`, the newest under any."""
-    answers = [each for each in reversed(tries) if _is_answer(each.receipt, definition)]
-    fresh = (each for each in answers if not each.is_stale)
-    return next(fresh, answers[0] if answers and keep_stale else None)
+    answers = [each for each in reversed(tries) if each.receipt and each.receipt.outcome.status == "done"]
+    fresh = (each for each in answers if not each.is_stale and _fits(each, definition))
+    return next(fresh, None) or next((each for each in answers if each.is_stale and keep_stale), None)
 
 
-def _is_answer(receipt: Receipt | None, definition: AgentDef) -> bool:
-    if receipt is None or receipt.outcome.status != "done":
-        return False
+def _fits(answer: "Try", definition: AgentDef) -> bool:
+    assert answer.receipt is not None
     try:
         if definition.output:
-            definition.output.value(receipt.outcome.text)
+            definition.output.value(answer.receipt.outcome.text)
     except Exception:  # whatever the type's own validators raise
         return False
     return True
@@ -136,7 +136,8 @@ def recorded_item(
     index: int, prompt: Any, closed: "Try", tries: Sequence["Try"], runtime: object, run_id: str, definition: AgentDef
 ) -> MapItem[Any]:
     assert closed.receipt is not None
-    result = recorded_result(runtime, run_id, definition, closed.receipt, closed.messages)
+    typed_by = None if closed.is_stale and not _fits(closed, definition) else definition
+    result = recorded_result(runtime, run_id, typed_by, closed.receipt, closed.messages)
     result = plus_spend(result, invalid_tries(tries, closed))
     recipe = closed.terms.recipe if closed.terms else None
     return MapItem(index, prompt, result, handle_id=closed.id, recipe=recipe, stale=closed.is_stale)

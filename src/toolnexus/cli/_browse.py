@@ -12,11 +12,11 @@ from rich.text import Text
 
 from .. import ConfigError
 from ..integrations._html import MARK, render_document
-from ..stores import PostgresStore, RunView, SqliteStore, open_store
+from ..stores import OpenRequest, PostgresStore, RunView, SqliteStore, open_store
 from ._board import Board, Row, short_id
 from ._flags import json_option, store_option
 from ._saved import saved_conversations
-from ._stored import calls, handle_status, run_status, summary, transcript, when
+from ._stored import calls, handle_status, only_under, rows_by_request, run_status, summary, transcript, when
 from ._terminal import describe_request, note, open_console, print_json
 from ._text import clean, one_line
 
@@ -92,13 +92,15 @@ def pending(store: str | None, run_id: str | None, as_json: bool, **page: Any) -
     else:
         found = _query(store, lambda opened: opened.pending(prefix=run_id, after=page["after"]))
         found = [each for each in found if each.run_id == run_id and run_id.startswith(page["prefix"])][: page["limit"]]
-    console = open_console()
+    console, rows = open_console(), _query(store, lambda opened: _rows_of(opened, found))
     for each in found:
+        row = rows.get(each.request.id)
         if as_json:
-            print_json({"run_id": each.run_id, **attrs.asdict(each.request)})
+            print_json({"run_id": each.run_id, **({"row": row} if row else {}), **attrs.asdict(each.request)})
         else:
             expires = f", until {when(each.request.expires_at)}" if each.request.expires_at else ""
-            console.print(Text.assemble((each.request.id, "cyan"), f" in the run {one_line(each.run_id)}{expires}"))
+            where = f" in the run {one_line(each.run_id)}{f', row {one_line(row, 80)}' if row else ''}{expires}"
+            console.print(Text.assemble((each.request.id, "cyan"), where))
             console.print(describe_request(each.request), end="\n\n")
     if not (found or as_json):
         note("Nothing waits for an answer.")
@@ -106,6 +108,7 @@ def pending(store: str | None, run_id: str | None, as_json: bool, **page: Any) -
 
 @click.command()
 @click.argument("run_id")
+@click.option("--key", metavar="KEY", help="Show this row only. RUN_ID is then the --out of `toolnexus map`.")
 @store_option(required=False)
 @click.option(
     "--html",
@@ -114,11 +117,14 @@ def pending(store: str | None, run_id: str | None, as_json: bool, **page: Any) -
     metavar="[PATH]",
     help="Write a page with a timeline.  [default: RUN_ID.html]",
 )
-def show(run_id: str, store: str | None, html: str | None) -> None:
+def show(run_id: str, key: str | None, store: str | None, html: str | None) -> None:
     """Show a stored run: its tree of agents, what they spent, and their transcripts."""
-    if not _exists(store):
+    if key is not None:
+        run = _read_row(run_id, key, store)
+    elif _exists(store):
+        run = _query(store, lambda opened: opened.read(run_id))
+    else:
         raise SystemExit(1)
-    run = _query(store, lambda opened: opened.read(run_id))
     if html is None:
         _print_run(run)
     elif html == "-":
@@ -131,6 +137,27 @@ def show(run_id: str, store: str | None, html: str | None) -> None:
                     raise ConfigError(f"{path} exists, and was not written by this command: give --html another path")
         path.write_text(render_document(run), encoding="utf-8")
         note(f"Wrote {path}", "")
+
+
+def _read_row(out: str, key: str, store: str | None) -> RunView:
+    """The part of a job that gave one row its results."""
+    from ._map import default_store, lines_of_row
+
+    if not (lines := lines_of_row(out, key)):
+        raise ConfigError(f"{out} has no result with the key {key!r}. In a job with no --key, give the row's prompt")
+    if not (ids := [each for line in lines for each in line.get("handle_ids", ())]):
+        is_old = "run_id" in lines[0]
+        raise ConfigError("run the job again first, which is free" if is_old else f"no agent ran: {lines[0]['text']}")
+    run_id = next(line["run_id"] for line in lines if "run_id" in line)
+    return only_under(_query(store or default_store(out), lambda opened: opened.read(run_id)), ids)
+
+
+async def _rows_of(opened: SqliteStore | PostgresStore, requests: list[OpenRequest]) -> dict[str, str]:
+    """By a request's id, the name of the row of a job that made it."""
+    rows: dict[str, str] = {}
+    for run_id in {each.run_id for each in requests if len(each.request.path) > 2}:  # an item is under its map
+        rows |= rows_by_request(await opened.read(run_id))
+    return rows
 
 
 def _print_run(run: RunView) -> None:

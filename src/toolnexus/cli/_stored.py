@@ -1,8 +1,11 @@
 """Describes a stored run as text."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from decimal import Decimal
 from typing import Any
+
+import attrs
 
 from ..stores import RunInfo, RunView, StoredHandle
 from ._text import count, one_line, tokens
@@ -42,6 +45,37 @@ def summary(run: RunView) -> str:
     billed = tokens(run.root.total_tokens, run.root.estimated_tokens, run.root.cost_usd)
     spend = f"{agents}, {calls(*run.handles)}, {billed}"
     return f"{run_status(run)} · {when(run.created)} · {duration(run.updated - run.created)} · {spend}"
+
+
+def only_under(run: RunView, ids: Collection[str]) -> RunView:
+    """The run as if it had only these handles, and those under them."""
+    tops = tuple(handle for handle in run.handles if handle.id in ids)
+    costs = [top.cost_usd for top in tops if top.cost_usd is not None]
+    root = attrs.evolve(
+        run.root,
+        children=tops,
+        total_tokens=sum(top.total_tokens for top in tops),
+        estimated_tokens=sum(top.estimated_tokens for top in tops),
+        cost_usd=sum(costs, Decimal(0)) if len(costs) == len(tops) else None,
+    )
+    return attrs.evolve(run, root=root, handles=tuple(handle for top in tops for handle in _subtree(top)))
+
+
+def rows_by_request(run: RunView) -> dict[str, str]:
+    """For each request that an item of a job has open, the item's key or else its prompt."""
+    items = (item for top in run.root.children if top.kind == "map" and top.key for item in top.children)
+    return {
+        request.id: item.key if isinstance(item.key, str) else item.prompt or ""
+        for item in items
+        for handle in _subtree(item)
+        for request in handle.requests
+    }
+
+
+def _subtree(handle: StoredHandle) -> Iterator[StoredHandle]:
+    yield handle
+    for child in handle.children:
+        yield from _subtree(child)
 
 
 def transcript(handle: StoredHandle) -> Iterator[tuple[str, str]]:

@@ -10,7 +10,6 @@ import click
 
 from .. import ConfigError
 from ..agents import RunOptions
-from ..stores import StoreError
 from ._flags import Command, Flags
 
 if TYPE_CHECKING:
@@ -41,13 +40,6 @@ class Temporal:
 
 def _store(options: RunOptions) -> "PostgresStore | SqliteStore":
     return cast("PostgresStore | SqliteStore", options["store"])
-
-
-async def has_job(options: RunOptions, job: str) -> bool:
-    try:
-        return bool(await _store(options).read(f"{job}/0"))
-    except StoreError:  # if the store is at fault, the map is about to say so
-        return False
 
 
 def temporal_flags(command: Command) -> Command:

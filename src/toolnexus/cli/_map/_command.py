@@ -1,8 +1,7 @@
 """The command line of `toolnexus map`."""
 
-import hashlib
 import os
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -10,11 +9,14 @@ import click
 
 from ... import ConfigError
 from .._exit import run_to_exit
-from .._flags import Flags, attach_option, shared_flags
+from .._flags import Flags, read_attachment, shared_flags
 from .._team import load_team
 from .._temporal import Temporal, temporal_flags
-from ._input import Reading, open_input
-from ._job import Job
+from ._input import Input, Reading, open_input
+from ._job import run_job
+from ._model_run import Job
+from ._places import default_job, default_store, files_of_job, is_stream
+from ._template import fields_in
 
 
 @click.command("map")
@@ -28,50 +30,94 @@ from ._job import Job
 @click.option("--sheet", metavar="NAME", help="The sheet of a workbook. Else the one that has the columns.")
 @click.option("--encoding", metavar="NAME", help="Of a text file, such as cp1252 or utf-16.  [default: utf-8]")
 @click.option("--no-skip", "skip", flag_value=False, default=True, help="Send hidden, partly empty and total rows too.")
-@attach_option
+@click.option("--attach", multiple=True, metavar="FILE", help="An image, a PDF or a text file, or '{column}' with one.")
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="Run only the first N rows.")
+@click.option("--sample", type=click.IntRange(1), metavar="N", help="Run only N random rows, the same ones each time.")
+@click.option("--only", multiple=True, metavar="KEY,KEY", help="Run only these rows, even if they have an answer.")
+@click.option("--samples", type=click.IntRange(1), default=1, metavar="N", help="Ask each row N times, and vote.")
+@click.option("--expect", multiple=True, metavar="FIELD=COLUMN", help="Score a field against the right answers.")
 @click.option("--dry-run", is_flag=True, help="Show the first prompts and the least cost, and call no model.")
 @click.option("--job", metavar="NAME", help="The job's name in the store.  [default: made from --out]")
 @click.option("--retries", type=click.IntRange(0), default=0, metavar="N", help="More tries for a row that fails.")
-@click.option("--overwrite", is_flag=True, help="Replace --out. With no --store, a finished job starts over.")
-@click.option("--restart", is_flag=True, help="Forget the job's answers, and ask every row again.")
+@click.option("--keep-stale", is_flag=True, help="Keep the answers of an earlier soul, model, output or tools.")
+@click.option("--restart", is_flag=True, help="Ask every row again. An answer stays until the new one has come.")
+@click.option("--overwrite", is_flag=True, help="Replace --out, whatever it holds. The job keeps its answers.")
 @shared_flags
 @temporal_flags
 def map_command(
     team: str, file: str, out: str, job: str | None, temporal: Temporal | None, flags: Flags, **rest: Any
 ) -> None:
-    """Run TEAM on every row of FILE: CSV, a workbook, JSON or lines of text; - for stdin. The caps bind the whole job.
+    """Run TEAM on every row of FILE: CSV, a workbook, JSON, lines of text, a folder's files, or - for stdin.
 
-    The same command again does only what is left. With no --store, the job is kept beside --out, in OUT.db.
+    The same command again does only what is left, and the caps bind the whole job. With no --store, the job is kept
+    beside --out, in OUT.db. Give --model several times to compare models.
     """
+    _check_flags(rest, flags, temporal)
+    paths = rest["attach"]
+    rest["attach"] = [path for path in paths if fields_in(path) and not os.path.isfile(path)]
+    attachments = [read_attachment(path) for path in paths if path not in rest["attach"]]
     reading = Reading(**{name: rest.pop(name) for name in attrs.fields_dict(Reading)})
-    if temporal and flags.model_flags():
-        raise click.UsageError(f"With --temporal the workers call the model: give {flags.model_flags()} to them.")
-    if temporal and flags.run_id:
-        raise click.UsageError("With --temporal each item is a run of its own: name the job with --job, not --run-id.")
-    if temporal and reading.key:
-        raise click.UsageError("With --temporal a row is known by its place in the file: leave out --key.")
-    if rest["restart"] and (temporal or flags.run_id):
-        raise click.UsageError("--restart is not for --temporal or --run-id: give a new --job and a new --out.")
-    is_default_store = not flags.store and _is_a_file_or_new(out)
-    if is_default_store:
-        flags = attrs.evolve(flags, store=f"{out}.db")
-    if flags.store:
-        job = job or _default_job(team, out, flags.store)
-        flags = attrs.evolve(flags, run_id=flags.run_id or job)
-    elif job is not None:
+    limit, sample, only, restart = map(rest.pop, ("limit", "sample", "only", "restart"))
+    is_default_store = not flags.store and not is_stream(out)
+    store = default_store(out) if is_default_store else flags.store
+    if job is not None and not store:
         raise click.UsageError("--job needs --store, where the job is kept.")
-    _check_out(out, [file, team, flags.store])
+    _check_out(out, [file, team, store])
     loaded = load_team(team)
-    asked = Job(name=job, out=out, flags=flags, temporal=temporal, is_default_store=is_default_store, **rest)
-    with open_input(file, reading) as source:
-        run_to_exit(lambda: asked.run(loaded, source))
+
+    async def work() -> int:
+        name = store and (job or await default_job(team, out, store))
+        asked = Job(
+            name=name,
+            out=out,
+            flags=attrs.evolve(flags, store=store, run_id=flags.run_id or name),
+            temporal=temporal,
+            is_default_store=is_default_store,
+            attachments=attachments,
+            again="--only" if only else "--restart" if restart else None,
+            **rest,
+        )
+        return await run_job(asked, loaded, source, chosen)
+
+    with open_input(file, reading, files_of_job(out, [team, store or out])) as source:
+        if only:
+            chosen = _positions_of(only, source)
+        else:
+            chosen = source.sample(sample) if sample else range(source.prompts)[:limit]
+        run_to_exit(work)
 
 
-def _is_a_file_or_new(out: str) -> bool:
-    """A stream has no folder of its own to keep a store in."""
-    is_stream = out == "-" or out.startswith(("/dev/std", "/dev/fd/", "/proc/"))
-    return not is_stream and (os.path.isfile(out) or not os.path.exists(out))
+def _check_flags(given: dict[str, Any], flags: Flags, temporal: Temporal | None) -> None:
+    if sum(bool(given[name]) for name in ("limit", "sample", "only")) > 1:
+        raise click.UsageError("--limit, --sample and --only each choose the rows: give one.")
+    if given["keep_stale"] and len(flags.models) > 1:
+        raise click.UsageError("--keep-stale would give one model the answers of another: give one --model.")
+    if not temporal:
+        return
+    if flags.model_flags():
+        raise click.UsageError(f"With --temporal the workers call the model: give {flags.model_flags()} to them.")
+    if flags.run_id:
+        raise click.UsageError("With --temporal each item is a run of its own: name the job with --job, not --run-id.")
+    if given["restart"]:
+        raise click.UsageError("--restart is not for --temporal: give a new --job and a new --out.")
+    for name, unused in {"key": None, "sample": None, "only": (), "samples": 1}.items():
+        if given[name] != unused:
+            raise click.UsageError(f"With --temporal a row is known by its place in the file: leave out --{name}.")
+
+
+def _positions_of(only: Sequence[str], source: Input) -> Sequence[int]:
+    """A key may have a comma itself."""
+    positions = set()
+    for given in only:
+        for name in [given] if source.named(given) else filter(None, map(str.strip, given.split(","))):
+            if not (entries := source.named(name)):
+                known = "key" if source.at(0).key else "prompt, and no --key names the rows"
+                raise ConfigError(f"--only {name!r}: no row has that {known}")
+            for entry in entries:
+                if entry.position is None:
+                    raise ConfigError(f"--only {name!r}: that row is skipped, since {entry.skipped}")
+                positions.add(entry.position)
+    return sorted(positions)
 
 
 def _check_out(out: str, read: list[str | None]) -> None:
@@ -84,12 +130,3 @@ def _check_out(out: str, read: list[str | None]) -> None:
         is_linked = os.path.isfile(out) and os.path.exists(path) and os.path.samefile(out, path)
         if is_linked or (os.path.realpath(out) == os.path.realpath(path) and path != "/dev/stdin"):
             raise ConfigError(f"--out {out} is a file that this command reads: choose another")
-
-
-def _default_job(team: str, out: str, store: str) -> str:
-    """The same for the same team and results file. Any other would be handed answers that are not its own."""
-    if Path(out).suffix and os.path.abspath(store) == os.path.abspath(f"{out}.db"):  # their folder may be moved
-        places = os.path.relpath(team, os.path.dirname(out) or ".")
-    else:
-        places = f"{os.path.abspath(team)}\0{os.path.abspath(out)}"
-    return f"{'stdout' if out == '-' else Path(out).stem}-{hashlib.sha256(os.fsencode(places)).hexdigest()[:8]}"

@@ -21,6 +21,7 @@ class Row:
     cells: Sequence[Any] = ()  # by column. A JSON record has only its fields
     fields: dict[str, Any] | None = None
     raw: str | None = None  # of a CSV row: its text as it stands in the file, less the line end
+    key: str | None = None  # if it has one without --key
     is_hidden: bool = False
     unsaved: Sequence[int] = ()  # the columns, from 1, that have a formula with no saved result
 

@@ -9,6 +9,7 @@ from decimal import Decimal
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from ...agents import HandleView
 from .._exit import exit_code
 from .._terminal import note, open_console
 from .._text import count, dollars, one_line, tokens
@@ -17,45 +18,38 @@ from ._table import problem_of
 
 
 class Tally:
-    """Counts the results of the first `total` prompts, for the progress bar, the summary and the exit code."""
+    """Counts the results of `rows` rows from each model, for the progress bar, the summary and the exit code."""
 
-    def __init__(self, source: Input, total: int, progress: Progress) -> None:
-        self._source, self._total, self._progress = source, total, progress
+    whole_job: HandleView | None = None  # its spend has that of answers which are no longer in the results
+
+    def __init__(self, source: Input, rows: int, models: int, progress: Progress) -> None:
+        self._source, self._models, self._total, self._progress = source, models, rows * models, progress
         self._statuses: Counter[str] = Counter()
-        self._billed = self._estimated = self._unpriced = 0
+        self._billed = self._estimated = self._unpriced = self._earlier = 0
         self._cost = self._cost_of_done = Decimal(0)
         self.first_problem = ""
-        for entry, line in source.settled():
-            if line and entry.position is not None and entry.position < total:
-                self._count(entry, line, +1)
-        self._earlier = self._statuses.total()
         self._started = time.monotonic()
-        self._bar = progress.add_task("", total=total, completed=self._earlier)
+        self._bar = progress.add_task("", total=self._total)
 
-    def add(self, entry: Entry, earlier: str | None, line: str) -> None:
-        """`line` takes the place of `earlier`."""
-        if line == earlier:
-            return
-        if earlier:
-            self._count(entry, earlier, -1)
-            self._earlier -= json.loads(earlier)["text"] != json.loads(line)["text"]
-        self._count(entry, line, +1)
+    def add(self, entry: Entry, line: str, *, is_new: bool) -> None:
+        self._earlier += not is_new
+        self._count(entry, line)
         if self._progress.disable:
             return
         finished = self._statuses.total()
-        failed = finished - self._statuses["done"] - self._statuses["pending"]
-        rate = max(0, finished - self._earlier) / max(time.monotonic() - self._started, 1e-3)
+        failed = finished - self._statuses["done"] - self._statuses["stale"] - self._statuses["pending"]
+        rate = (finished - self._earlier) / max(time.monotonic() - self._started, 1e-3)
         projected = f" of ~{dollars(cost)}" if (cost := self._projected(self._total)) else ""
         about = f"{rate:,.1f}/s · {self._spend()}{projected} · {failed:,} failed"
         self._progress.update(self._bar, completed=finished, description=about)
 
-    def _count(self, entry: Entry, line: str, sign: int) -> None:
+    def _count(self, entry: Entry, line: str) -> None:
         result = json.loads(line)
-        cost = Decimal(str(result.get("cost_usd") or 0)) * sign
-        self._statuses[result["status"]] += sign
-        self._billed += result["total_tokens"] * sign
-        self._estimated += result["estimated_tokens"] * sign
-        self._unpriced += (result.get("cost_usd") is None) * sign
+        cost = Decimal(str(result.get("cost_usd") or 0))
+        self._statuses[result["status"]] += 1
+        self._billed += result["total_tokens"]
+        self._estimated += result["estimated_tokens"]
+        self._unpriced += result.get("cost_usd") is None and bool(result["turns"] or result["status"] == "done")
         self._cost += cost
         self._cost_of_done += cost * (result["status"] == "done")
         if not self.first_problem and (result["status"] == "error" or result["limit"] == "output"):
@@ -81,27 +75,30 @@ class Tally:
         earlier = f", {self._earlier:,} of them done before" * bool(self._earlier)
         spend = f"{self._spend()}, {time.monotonic() - self._started:,.1f} s"
         note(f"{count(self._total, 'item')}{earlier}: {', '.join(parts)}. {spend}.", "")
-        if self._statuses.total() < (every := self._source.prompts) and (cost := self._projected(every)):
+        if (job := self.whole_job) and job.tokens + job.estimated_tokens > self._billed + self._estimated:
+            spent = tokens(job.tokens, job.estimated_tokens, job.cost_usd)
+            note(f"In all its runs the job has spent {spent}, which is what a cap counts.", "")
+        if self._statuses.total() < (every := self._source.prompts * self._models) and (cost := self._projected(every)):
             note(f"At this rate, all {every:,} cost about {dollars(cost)}.", "")
         if self.first_problem:
             note(self.first_problem, "red")
 
     def exit_code(self) -> int:
         """That of an error if there was one, else of pending, else of incomplete."""
-        codes = {exit_code(status) for status in +self._statuses if status != "done"}
+        codes = {exit_code(status) for status in +self._statuses if status not in ("done", "stale")}
         if self._statuses.total() < self._total:
             codes.add(exit_code("incomplete"))
         return min(codes, default=0)
 
 
 @contextlib.contextmanager
-def open_tally(source: Input, total: int) -> Iterator[Tally]:
+def open_tally(source: Input, rows: int, models: int) -> Iterator[Tally]:
     """Show the bar if stderr is a terminal and, however the block ends, the summary."""
     console = open_console(stderr=True)
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
     is_shown = console.is_interactive
     progress = Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not is_shown)
-    tally = Tally(source, total, progress)
+    tally = Tally(source, rows, models, progress)
     try:
         with progress if is_shown else contextlib.nullcontext():
             yield tally
