@@ -17,8 +17,6 @@ from toolnexus.agents import AgentRuntime, Budget, agent
 from toolnexus.models import price_of
 from toolnexus.models._batch import _batch
 
-pytestmark = pytest.mark.filterwarnings("ignore:concurrency is")
-
 SUBJECT = agent("subject", does="answers")
 VENDORS = ["openai", "anthropic"]
 PRICE = {"input": 2000, "output": 4000}

@@ -90,7 +90,8 @@ async def open_map(
     check_count("concurrency", concurrency, 1)
     plan.check(tree)
     resolve_model(tree.root, plan.definition)
-    if concurrency > (most := tree.options.max_concurrent_turns):
+    llm = plan.definition.model if isinstance(plan.definition.model, LLM) else tree.options.llm
+    if concurrency > (most := tree.options.max_concurrent_turns) and not (llm and llm.batch):
         warnings.warn(f"concurrency is {concurrency}, but max_concurrent_turns allows {most} model calls", stacklevel=3)
 
     cell = _find_or_spawn(tree, tighter(budget, Budget(max_concurrent=concurrency)), plan.job)

@@ -12,6 +12,7 @@ from .._exit import run_to_exit
 from .._flags import Flags, read_attachment, shared_flags
 from .._team import load_team
 from .._temporal import Temporal, temporal_flags
+from ._batching import batch_flags, in_mode, mode_of
 from ._input import Input, Reading, open_input
 from ._job import run_job
 from ._model_run import Job
@@ -42,6 +43,7 @@ from ._template import fields_in
 @click.option("--keep-stale", is_flag=True, help="Keep the answers of an earlier soul, model, output or tools.")
 @click.option("--restart", is_flag=True, help="Ask every row again. An answer stays until the new one has come.")
 @click.option("--overwrite", is_flag=True, help="Replace --out, whatever it holds. The job keeps its answers.")
+@batch_flags
 @shared_flags
 @temporal_flags
 def map_command(
@@ -63,7 +65,8 @@ def map_command(
     if job is not None and not store:
         raise click.UsageError("--job needs --store, where the job is kept.")
     _check_out(out, [file, team, store])
-    loaded = load_team(team)
+    loaded, batch, cancel = load_team(team), rest.pop("batch"), rest.pop("cancel")
+    mode = mode_of(loaded, batch=batch, cancel=cancel, has_store=bool(store), on_temporal=bool(temporal))
 
     async def work() -> int:
         name = store and (job or await default_job(team, out, store))
@@ -75,9 +78,10 @@ def map_command(
             is_default_store=is_default_store,
             attachments=attachments,
             again="--only" if only else "--restart" if restart else None,
+            batch=mode,
             **rest,
         )
-        return await run_job(asked, loaded, source, chosen)
+        return await run_job(asked, in_mode(loaded, mode), source, chosen)
 
     with open_input(file, reading, files_of_job(out, [team, store or out])) as source:
         if only:

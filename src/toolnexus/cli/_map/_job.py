@@ -14,6 +14,7 @@ from .._report import limit_name
 from .._team import Team, cap_invalid_outputs
 from .._terminal import note
 from .._text import one_line
+from ._batching import put_own_models_in_mode, showing_progress
 from ._dry_run import print_plan
 from ._input import Input
 from ._model_run import Job, ModelRun
@@ -29,6 +30,7 @@ async def run_job(job: Job, team: Team, source: Input, chosen: Sequence[int]) ->
     """Run the rows at the positions `chosen`, and return the exit code."""
     async with job.flags.open(team, needs_model=not (job.temporal or job.dry_run)) as (agent, options):
         cap_invalid_outputs(agent)
+        put_own_models_in_mode(agent, job.batch)
         output = agent.registry()[agent.name].output
         schema, models = output.schema if output else None, _models(job, team, agent)
         expected = check_expected(job.expect, schema, source.layout)
@@ -36,6 +38,8 @@ async def run_job(job: Job, team: Team, source: Input, chosen: Sequence[int]) ->
         results = Results(job.out, table, source, models, agent=agent.name, job=job.name)
         with contextlib.closing(results):
             exists = await _exists(job, options)
+            if job.batch == "cancel" and not exists:
+                raise ConfigError("there is no job to cancel: add --cancel to the command that started it")
             results.check_owner(job.flags.store, job_exists=exists, overwrite=job.overwrite)
             report_input(source)
             runs = [ModelRun(job, team, agent, options, source, chosen, results, model) for model in models]
@@ -79,7 +83,7 @@ async def _exists(job: Job, options: RunOptions) -> bool:
 
 async def _ask(job: Job, runs: Sequence[ModelRun], source: Input, rows: int) -> int:
     try:
-        with contextlib.redirect_stdout(sys.stderr), open_tally(source, rows, len(runs)) as tally:
+        with contextlib.redirect_stdout(sys.stderr), showing_progress(), open_tally(source, rows, len(runs)) as tally:
             for run in runs:
                 run.count_earlier(tally)
             for run in runs:
@@ -88,11 +92,16 @@ async def _ask(job: Job, runs: Sequence[ModelRun], source: Input, rows: int) -> 
                     break
     except* trio.Cancelled:
         note(f"Interrupted.{_way_on(job, 'Run')}", "yellow")
+        if job.batch and job.name:
+            note("Batches that were sent go on, and are billed. To stop them, add --cancel.", "yellow")
         raise
     if cause is not None:
         note(f"Stopped, since every row would fail like this: {one_line(cause, 2000)}", "red")
         note(f"Put that right.{_way_on(job, 'Then run')}", "")
         return 1
+    if job.batch == "cancel":
+        note("Run this without --cancel to do the rows that are left.", "")
+        return 0
     _say_what_is_left(job, tally, next(filter(None, (run.limit for run in runs)), None))
     return tally.exit_code()
 

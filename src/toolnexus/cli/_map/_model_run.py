@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 from array import array
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -19,6 +19,7 @@ from .._team import Team
 from .._temporal import Temporal
 from .._terminal import note
 from .._text import count
+from ._batching import Mode, rows_at_once, up_to_last_unfinished, was_cancelled
 from ._brake import Brake
 from ._dry_run import llm_of
 from ._input import Entry, Input
@@ -53,6 +54,7 @@ class Job:
     again: str | None  # the flag, if any, by which rows that have an answer are asked again
     keep_stale: bool
     dry_run: bool
+    batch: Mode
 
 
 class ModelRun:
@@ -131,7 +133,7 @@ class ModelRun:
     async def ask(self, tally: Tally) -> str | None:
         """Return the cause if the job has to stop, since every row would fail."""
         job, results, budget = self._job, self._results, self._job.flags.budget
-        concurrency = budget.max_concurrent or DEFAULT_CONCURRENCY
+        concurrency = budget.max_concurrent or (rows_at_once(self._agent) if job.batch else DEFAULT_CONCURRENCY)
         brake = Brake(concurrency)
 
         def settle(entry: Entry, result: Mapping[str, Any]) -> None:
@@ -141,8 +143,8 @@ class ModelRun:
         def fail(entry: Entry, reason: str) -> None:
             settle(entry, unsent("error", reason))
 
-        # A cluster takes all prompts before it runs any, so they cannot be held back.
-        held_by = None if job.temporal else brake
+        # A cluster and a batch take all prompts before they run any, so these cannot be held back.
+        held_by = None if job.temporal or job.batch else brake
         prompts = Prompts(self._source, self._to_map, job.samples, job.attachments, fail, held_by)
         options: dict[str, Any] = {"concurrency": concurrency, "budget": budget, "retries": job.retries}
         if job.name:
@@ -151,8 +153,10 @@ class ModelRun:
             options |= {"key": prompts.key_of_last, "again": lambda _prompt: bool(job.again)}
         next_save, is_recipe_known = time.monotonic() + SAVE_EVERY_SECONDS, not job.temporal
         votes = Votes(job.samples)
-        async with self._open(tally) as runner, runner.map(self._agent, prompts, **options) as items:
+        async with self._open(tally) as runner, runner.map(self._agent, self._fed(prompts, runner), **options) as items:
             async for item in items:
+                if job.batch == "cancel" and was_cancelled(item.result):
+                    continue
                 if not is_recipe_known and item.recipe and not item.stale:
                     is_recipe_known = True
                     if dropped := results.drop_other_recipes(item.recipe):
@@ -169,6 +173,9 @@ class ModelRun:
                     next_save = started + took + max(SAVE_EVERY_SECONDS, took * WORK_PER_SAVE)
         self.limit = items.limit
         return brake.cause
+
+    def _fed(self, prompts: Prompts, runner: Any) -> AsyncIterable[Any]:
+        return up_to_last_unfinished(prompts, runner) if self._job.batch == "cancel" else prompts
 
     def score(self, expected: Mapping[str, str], schema: Mapping[str, Any] | None) -> Score:
         name = self.model or llm_of(self._agent, self.llm).model or os.environ.get("TOOLNEXUS_MODEL")

@@ -1,7 +1,7 @@
 """The prompts of one map, and the way back from its items to their rows."""
 
 from array import array
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
 import attrs
@@ -32,7 +32,7 @@ class Prompts:
     def __len__(self) -> int:
         return len(self._positions) * self._samples
 
-    async def __aiter__(self) -> AsyncIterator[Any]:
+    async def __aiter__(self) -> AsyncGenerator[Any, None]:
         for position in self._positions:
             entry = self._source.at(position)
             try:
