@@ -12,13 +12,26 @@ from .tools import Tool
 
 if TYPE_CHECKING:
     from ._client import Client, RunResult, create_client, create_in_process_client
-    from .tools import Toolkit, a2a_tool, builtin_tools, compactor, create_toolkit, define_tool, http_tool, open_toolkit
+    from .tools import (
+        Toolkit,
+        a2a_tool,
+        builtin_tools,
+        compactor,
+        create_toolkit,
+        define_tool,
+        holds_secrets,
+        http_tool,
+        open_toolkit,
+    )
 else:
     __getattr__, __dir__ = lazy_names(
         __name__,
         {
             "._client": "Client RunResult create_client create_in_process_client",
-            ".tools": "Toolkit a2a_tool builtin_tools compactor create_toolkit define_tool http_tool open_toolkit",
+            ".tools": (
+                "Toolkit a2a_tool builtin_tools compactor create_toolkit define_tool holds_secrets http_tool "
+                "open_toolkit"
+            ),
         },
     )
 
@@ -45,6 +58,7 @@ __all__ = [
     "create_in_process_client",
     "create_toolkit",
     "define_tool",
+    "holds_secrets",
     "http_tool",
     "open_toolkit",
     "pending",

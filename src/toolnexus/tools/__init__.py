@@ -8,6 +8,7 @@ from ._tool import Tool
 if TYPE_CHECKING:
     from ._a2a import a2a_tool
     from ._builtins import builtin_tools
+    from ._builtins._secret_files import holds_secrets
     from ._compactor import compactor
     from ._define import define_tool
     from ._http import http_tool
@@ -18,6 +19,7 @@ else:
         {
             "._a2a": "a2a_tool",
             "._builtins": "builtin_tools",
+            "._builtins._secret_files": "holds_secrets",
             "._compactor": "compactor",
             "._define": "define_tool",
             "._http": "http_tool",
@@ -33,6 +35,7 @@ __all__ = [
     "compactor",
     "create_toolkit",
     "define_tool",
+    "holds_secrets",
     "http_tool",
     "open_toolkit",
 ]

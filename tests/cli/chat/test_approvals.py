@@ -20,10 +20,24 @@ def request(command, prompt="Run bash?"):
     return Request(prompt=prompt, path=["root", "solo.1"], tool="bash", args={"command": command, "timeout_ms": 1})
 
 
+def git(folder, *words):
+    command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com", *words]
+    return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def commit(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text + "\n")
+    git(folder, "add", "--force", *files)
+    git(folder, "commit", "-m", "work")
+
+
 @pytest.fixture
 def approvals(tmp_path):
-    (tmp_path / ".git").mkdir()
-    (tmp_path / ".git/HEAD").touch()
+    git(tmp_path, "init")
+    commit(tmp_path, {"README": "one"})
+    commit(tmp_path, {"README": "two"})
     (tmp_path / "out").symlink_to(tmp_path.parent)
     return Approvals({("solo", "bash"): tmp_path})
 
@@ -32,9 +46,9 @@ def approvals(tmp_path):
     "command",
     ["ls", "ls -la 'my docs'", "pwd", "git status -sb", "git --no-pager diff HEAD~1 -- src", "git log --oneline -5"],
 )
-def test_a_command_that_only_reads_needs_no_approval(approvals, command):
-    assert approvals.is_allowed(request(command))
-    assert not approvals.is_allowed(request(command, "This is production. Sure?"))
+async def test_a_command_that_only_reads_needs_no_approval(approvals, command):
+    assert await approvals.is_allowed(request(command))
+    assert not await approvals.is_allowed(request(command, "This is production. Sure?"))
 
 
 @pytest.mark.parametrize(
@@ -45,18 +59,41 @@ def test_a_command_that_only_reads_needs_no_approval(approvals, command):
         *("git diff --no-index a b", "git diff .env /dev/null", "git show HEAD:.env", "git branch -D main", "cat .env"),
     ],
 )
-def test_any_other_command_asks(approvals, command):
-    assert not approvals.is_allowed(request(command))
+async def test_any_other_command_asks(approvals, command):
+    assert not await approvals.is_allowed(request(command))
 
 
-def test_git_asks_where_there_is_no_ordinary_repository(approvals, tmp_path):
+@pytest.mark.parametrize("name", [".env", "app/.env.local", "déjà vu/tls.key"])
+async def test_git_asks_before_it_shows_a_file_of_secrets(approvals, tmp_path, name):
+    commit(tmp_path, {name: "KEY=one"})
+    (tmp_path / name).unlink()
+    blob = git(tmp_path, "rev-parse", f"HEAD:{name}")
+    shown = "diff", "diff HEAD~1 HEAD", "diff --stat -p", "show", "show --oneline", "log -p", "log --graph -U1 -n 1"
+    for words in *shown, f"show -s {blob}", f"diff {blob}..{blob}":
+        assert not await approvals.is_allowed(request(f"git {words}")), words
+    for words in "diff --stat", "diff -- README", "diff --staged", "show HEAD~1", "log", "log -p -3 README", "status":
+        assert await approvals.is_allowed(request(f"git {words}")), words
+
+
+async def test_git_asks_before_it_shows_a_private_key_of_any_name(approvals, tmp_path):
+    commit(tmp_path, {"deploy": "-----BEGIN OPENSSH PRIVATE KEY-----\nb3BlbnNzaC1rZXk"})
+    (tmp_path / "deploy").unlink()
+    assert not await approvals.is_allowed(request("git show"))
+
+
+async def test_always_for_one_git_diff_does_not_cover_the_next(approvals):
+    approvals.answer(request("git diff --word-diff"), "a")
+    assert not await approvals.is_allowed(request("git diff --word-diff .env"))
+
+
+async def test_git_asks_where_there_is_no_ordinary_repository(approvals, tmp_path):
     (tmp_path / "inner").mkdir()
     (tmp_path / "inner/HEAD").touch()
-    assert not Approvals({("solo", "bash"): tmp_path / "inner"}).is_allowed(request("git status"))
+    assert not await Approvals({("solo", "bash"): tmp_path / "inner"}).is_allowed(request("git status"))
 
 
-def test_a_team_that_asks_for_bash_asks_for_every_command(tmp_path):
-    assert not Approvals({("solo", "bash"): tmp_path}, ["solo"]).is_allowed(request("ls"))
+async def test_a_team_that_asks_for_bash_asks_for_every_command(tmp_path):
+    assert not await Approvals({("solo", "bash"): tmp_path}, ["solo"]).is_allowed(request("ls"))
 
 
 @pytest.mark.parametrize(
@@ -75,9 +112,9 @@ def test_a_team_that_asks_for_bash_asks_for_every_command(tmp_path):
         *((command, command, f"{command} b") for command in ("cat a", "sudo ls", "A=1 pytest", "pytest | tail")),
     ],
 )
-def test_always_covers_the_same_command_with_other_arguments(approvals, first, covered, other):
+async def test_always_covers_the_same_command_with_other_arguments(approvals, first, covered, other):
     approvals.answer(request(first), "a")
-    assert approvals.is_allowed(request(covered)) and not approvals.is_allowed(request(other))
+    assert await approvals.is_allowed(request(covered)) and not await approvals.is_allowed(request(other))
 
 
 async def test_one_key_answers_and_a_word_that_starts_with_it_does_not(folder):

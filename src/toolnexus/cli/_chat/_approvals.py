@@ -29,8 +29,10 @@ class Approvals:
         self._roots, self._always_asking = roots, always_asking
         self.allowed: dict[str, str] = {}
 
-    def is_allowed(self, request: Request) -> bool:
-        return request.kind == "approval" and (self._only_reads(request) or self._rule(request)[0] in self.allowed)
+    async def is_allowed(self, request: Request) -> bool:
+        if request.kind != "approval":
+            return False
+        return self._rule(request)[0] in self.allowed or await self._only_reads(request)
 
     async def describe(self, request: Request) -> Text:
         """An edit's texts are left out, since its diff has them."""
@@ -67,10 +69,10 @@ class Approvals:
     def _root(self, request: Request) -> Path | None:
         return self._roots.get((_agent(request), request.tool))
 
-    def _only_reads(self, request: Request) -> bool:
+    async def _only_reads(self, request: Request) -> bool:
         if request.tool != "bash" or not _is_routine(request) or _agent(request) in self._always_asking:
             return False
-        return (root := self._root(request)) is not None and only_reads(request.args["command"], root)
+        return (root := self._root(request)) is not None and await only_reads(request.args["command"], root)
 
     def _rule(self, request: Request) -> tuple[str, str]:
         """What `a` would allow, and that in words. A guardrail that asks something else is a rule of its own."""

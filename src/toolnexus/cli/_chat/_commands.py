@@ -9,6 +9,7 @@ import shlex
 from pathlib import Path
 
 from ._diff import file_in
+from ._git_secrets import may_show_secrets
 
 _WORD = r"""(?:[\w@%+=:,./^-]|(?<=\w)~|'[^'\n]*'|"[^"\n$`\\!]*")++"""
 _PLAIN = re.compile(rf" *{_WORD}(?: +{_WORD})*+ *")
@@ -27,6 +28,7 @@ _NO_FAMILY = re.compile(
     r"|rm|mv|cp|ln|dd|tee|shred|truncate|chmod|chown|p?kill(all)?|tar|unzip|rsync|curl|wget|ssh|scp|nc|psql|mysql|sqlite3"
     r"|sed|g?awk|cat|head|tail|less|more|e?grep|rg|sort|uniq|cut|diff|jq|base64|strings|od|xxd"
 )
+_GIT_NO_FAMILY = {"diff", "show", "log", "grep", "blame", "cat-file", "config"}
 _INTERPRETER = re.compile(r"python[\d.]*|node|ruby|perl|php|(ba|z|da|fi)?sh")
 _NO_SUBCOMMANDS = {"echo", "ls", "mkdir", "touch", "wc", "sleep", "pytest", "mypy", "pyright", "black", "flake8"}
 _NO_SUBCOMMANDS |= {"eslint", "prettier", "jest", "tsc", "rspec", "gcc", "clang"}
@@ -36,8 +38,8 @@ _SUBCOMMAND = re.compile(r"[a-z][a-z\d:_-]*")
 _WITH_GROUPS = {"gh", "aws", "gcloud", "az", "docker", "podman"}  # as in `gh pr view`
 
 
-def only_reads(command: str, folder: Path) -> bool:
-    """Whether a command only shows what is in the folder. It looks at the disk."""
+async def only_reads(command: str, folder: Path) -> bool:
+    """Whether a command only shows what is in the folder, and no file of secrets. It looks at the disk."""
     match _words(command):
         case ["pwd"]:
             return True
@@ -47,7 +49,9 @@ def only_reads(command: str, folder: Path) -> bool:
         case ["git", *rest] if _has_ordinary_repository(folder):
             verb, *words = (rest[1:] if rest[:1] == ["--no-pager"] else rest) or [""]
             are_harmless = all(_GIT_OPTION.fullmatch(word) or _is_own_path(word, folder) for word in words)
-            return [verb, *words] in _GIT_WHOLE or (verb in _GIT_READS and are_harmless)
+            if verb in _GIT_READS and are_harmless:
+                return not await may_show_secrets(verb, words, folder)
+            return [verb, *words] in _GIT_WHOLE
     return False
 
 
@@ -61,7 +65,7 @@ def _family_length(words: list[str]) -> int:
     if not words or "=" in words[0] or words[0].startswith("-"):
         return 0
     program, following = os.path.basename(words[0]), words[1] if len(words) > 1 else ""
-    if _NO_FAMILY.fullmatch(program):
+    if _NO_FAMILY.fullmatch(program) or (program == "git" and following in _GIT_NO_FAMILY):
         return 0
     if program in _NO_SUBCOMMANDS:
         return 1

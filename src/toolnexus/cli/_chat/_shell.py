@@ -200,7 +200,7 @@ class Shell:
         """The runtime's `wait_for`. Other agents work on meanwhile, and their requests queue."""
         approvals = self._conversation.approvals
         await self._shown[request.id].wait()  # so that the text which led up to it is on the screen
-        if approvals.is_allowed(request):
+        if await approvals.is_allowed(request):
             if diff := await approvals.diff(request):
                 self._view.draw()
                 self._aside.print(
@@ -208,7 +208,7 @@ class Shell:
                 )
             return Answer(request.id, True)
         async with self._asking:
-            if approvals.is_allowed(request):  # while it waited
+            if await approvals.is_allowed(request):  # while it waited
                 return await self.ask(request)
             description = await approvals.describe(request)
             self._view.draw()

@@ -35,9 +35,11 @@ def has_secret_name(path: str) -> bool:
 
 
 def holds_secrets(path: str) -> bool:
-    """Whether an ordinary file has such a name, or has a private key near its start."""
-    if has_secret_name(path):
+    """Whether a file is named as files with credentials are, or has a private key near its start. This call blocks."""
+    if has_secret_name(os.path.abspath(path)):
         return True
+    if not os.path.isfile(path) or os.path.exists(f"{path}-shm"):  # closing an open store would drop its locks
+        return False
     try:
         with open(path, "rb") as file:
             return _PRIVATE_KEY.search(file.read(_START_BYTES)) is not None
