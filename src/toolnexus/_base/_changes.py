@@ -7,7 +7,7 @@ import attrs
 import msgspec
 
 from ._budget import Budget, tighter
-from ._inbox import InboxItem, render
+from ._inbox import render, result_item
 from ._json import to_storable
 from ._messages import Message
 from ._results import Answer, ToolResult, fit
@@ -90,7 +90,7 @@ def _say_late_results(agent: AgentState, turn: Turn, results: Sequence[tuple[Cal
     """
     turn.late = False
     items = [
-        InboxItem(from_=call.name, channel="result", text=f"The call {call.id} {_ending(result)}: {result.output}")
+        result_item(call.name, "result", f"The call {call.id} {_ending(result)}: {result.output}")
         for call, result in results
     ]
     if items:
@@ -116,7 +116,7 @@ def _parts(content: Content) -> list[dict[str, Any]]:
 def say_unread(agent: AgentState, turn: Turn) -> None:
     """Give the model the results of its background tasks, as untrusted inbox items."""
     unread, turn.unread = turn.unread or {}, None
-    items = (InboxItem(from_=id, channel="task", text=outcome.for_caller()) for id, outcome in unread.values())
+    items = (result_item(id, "task", outcome.for_caller()) for id, outcome in unread.values())
     agent.say({"role": "user", "content": render(items)})
 
 

@@ -29,11 +29,12 @@ from ._media_bytes import (
     pdf_tokens,
     sniff,
 )
-from ._text import encodable
+from ._text import check_length, encodable
 
 Part = dict[str, Any]
 
 MAX_MEDIA_BYTES = 20 * 1024 * 1024
+MAX_PROMPT_MEDIA_BYTES = 100 * 1024 * 1024  # of all the media in one prompt
 TOKENS = "tokens"
 _TEXT = "text/plain"
 # A hook may write parts in any provider's shape.
@@ -62,6 +63,8 @@ class _Medium:
         if not (_is_text(data) if claimed == _TEXT else sniff(data) == claimed):
             found = f"they look like {sniff(data)}" if sniff(data) else "they are something else"
             raise ConfigError(f"the bytes are not {claimed}, as they claim: {found if data else 'there are none'}")
+        if claimed == _TEXT:
+            check_length("the document", len(_decoded(data)))
         self.__attrs_init__(data, claimed, None, name and encodable(name))
 
     @classmethod
@@ -132,7 +135,8 @@ class Image(_Medium):
 class Document(_Medium):
     """A PDF, or plain text in UTF-8 or in UTF-16 with a byte order mark, for a prompt or a tool's result.
 
-    Raises `ConfigError` for another media type, for bytes that do not match the type, and for more than 20 MiB.
+    Raises `ConfigError` for another media type, for bytes that do not match the type, and for more than 20 MiB or
+    10 million characters.
     """
 
     __slots__ = ()
@@ -168,6 +172,7 @@ def _decoded(data: bytes) -> str:
 def to_content(prompt: object) -> str | list[Part]:
     """A `Prompt` as the content of a message. Without an image or a PDF in it, that is a string."""
     if isinstance(prompt, str):
+        check_length("the prompt", len(prompt))
         return encodable(prompt)
     items = [prompt] if isinstance(prompt, _Medium) else prompt
     wanted = "a prompt must be a string, or an Image, a Document or a list of those"
@@ -175,6 +180,7 @@ def to_content(prompt: object) -> str | list[Part]:
         raise ConfigError(f"{wanted}, not {type(prompt).__name__}")
     if not items:
         raise ConfigError(f"{wanted}, not an empty {type(prompt).__name__}")
+    _check_total_size(items)
     parts: list[Part] = []
     for item in items:
         if isinstance(item, Image | Document):
@@ -184,6 +190,16 @@ def to_content(prompt: object) -> str | list[Part]:
         elif item:
             parts.append({"type": "text", "text": encodable(item)})
     return parts if any(map(kind_of, parts)) else "\n\n".join(part["text"] for part in parts)
+
+
+def _check_total_size(items: Sequence[object]) -> None:
+    media = [item for item in items if isinstance(item, _Medium)]
+    if (size := sum(len(medium.data) for medium in media)) > MAX_PROMPT_MEDIA_BYTES:
+        raise ConfigError(
+            f"the prompt's files are too large: {size:,} bytes, over the limit of {MAX_PROMPT_MEDIA_BYTES >> 20} MiB"
+        )
+    in_documents = sum(len(_decoded(medium.data)) for medium in media if medium.media_type == _TEXT)
+    check_length("the prompt", in_documents + sum(len(item) for item in items if isinstance(item, str)))
 
 
 def text_of(content: object) -> str:

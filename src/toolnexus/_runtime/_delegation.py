@@ -11,7 +11,7 @@ from .._base._errors import SpawnError
 from .._base._results import ToolResult
 from .._base._state import AgentState, Call
 from .._base._tasks import ki_protected
-from .._base._text import encodable
+from .._base._text import check_length, encodable
 from .._turn._definition import NO_HOOKS, AgentDef
 from ..tools import Tool
 from ._approved import approved_calls
@@ -61,6 +61,7 @@ class Delegation:
         """Spawn, wake, wait and close, all in the calling task, so that a cancel needs no forwarding."""
         if self.over:
             return ToolResult("this ToolContext's call has ended; delegate before the tool returns", True)
+        check_length("the prompt", len(prompt))
         prompt = encodable(prompt)
         child = self._claim(definition.name, prompt) if self._unclaimed else None
         if child is None or child.is_active:

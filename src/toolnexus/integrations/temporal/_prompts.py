@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ... import ConfigError, Document, Image
-from ...agents import AgentRuntime, agent
+from ...agents import AgentRuntime, InboxItem, agent
 
 Prompt = str | Image | Document | Sequence[str | Image | Document]
 Content = str | list[dict[str, Any]]
@@ -15,7 +15,7 @@ _listener = agent("listener", does="only takes a prompt")
 async def as_stored(prompt: Prompt) -> Content:
     """Raises `ConfigError` for what is no prompt."""
     if isinstance(prompt, str):
-        return prompt.encode(errors="backslashreplace").decode()  # a journal holds no lone surrogate
+        return InboxItem(text=prompt).text  # within the limit on length, and with no lone surrogate
     if prompt is None:
         raise ConfigError("a prompt must be a string, or an Image, a Document or a list of those, not None")
     # The runtime decides how parts are joined and labelled. So an agent is shown them, and stopped before it starts.
