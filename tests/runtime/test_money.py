@@ -230,6 +230,21 @@ async def test_users_with_allowances_under_a_tenants_run_in_parallel(autojump_cl
     assert till.most_at_once == 10
 
 
+@pytest.mark.parametrize(("cap", "charged"), [(50, Decimal("0.076815")), (0.1, Decimal("0.05"))])
+async def test_a_killed_call_of_unknown_price_is_charged_dollars(tmp_path, cap, charged):
+    async def model(request):  # a copy of the store is what a kill now would leave
+        with contextlib.closing(sqlite3.connect(tmp_path / "live.db")) as live:
+            live.execute("VACUUM INTO ?", [str(tmp_path / "killed.db")])
+        return {"content": "ok", "usage": {"total_tokens": 1, "cost": 0}}
+
+    caps = {"budget": Budget(max_cost_usd=cap), "allowances": [Allowance("acme", max_cost_usd=cap)]}
+    await member("a").run("go", in_process=model, store=SqliteStore(tmp_path / "live.db"), run_id="r", **caps)
+    store, free = SqliteStore(tmp_path / "killed.db"), ScriptedModel(["ok"], usage={"total_tokens": 1, "cost": 0})
+    assert (await member("a").run("go", in_process=free, store=store, run_id="r", **caps)).status == "done"
+    assert (await store.read("r")).root.estimated_usd == pytest.approx(charged, rel=Decimal("0.01"))
+    assert (await store.spent("acme")).cost_usd == pytest.approx(charged, rel=Decimal("0.01"))
+
+
 async def test_a_stored_run_is_charged_for_a_call_in_flight_at_a_kill(tmp_path):
     async def model(request):  # a copy of the store is what a kill now would leave
         with contextlib.closing(sqlite3.connect(tmp_path / "live.db")) as live:

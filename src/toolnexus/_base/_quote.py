@@ -41,6 +41,10 @@ class Rates(Struct, frozen=True):
         return EXACT.fma(self.input, prompt_tokens, EXACT.multiply(self.output, output_tokens))
 
 
+# For a call that is lost before any bill has shown its model's price: $15 and $75 for a million tokens, which is dear.
+ASSUMED_RATES = Rates(Decimal("0.000015"), Decimal("0.000075"))
+
+
 class Demand(Struct, frozen=True):
     """What is known of one attempt before it is made."""
 
@@ -106,6 +110,7 @@ class Quote:
         self.demand, self.histories = demand, histories
         self.limit = demand.own_limit or HIGHEST_LIMIT + demand.thinking
         self.history = histories[0]  # the one that knew most when the attempt was last sized
+        self._dollars_left: Amount | None = None  # under the nearest cap in dollars, at that time
 
     @property
     def rates(self) -> Rates | None:
@@ -116,6 +121,7 @@ class Quote:
 
     def limit_within(self, rooms: Sequence[Room]) -> int:
         demand, self.history = self.demand, max(self.histories, key=attrgetter("calls"))
+        self._dollars_left = min((room.left for room in rooms if room.in_dollars), default=self._dollars_left)
         if demand.own_limit:
             return demand.own_limit
         share = min(self._output_for(Decimal(room.left) / room.sharers, room.in_dollars) for room in rooms)
@@ -140,8 +146,16 @@ class Quote:
         costs = [usd for usd in (rates.cost(prompt, limit) if rates else None, history.most_usd) if usd is not None]
         return Estimate(max(prompt + limit, history.most_tokens), max(costs, default=None))
 
+    def if_lost(self, limit: int) -> Estimate:
+        """What to charge for a call whose bill never comes: `at_most`, and dollars even if no price is known yet."""
+        cost = self.at_most(limit)
+        if cost.usd is not None or not self._dollars_left:
+            return cost
+        guess = ASSUMED_RATES.cost(self._prompt_tokens(), min(limit, TYPICAL_OUTPUT))
+        return Estimate(cost.tokens, min(guess, Decimal(self._dollars_left) / 2))  # a guess alone spends no cap
+
     def likely(self) -> Estimate:
-        return self.at_most(min(self.limit, self.history.longest_reply or TYPICAL_OUTPUT))
+        return self.if_lost(min(self.limit, self.history.longest_reply or TYPICAL_OUTPUT))
 
     def reservation(self, limit: int, room: Room) -> Amount:
         """What to hold of the room.

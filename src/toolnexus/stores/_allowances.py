@@ -122,7 +122,7 @@ def _reserve(session: Session, lock: int, claim: Claim, db: Connection) -> str |
             verdict = claim.check([_books(db, name) for name in names])
     if verdict is not True:
         return verdict or None
-    most = claim.quote.at_most(claim.limit)
+    most = claim.quote.if_lost(claim.limit)
     estimate = Spend(min(most.tokens, LARGEST), most.usd or Decimal(0))
     for name, hold in zip(names, claim.holds, strict=True):
         margin = _plus(Spend(hold.tokens, hold.usd or Decimal(0)), estimate, -1)
