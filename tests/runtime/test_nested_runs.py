@@ -1,4 +1,4 @@
-"""A run inside a tool counts against the tool's agent."""
+"""A run inside a tool, a hook, a guardrail or a `verify` counts against that one's agent."""
 
 import asyncio
 import functools
@@ -8,10 +8,10 @@ from decimal import Decimal
 
 import pytest
 import trio
-from support.cast import hang, member, results, till
+from support.cast import hang, member, results, task, till
 
 from toolnexus import create_in_process_client, create_toolkit, define_tool
-from toolnexus.agents import Allowance, Budget
+from toolnexus.agents import Allowance, Budget, Completion, Verdict
 from toolnexus.stores import SqliteStore
 from toolnexus.testing import ScriptedModel, tool_call
 
@@ -225,3 +225,83 @@ async def test_a_task_that_a_tool_left_behind_is_not_inside_it(nursery):
     go_on.set()
     await done.wait()
     assert len(office.paid) == 9
+
+
+class Checked(Office):
+    """A lead whose callback runs the clerk, the first time that it is called."""
+
+    def __init__(self, callback, **options):
+        super().__init__(**options)
+        self.callback = callback
+
+    async def run(self, **options):
+        async def callback(event):
+            if not self.model.requests:
+                await self.clerk()
+            return Verdict(True) if self.callback == "verify" else None
+
+        fields = {
+            "guardrail": {"guardrails": [callback]},
+            "verify": {"completion": Completion(verify=callback, max_attempts=1)},
+        }.get(self.callback, {"hooks": {self.callback: callback}})
+        model = ScriptedModel([tool_call("look"), "ok"], usage=FREE)
+        lead = member("lead", define_tool(lambda: "seen", name="look"), **fields)
+        return await lead.run("go", in_process=model, **options)
+
+
+CALLBACKS = ["before_llm", "after_llm", "before_tool", "after_tool", "guardrail", "verify"]
+
+
+@pytest.mark.parametrize("callback", CALLBACKS)
+def test_the_callers_cap_stops_a_run_in_a_callback(run, callback):
+    result = run(office := Checked(callback), budget=Budget(max_cost_usd=2))
+    assert (result.cost_usd, len(office.model.requests)) == (2, 2)
+
+
+@pytest.mark.parametrize("callback", CALLBACKS)
+async def test_a_run_in_a_callback_is_no_child_for_the_caps_on_children(callback):
+    result = await Checked(callback).run(budget=Budget(max_depth=1))
+    assert (result.status, result.cost_usd) == ("done", 10)
+
+
+async def test_a_detached_run_in_a_callback_is_on_its_own():
+    result = await Checked("guardrail", detached=True).run(budget=Budget(max_cost_usd=2))
+    assert (result.status, result.cost_usd) == ("done", 0)
+
+
+@pytest.mark.parametrize("in_a_child", [False, True])
+async def test_a_guardrails_own_run_is_checked_by_the_other_guardrails_only(in_a_child):
+    (pay, paid), judged = till(), []
+    model = ScriptedModel(
+        {
+            "lead": [task("clerk"), "ok"],
+            "clerk": [tool_call("pay", amount=1), "ok"],
+            "judge": [[tool_call("pay", amount=2), tool_call("pay", amount=900)], "fine"],
+        }
+    )
+
+    async def ask_the_judge(call):
+        if call["name"] == "pay":
+            judged.append(call["args"]["amount"])
+            await member("judge", pay).run("Is it fine?", in_process=model)
+
+    def small_amounts(call):
+        return "too much" if call["args"].get("amount", 0) > 100 else None
+
+    clerk = member("clerk", pay)
+    top = member("lead", team=[clerk]) if in_a_child else clerk
+    await top.run("go", in_process=model, guardrails=[ask_the_judge, small_amounts])
+    assert (judged, paid) == ([1], [2, 1])
+
+
+async def test_a_run_in_on_budget_does_not_wait_under_the_cap_that_it_decides_on(autojump_clock):
+    async def on_budget(event):
+        await member("accountant").run("May it go on?", in_process=ScriptedModel(["yes"], usage=FREE))
+        return Budget(max_cost_usd=5)
+
+    pay, _ = till()
+    model = ScriptedModel({"lead": [task("clerk"), "ok"], "clerk": [tool_call("pay", amount=1), "ok"]}, usage=DOLLAR)
+    lead = member("lead", team=[member("clerk", pay)])
+    with trio.fail_after(60):
+        result = await lead.run("go", in_process=model, budget=Budget(max_cost_usd=2), on_budget=on_budget)
+    assert result.status == "done"

@@ -29,7 +29,7 @@ async def test_an_item_of_a_job_is_found_again(store):
     for _ in range(2):
         async with (
             AgentRuntime(registry=CLERK.registry(), in_process=model, store=store, run_id=NAME) as rt,
-            rt.map(CLERK, [NAME], job="job", key=str) as items,
+            rt.map(CLERK, [NAME], job=NAME, key=str) as items,
         ):
             assert [item.result.text async for item in items] == ["Fine."]
     assert len(model.requests) == 1

@@ -1,4 +1,4 @@
-"""A run that starts inside a tool call, as `Agent.run` in a tool does.
+"""A run that starts inside a tool call, as `Agent.run` in a tool does, or inside a hook, a guardrail or a `verify`.
 
 Such a run has a runtime of its own, with its own model, store and events. But the agent whose tool started it pays for
 it: that agent's caps, allowances and guardrails bind the run, and its result counts what the run spent.
@@ -9,7 +9,6 @@ loop, so all that touches it goes through `OuterCall.run` or `OuterCall.soon`.
 
 import contextlib
 import contextvars
-import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
@@ -23,20 +22,19 @@ from .._base._state import Mutable
 from .._base._tasks import ki_protected, protected_context
 from ._ledger import cap, check_room_for_child, levels_left
 from ._supervisor import account_of
-from ._tree import Cell
+from ._tree import Cell, outer_call
 
 T = TypeVar("T")
-
-outer_call: contextvars.ContextVar["OuterCall | None"] = contextvars.ContextVar("toolnexus tool call", default=None)
 
 
 @ki_protected
 class OuterCall(Mutable):
-    """A tool call, as the runs inside it see it."""
+    """A call of a tool or a callback, as the runs inside it see it."""
 
     cell: Cell
     token: trio.lowlevel.TrioToken
     loop: Any  # the value of `callers_loop` in the call
+    callback: object = None  # the hook, guardrail or `verify`. `None` for a tool
     returned: bool = False
     cancelled: bool = False
 
@@ -48,7 +46,7 @@ class OuterCall(Mutable):
         """A cancel cannot reach a run in a thread, or in a task outside the tool, so that run asks at every step."""
         if self.is_over:
             raise ToolnexusError(
-                "the tool call that started this run has ended: to let a run outlive its tool, pass detached=True"
+                "the tool or hook that started this run has ended: to let a run outlive it, pass detached=True"
             )
 
     def soon(self, fn: Callable[..., object], *args: Any) -> None:
@@ -105,9 +103,9 @@ class OuterCall(Mutable):
         return values[0]
 
 
-async def run_tool(cell: Cell, run: Callable[..., Awaitable[T]], *args: Any) -> T:
-    """Await a tool, so that the runs inside it find the call."""
-    call = OuterCall(cell, trio.lowlevel.current_trio_token(), callers_loop.get())
+async def run_tool(cell: Cell, run: Callable[..., Awaitable[T]], *args: Any, callback: object = None) -> T:
+    """Await a tool or a `callback`, so that the runs inside it find the call."""
+    call = OuterCall(cell, trio.lowlevel.current_trio_token(), callers_loop.get(), callback)
     before = outer_call.set(call)
     try:
         result = await run(*args)
@@ -120,7 +118,7 @@ async def run_tool(cell: Cell, run: Callable[..., Awaitable[T]], *args: Any) -> 
 
 def enclosing_call() -> OuterCall | None:
     """A task that a tool has left behind keeps the tool's context, but is no longer inside the tool."""
-    call = outer_call.get()
+    call: OuterCall | None = outer_call.get()
     return call if call and not call.returned else None
 
 
@@ -135,8 +133,11 @@ async def nested_in(
         if detached:
             yield options, None
             return
-        levels = await call.run(_admit, cell, holder)
-        inherited = tuple(map(functools.partial(_on_loop_of, call), cell.actor.settings.guardrails))
+        # The model did not ask for a callback's run, so that is no child for `max_children` and the like.
+        levels = await call.run(_admit, cell, holder) if call.callback is None else None
+        # A guardrail that checked the calls of its own run would start that run again, without end.
+        guardrails = (each for each in cell.actor.settings.guardrails if each != call.callback)
+        inherited = tuple(_on_loop_of(call, each) for each in guardrails)
         budget = tighter(options.get("budget", NO_BUDGET), Budget(max_depth=levels) if levels else NO_BUDGET)
         yield {**options, "budget": budget, "guardrails": inherited + options.get("guardrails", ())}, call
     finally:

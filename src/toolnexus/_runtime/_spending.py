@@ -18,8 +18,8 @@ from . import _supervisor
 from ._allowances import drawers_for
 from ._ledger import Claim
 from ._limits import Account
-from ._nesting import OuterCall, outer_call
-from ._tree import Cell, Tree
+from ._nesting import OuterCall
+from ._tree import Cell, Tree, outer_call
 
 
 class _Hold:

@@ -13,7 +13,7 @@ from . import _messages as m
 from ._clock import WallClock
 from ._ledger import Cap, Field, Slots, cap, turn_cap
 from ._limits import NO_LIMITS, Account
-from ._tree import Cell
+from ._tree import Cell, outer_call
 
 _FIELDS: dict[str, Field] = {
     "maxTurns": "max_turns",
@@ -231,6 +231,7 @@ async def _ask(owner: Cell, limit: str, event: dict[str, object]) -> None:
     account.negotiation = done = trio.Event()
     for clock in own_clocks:
         clock.hold(True)
+    before = outer_call.set(None)  # a run that it starts must not wait under the very cap that it decides on
     try:
         if owner.tree.writer:  # it may wait for a person, and the reply that led here must outlast a kill meanwhile
             await owner.tree.writer.flush(report=False)
@@ -241,6 +242,7 @@ async def _ask(owner: Cell, limit: str, event: dict[str, object]) -> None:
         logger.exception("on_budget failed for %s, which therefore stops", owner.agent.id)
         more = None
     finally:
+        outer_call.reset(before)
         account.negotiation = None
         done.set()
         for clock in own_clocks:

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextvars import Context
+from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -34,6 +34,9 @@ from ._task_group import TaskGroup
 
 if TYPE_CHECKING:
     from ._job_index import JobIndex
+
+# The `OuterCall` that the current code runs inside: see `_nesting.py`.
+outer_call: ContextVar[Any] = ContextVar("toolnexus tool call", default=None)
 
 
 class Cell(Mutable):

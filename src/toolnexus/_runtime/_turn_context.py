@@ -7,6 +7,7 @@ from typing import Any
 import trio
 
 from .._base._budget import Estimate
+from .._base._callbacks import invoke
 from .._base._context import ToolContext
 from .._base._errors import ToolnexusError
 from .._base._messages import Model, ModelCall, Reply, Usage
@@ -181,6 +182,9 @@ class CellContext:
         if tool._takes_context:
             return _nesting.run_tool(self._cell, self._run_with_context, call, tool, prepared)
         return _nesting.run_tool(self._cell, tool._run, prepared, _NO_CONTEXT)
+
+    def call_back(self, callback: Callable[[Any], Any], argument: object) -> Awaitable[Any]:
+        return _nesting.run_tool(self._cell, invoke, callback, argument, callback=callback)
 
     async def _run_with_context(self, call: Call, tool: Tool, prepared: dict[str, Any]) -> ToolResult | None:
         cell, agent = self._cell, self.agent

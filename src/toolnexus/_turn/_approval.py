@@ -26,7 +26,7 @@ async def consult_guardrails(context: TurnContext, turn: Turn, call: Call, args:
     question = None
     for guardrail in context.setup.guardrails:
         try:
-            ruling = await invoke(guardrail, tool_event(context, turn, call, args))
+            ruling = await context.call_back(guardrail, tool_event(context, turn, call, args))
         except Exception as error:
             logger.exception("a guardrail of %s raised", context.agent.id)
             ruling = f"a guardrail failed ({mask(describe(error))})"

@@ -110,6 +110,9 @@ class TurnContext(Protocol):
     def run_tool(self, call: Call, tool: Tool, prepared: dict[str, Any]) -> Awaitable[ToolResult | None]:
         """Run the tool with a context that can delegate. `None` if it parked on a child."""
 
+    def call_back(self, callback: Callable[[Any], Any], argument: object) -> Awaitable[Any]:
+        """Call a hook, a guardrail or a `verify`. An agent that it runs counts against this one."""
+
     async def close_children(self, children: Sequence[AgentState]) -> None:
         """Close what a finished call has left open."""
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 
-from .._base._callbacks import invoke
 from .._base._context import compactors_run, hook_context
 from .._base._errors import ConfigError, refuse_unknown
 from .._base._json import to_storable
@@ -47,7 +46,7 @@ async def before_llm(
     event |= why
     tokens = hook_context.set(context.context_for_hook()), compactors_run.set(compactors)
     try:
-        changes = _changes("before_llm", await invoke(hook, event), "messages", "tools", "model", "context")
+        changes = _changes("before_llm", await context.call_back(hook, event), "messages", "tools", "model", "context")
     finally:
         hook_context.reset(tokens[0])
         compactors_run.reset(tokens[1])
@@ -81,7 +80,7 @@ def _sendable(spec: ToolSpec) -> ToolSpec:
 
 async def after_llm(hook: Callback, context: TurnContext, turn: Turn, reply: Reply) -> None:
     response = copy({**reply.message, "usage": reply.usage, "stop": reply.stop})
-    returned = await invoke(hook, _event(context, turn.steps, response=response, model=reply.model))
+    returned = await context.call_back(hook, _event(context, turn.steps, response=response, model=reply.model))
     if returned is not None:
         raise ConfigError(
             f"after_llm must return None, not {type(returned).__name__}: "
@@ -93,7 +92,9 @@ async def before_tool(
     hook: Callback, context: TurnContext, turn: Turn, call: Call, args: dict[str, Any]
 ) -> tuple[dict[str, Any] | None, ToolResult | None]:
     """Return the arguments to use in place of the model's, and the result that skips or holds the tool."""
-    changes = _changes("before_tool", await invoke(hook, tool_event(context, turn, call, args)), "args", "result")
+    changes = _changes(
+        "before_tool", await context.call_back(hook, tool_event(context, turn, call, args)), "args", "result"
+    )
     new = changes.get("args")
     if new is not None and not isinstance(new, Mapping):
         raise ConfigError(f"the args from before_tool must be a dict, not {type(new).__name__}")
@@ -105,7 +106,7 @@ async def after_tool(
     hook: Callback, context: TurnContext, turn: Turn, call: Call, args: dict[str, Any], result: ToolResult
 ) -> ToolResult:
     event = tool_event(context, turn, call, args) | {"result": result}
-    new = _result(_changes("after_tool", await invoke(hook, event), "result"))
+    new = _result(_changes("after_tool", await context.call_back(hook, event), "result"))
     if isinstance(new, Pending):
         raise ConfigError("after_tool cannot return pending(...), since the tool has run; ask in before_tool")
     return new or result

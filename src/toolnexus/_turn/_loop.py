@@ -2,7 +2,6 @@
 
 import trio
 
-from .._base._callbacks import invoke
 from .._base._errors import ConfigError
 from .._base._records import AskedAgain, InvalidOutput, Redefined, Rejected
 from .._base._state import Outcome, Turn
@@ -90,7 +89,7 @@ async def _judge(context: TurnContext, turn: Turn) -> Outcome | None:
         tool_calls=[summary(call) for call in context.agent.calls_made],
         output=output.value(turn.text) if output else None,
     )
-    verdict = await invoke(completion.verify, attempt)
+    verdict = await context.call_back(completion.verify, attempt)
     if not isinstance(verdict, Verdict):
         raise ConfigError(f"Completion.verify must return a Verdict, not {type(verdict).__name__}")
     if verdict.ok:
