@@ -1,6 +1,8 @@
 """`map` with several models, several samples, and right answers to score against."""
 
 import itertools
+import shutil
+from pathlib import Path
 
 import pytest
 from cli.kit import json_lines
@@ -37,6 +39,16 @@ async def test_the_chosen_model_keeps_its_answers_from_the_comparison(bench):
     await bench.run(*MAP, *OUT, *BOTH, "--limit=2")
     assert (await bench.run(*MAP, *OUT, "--model=large", "--expect=sector=sector")).asked == ["c"]
     assert bench.column("result_sector") == ["oil", "gas", "oil"]
+
+
+async def test_an_answer_that_was_stored_with_no_recipe_is_credited_to_neither_model(bench):
+    shutil.copy(Path(__file__).with_name("job_0_1.sqlite"), bench.folder / "runs.db")
+    bench.write("firms.toml", TEAM)
+    bench.firms("a")
+    bench.reply = lambda request: request["model"]
+    for asked in 2, 0:
+        assert len((await bench.run(*MAP, *OUT, *BOTH, "--store=runs.db", "--job=firms")).asked) == asked
+        assert (bench.column("text (small)"), bench.column("text (large)")) == (["small"], ["large"])
 
 
 async def test_the_models_share_one_cap(bench):

@@ -83,6 +83,13 @@ async def test_a_restart_replaces_an_answer_only_with_a_new_one(bench):
     assert not (await bench.run(*MAP, *OUT)).asked and bench.column("text") == ["new", "B", "new"]
 
 
+async def test_a_restart_with_a_mistyped_model_leaves_the_answers_in_the_table(bench):
+    bench.reply = lambda _: ProviderError("model_not_found", status=404)
+    await bench.run(*MAP, *OUT, "--restart", "--model=typo", code=1)
+    assert (bench.column("text"), bench.column("status")) == (["A", "B", "C"], ["stale"] * 3)
+    assert not (await bench.run(*MAP, *OUT)).asked and bench.column("status") == ["done"] * 3
+
+
 @pytest.mark.parametrize("key", [[], ["--key=id"]])
 async def test_only_the_named_rows_are_asked_again(bench, key):
     bench.reply = lambda _: "new"

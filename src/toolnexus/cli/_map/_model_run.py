@@ -76,6 +76,8 @@ class ModelRun:
         self._job, self._agent, self._source, self._chosen, self._results = job, agent, source, chosen, results
         self.model, self.llm = model, attrs.evolve(job.flags, model=model or job.flags.model).llm(team)
         self._options: RunOptions = {**options, "llm": self.llm}
+        self._unattributed: set[int] = set()  # the positions of rows whose answer a comparison cannot use
+        self._to_map = array("L")
 
     async def prepare(self, *, job_exists: bool) -> None:
         """Give the rows the answers that the job has, and say how many are stale. Nothing is spent or written."""
@@ -88,11 +90,10 @@ class ModelRun:
             if stale and job.keep_stale:
                 note(f"Keeping the answers of {_RECIPE} in {rows}, which are marked stale.", "yellow")
             elif stale:
-                kept = "Those stay in the job, so going back is free" + ", and --keep-stale uses them" * (
-                    not self.model
-                )
                 verb = "Would ask" if job.dry_run else "Asking"
-                note(f"{verb} {rows} again, whose answers came from {_RECIPE}. {kept}.", "yellow")
+                or_keep = "" if self.model else ", and --keep-stale uses them"
+                note(f"{verb} {rows} again, whose answers came from {_RECIPE}.", "yellow")
+                note(f"The job keeps those answers, so going back is free{or_keep}.", "yellow")
 
     async def _recall(self) -> int:
         """Return how many of the chosen rows have only a stale answer."""
@@ -100,15 +101,21 @@ class ModelRun:
         prompts = Prompts(self._source, range(self._source.prompts), job.samples, job.attachments)
         options = {"job": job.name, "key": prompts.key_of_last, "keep_stale": True}
         votes = Votes(job.samples)
+        fills_rows = job.dry_run or not is_stream(job.out)  # a stream cannot take a line back, so it waits for the map
+        shows_stale = job.keep_stale or (job.again == "--restart" and not self.model)
         async with self._open() as runtime, runtime.recall(self._agent, prompts, **options) as items:
             async for item in items:
                 entry, sample = prompts.row_of(item.index)
                 assert entry.position is not None
                 stale[entry.position] |= item.stale
                 votes.give_up_on_others(entry.id)
-                # A stream cannot take a line back, so it gets each as the map gives it.
-                is_wanted = (job.keep_stale or not item.stale) and (job.dry_run or not is_stream(job.out))
-                if is_wanted and (result := votes.add(entry.id, sample, _fields(item))):
+                if self.model and item.recipe is None:  # it was stored with no recipe, and may be any model's
+                    self._unattributed.add(entry.position)
+                elif (
+                    fills_rows
+                    and (shows_stale or not item.stale)
+                    and (result := votes.add(entry.id, sample, _fields(item)))
+                ):
                     self._results.set(entry, self.model, result)
         return sum(stale[position] for position in self._chosen)
 
@@ -120,7 +127,6 @@ class ModelRun:
 
     def count_earlier(self, tally: Tally) -> None:
         """Count the chosen rows that have their result, and leave the others for the map."""
-        self._to_map = array("L")
         for position in self._chosen:
             entry = self._source.at(position)
             # A cluster knows a row by its place, and a map tells equal prompts apart by their order.
@@ -150,7 +156,8 @@ class ModelRun:
         if job.name:
             options |= {"job": job.name, "keep_stale": job.keep_stale}
         if job.name and not job.temporal:
-            options |= {"key": prompts.key_of_last, "again": lambda _prompt: bool(job.again)}
+            options["key"] = prompts.key_of_last
+            options["again"] = lambda _prompt: job.again or prompts.position_of_last() in self._unattributed
         next_save, is_recipe_known = time.monotonic() + SAVE_EVERY_SECONDS, not job.temporal
         votes = Votes(job.samples)
         async with self._open(tally) as runner, runner.map(self._agent, self._fed(prompts, runner), **options) as items:

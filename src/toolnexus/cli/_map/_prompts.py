@@ -50,6 +50,9 @@ class Prompts:
     def key_of_last(self, _prompt: object) -> str | None:
         return self._key
 
+    def position_of_last(self) -> int:
+        return self._given[-1]
+
     def row_of(self, index: int) -> tuple[Entry, int]:
         """The row of the map's item, and which of its samples that is."""
         row, sample = divmod(index, self._samples)

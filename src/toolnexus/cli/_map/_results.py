@@ -74,7 +74,7 @@ class Results:
         self._has_outdated_lines = False
         self._table_digest: str | None = None
         self._has_earlier = False  # `--out` has results of this job
-        self._failed_before: set[int] = set()  # the hashes of those rows' prompts
+        self._failed_before: set[int] = set()  # the hashes of those rows' keys and prompts
         self._db = sqlite3.connect("", check_same_thread=False)
         self._db.execute("CREATE TABLE lines (row INTEGER, model TEXT, recipe TEXT, line TEXT, UNIQUE (row, model))")
 
@@ -88,7 +88,7 @@ class Results:
         return next((line for (line,) in found), None)
 
     def failed_before(self, entry: Entry) -> bool:
-        return hash(entry.prompt) in self._failed_before
+        return hash(f"{entry.key} {entry.prompt}") in self._failed_before
 
     def check_owner(self, store: str | None, *, job_exists: bool, overwrite: bool) -> None:
         """Unless `overwrite`, refuse an `--out` that holds anything which this job could not write again."""
@@ -136,7 +136,7 @@ class Results:
             if isinstance(earlier.get("table"), str):
                 digests.add(earlier["table"])
             elif earlier.get("status") == "error":
-                self._failed_before.add(hash(str(earlier.get("prompt"))))
+                self._failed_before.add(hash(f"{earlier.get('key')} {earlier.get('prompt')}"))
         return digests
 
     def _earlier_lines(self) -> Iterator[Any]:
