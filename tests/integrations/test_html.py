@@ -1,5 +1,7 @@
 """The rendering that the console and `show --html` share."""
 
+import json
+
 import attrs
 import pytest
 from support.console_kit import Markup
@@ -8,7 +10,7 @@ from toolnexus import Image, Request, define_tool
 from toolnexus.agents import AgentRuntime, agent
 from toolnexus.integrations._html import render_document
 from toolnexus.integrations._html._markup import MAX_MARKDOWN_CHARS, markdown
-from toolnexus.integrations._html._requests import request_card
+from toolnexus.integrations._html._requests import edited, request_card
 from toolnexus.integrations._html._tree import axis
 from toolnexus.stores import SqliteStore
 from toolnexus.testing import ScriptedModel, tool_call
@@ -66,6 +68,26 @@ def test_a_card_shows_every_character_that_is_to_be_approved():
     assert_inert(card)
     for shown in SCRIPT, "rmU+200B -rfU+202E /U+000DU+D800", str(2**70), 'empty""', '{"note": "U+2066é"}':
         assert shown in card.text
+
+
+@pytest.mark.parametrize("hidden", ["\ufe0f", "\U000e0100", "\u034f", "\u3164", "\u200b"], ids=ascii)
+def test_a_blank_character_is_marked_on_the_card_and_spelled_out_in_its_box(hidden):
+    card = Markup(request_card(Request(id="r", tool="pay", args={"to": f"ann{hidden}"}), live=True))
+    [(name, box)] = map(json.loads, card.values("data-field"))
+    assert f"annU+{ord(hidden):04X}" in card.text and box.isascii()
+    assert edited(name, f"ann{hidden}", box.replace("ann", "bob")) == f"bob{hidden}"
+
+
+@pytest.mark.parametrize("text", ["a\r\nb\r\n", "a\nb\n", "a\r\nb\n", "a\rb"], ids=ascii)
+def test_an_edit_keeps_the_line_ends(text):
+    card = Markup(request_card(Request(id="r", tool="write", args={"content": text}), live=True))
+    [(name, box)] = map(json.loads, card.values("data-field"))
+    assert "\r" not in box and edited(name, text, box.replace("b", "c")) == text.replace("b", "c")
+
+
+def test_a_link_shows_where_it_leads():
+    text = Markup(markdown("[shop.example](https://other.example/x) <https://plain.example>")).text
+    assert text.strip() == "shop.example (https://other.example/x) https://plain.example"
 
 
 @pytest.mark.parametrize(

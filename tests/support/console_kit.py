@@ -1,5 +1,6 @@
 """The console's event stream, read as its script reads it."""
 
+import base64
 import contextlib
 import json
 from html.parser import HTMLParser
@@ -42,11 +43,10 @@ class Page:
         return Markup("\n".join(self._html[region][key] for key in self._order.get(region, ())))
 
     async def until(self, status=None, **texts):
-        """Read on until the conversation has this status, and each named region has its text."""
+        """Read on until the conversation has this status, and each named region has its text. Or give a function."""
+        is_so = status if callable(status) else lambda: status in (None, self.event["status"])
         try:
-            while not (
-                status in (None, self.event["status"]) and all(text in self[name].text for name, text in texts.items())
-            ):
+            while not (is_so() and all(text in self[name].text for name, text in texts.items())):
                 await self._changed.park()
         except BaseException as error:
             error.add_note(
@@ -57,6 +57,9 @@ class Page:
     def agents(self):
         rows = (attrs for _, attrs in self["tree"].tags if "data-agent" in attrs)
         return {row["data-agent"].removeprefix("root/"): row["data-status"] for row in rows}
+
+    def steps(self):
+        return [attrs["data-status"] for tag, attrs in self["chat"].tags if tag == "details" and "data-status" in attrs]
 
     def requests(self):
         return self["requests"].values("data-request")
@@ -78,6 +81,10 @@ async def watching(client, conversation="a", **query):
         await nursery.start(read)
         yield page
         nursery.cancel_scope.cancel()
+
+
+def file(name, data):
+    return {"name": name, "data": base64.b64encode(data).decode()}
 
 
 async def act(client, verb, conversation="a", *, expect=(200, 202), **fields):

@@ -28,7 +28,7 @@ async def try_every_route(other, conversation, task, request_id):
     resume = [{"interruptId": request_id, "status": "resolved", "payload": {"approved": True}}]
     assert (await other.run(conversation, resume=resume))[-1]["code"] == "unknown_interrupt"
 
-    said += [(await other.get(path)).text for path in ("/console/conversations", "/metrics")]
+    said += [(await other.get(path)).text for path in ("/console/conversations", "/console/caller", "/metrics")]
     async with other.stream("GET", "/console/events", params=about) as response:
         with trio.CancelScope() as reading:  # a break would leave httpx's generators to the garbage collector
             async for text in response.aiter_text():
@@ -37,6 +37,7 @@ async def try_every_route(other, conversation, task, request_id):
     answer = await other.post("/console/answer", json={**about, "answers": [{"id": request_id, "ok": True}]})
     assert answer.status_code == (await other.post("/console/stop", json=about)).status_code == 404
     await other.post("/console/carry-on", json=about)
+    await other.post("/console/retry", json=about)
 
     said.append(await other.run(conversation, "hello"))
     said.append(await other.task("hello", contextId=conversation))

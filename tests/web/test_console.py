@@ -1,4 +1,4 @@
-"""The console's routes. test_console_browser.py has the page itself."""
+"""The console's routes. The folder browser has the page itself."""
 
 import base64
 import re
@@ -6,7 +6,7 @@ import types
 
 import pytest
 import trio
-from support.console_kit import Markup, act, watching
+from support.console_kit import Markup, act, file, watching
 from support.web_kit import Client, reader, run_input
 
 from toolnexus.agents import Allowance, Budget, agent
@@ -20,10 +20,6 @@ PNG = base64.b64decode(
 CHILD = "root/clerk.1/reader.1"
 
 with_and_without_a_store = pytest.mark.parametrize("options", [{}, {"store": None}], ids=["stored", "in-memory"])
-
-
-def file(name, data):
-    return {"name": name, "data": base64.b64encode(data).decode()}
 
 
 async def listed(client):
@@ -143,13 +139,13 @@ async def test_one_child_is_stopped_and_its_parent_goes_on(serve, model):
 
 
 @with_and_without_a_store
-async def test_a_message_that_is_stopped_before_any_reply_stays_on_the_page(serve, model, options):
+async def test_a_message_that_is_stopped_before_any_reply_is_given_back(serve, model, options):
     async with serve(**options) as ann, watching(ann) as page:
-        await act(ann, "send", text="wait")
+        await act(ann, "send", text="wait", files=[file("a.png", PNG)])
         await model.waiting.wait()
-        await act(ann, "stop")
-        await page.until("interrupted", chat="waitStopped before any reply")
-        assert page["chat"].values("class").count("bubble") == 1
+        [unsent] = (await ann.post("/console/stop", json={"conversation": "a"})).json()["unsent"]
+        assert (unsent["text"], unsent["files"]) == ("wait", [file("a.png", PNG)])
+        await page.until(lambda: page["chat"].text.strip() == "Stopped.")
         await act(ann, "send", text="next")
         await page.until("done", chat="You said next")
         assert "wait" not in page["chat"].text and model.heard() == ["next"]
@@ -268,7 +264,7 @@ async def test_each_meter_shows_the_cap_with_the_least_room(serve, model):
 async def test_failures_are_told(serve):
     async with serve() as ann, watching(ann) as page:
         await act(ann, "send", text="fail")
-        await page.until("error", chat="the model is out of order")
+        await page.until("error", chat="The model could not answer.")
         for fields, why in [
             ({"text": " "}, "empty"),
             ({"text": 1}, "does not fit"),
@@ -331,7 +327,7 @@ async def test_a_typed_answer_and_a_limit_are_shown(serve):
         await page.until("done", chat="apples")
         assert "reply" in page["chat"].values("class")
         await act(ann, "send", text="again")
-        await page.until("incomplete", chat="limit maxTokens")
+        await page.until("incomplete", chat="It reached clerk's cap on tokens, which is 15.")
         assert page["meters"].values("data-level") == ["spent"]
 
 

@@ -13,10 +13,10 @@ from rich.text import Text
 from .. import ConfigError
 from ..integrations._html import MARK, render_document
 from ..stores import OpenRequest, PostgresStore, RunView, SqliteStore, open_store
-from ._board import Board, Row, short_id
+from ._board import Board, short_id
 from ._flags import json_option, store_option
 from ._saved import saved_conversations
-from ._stored import calls, handle_status, only_under, rows_by_request, run_status, summary, transcript, when
+from ._stored import calls, only_under, rows_by_request, run_status, summary, transcript, when
 from ._terminal import describe_request, note, open_console, print_json
 from ._text import clean, one_line
 
@@ -165,8 +165,7 @@ def _print_run(run: RunView) -> None:
     for handle in run.handles:
         about = f"job {one_line(str(handle.key))}" if handle.kind == "map" and handle.key else calls(handle)
         about = f"in the background · {about}" if handle.background else about
-        status = handle_status(run, handle)
-        board.rows[handle.id] = Row(status, handle.total_tokens, handle.estimated_tokens, about, cost=handle.cost_usd)
+        board.restore(run, handle).about = about
     console.print(Text.assemble((one_line(run.run_id), "bold"), f" · {summary(run)}\n"))
     console.print(board.draw(), soft_wrap=True)
     for handle in run.handles:

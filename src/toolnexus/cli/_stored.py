@@ -29,12 +29,6 @@ def run_status(run: RunInfo) -> str:
     return "cut off" if run.status == "running" and not run.owned else run.status
 
 
-def handle_status(run: RunInfo, handle: StoredHandle) -> str:
-    if handle.state in ("running", "queued"):
-        return handle.state if run.owned else "cut off"
-    return "pending" if handle.state == "suspended" else handle.status or handle.state
-
-
 def calls(*handles: StoredHandle) -> str:
     asked = sum(len(message.get("tool_calls") or ()) for handle in handles for message in handle.history)
     return f"{count(sum(handle.turns for handle in handles), 'model call')}, {count(asked, 'tool call')}"

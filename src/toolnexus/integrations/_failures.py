@@ -9,9 +9,17 @@ from .. import ProviderError, ToolResult
 SERVER_FAILED = "the server failed: its log has the cause"
 
 # The runtime's own results for a call that did not run to its end, by their first words.
-_ENDINGS = {"declined: ": "declined", "denied: ": "denied", "not run: ": "not run", "outcome unknown: ": "stopped"}
+_ENDINGS = {
+    "declined: the request expired": "expired",
+    "declined: ": "declined",
+    "denied: ": "denied",
+    "not run: ": "not run",
+    "outcome unknown: ": "stopped",
+    "[interrupted]": "stopped",
+}
 _CALL_WORDS = {
     "declined": "the call was declined",
+    "expired": "the request expired before it was answered",
     "denied": "the call was not allowed",
     "not run": "the call was not run",
     "stopped": "the call was stopped, and may or may not have taken effect",
@@ -20,7 +28,7 @@ _CALL_WORDS = {
 
 
 def call_status(result: ToolResult) -> str:
-    """How a tool call ended: "done", "error", "declined", "denied", "not run" or "stopped"."""
+    """How a tool call ended: "done", "error", "declined", "expired", "denied", "not run" or "stopped"."""
     if not result.is_error:
         return "done"
     return next((status for start, status in _ENDINGS.items() if result.output.startswith(start)), "error")

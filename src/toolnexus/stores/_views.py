@@ -95,7 +95,9 @@ class StoredCall:
 class StoredHandle:
     """One handle of a stored run.
 
-    `status`, `text` and `limit` come from the handle's last result. `prompt` is the text of its first prompt, and
+    `status`, `text` and `limit` come from the handle's last result, and `error` names its exception's class.
+
+    `created` is when it was spawned. `prompt` is the text of its first prompt, and
     `content` is that prompt as message content, with its media. `key` is the job name of a map, or the index of an
     item, and `recipe` is what a job's item was asked under. `requests` are the handle's own open requests,
     including deferred ones.
@@ -132,6 +134,8 @@ class StoredHandle:
     estimated_usd: Decimal = Decimal(0)
     recipe: str | None = None
     tool_calls: int = 0
+    created: float = 0
+    error: str | None = None
     calls: Mapping[str, StoredCall] = attrs.field(factory=dict, repr=False)
 
 
@@ -151,6 +155,7 @@ class _Timeline:
     """One handle's spans, and its tool calls with their answers."""
 
     def __init__(self) -> None:
+        self.created = 0.0
         self.spans: list[Span] = []
         self.background = False  # the state forgets this when a task is deferred
         self._open: dict[int | None, int] = {}  # places in `spans`, by the call's index, and `None` for the turn
@@ -209,6 +214,7 @@ def view(info: RunInfo, lines: Iterable[bytes]) -> RunView:
         if isinstance(record, records.Spawned):
             child = next(reversed(agent.children.values()))
             child.history, timelines[child.id].background = list(child.messages), bool(record.detached)
+            timelines[child.id].created = at
     agents = list(root.subtree())
     frozen: dict[str, StoredHandle] = {}
     for agent in reversed(agents):
@@ -252,6 +258,8 @@ def _freeze(run_id: str, agent: AgentState, timeline: _Timeline, children: tuple
         estimated_usd=agent.estimated_usd,
         recipe=agent.terms.recipe if agent.terms else None,
         tool_calls=agent.tool_calls,
+        created=timeline.created,
+        error=outcome.error if outcome else None,
         calls={
             call.id: StoredCall(
                 call_id=call.unique_id(run_id, agent),

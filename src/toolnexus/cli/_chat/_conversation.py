@@ -10,9 +10,9 @@ import attrs
 from ... import ConfigError, Document, Image, ToolResult
 from ...agents import Budget, Conversations
 from ...stores import RunView
-from .._board import Board, Row
+from .._board import Board
 from .._flags import Flags, changed_llm
-from .._stored import calls, handle_status, when
+from .._stored import calls, when
 from .._team import Team
 from .._terminal import note
 from .._text import count, one_line
@@ -69,9 +69,7 @@ class Conversation:
         if self._file:
             await self._take_up(self._file.state)
         for each in stored.handles:
-            state = handle_status(stored, each)
-            row = Row(state, each.total_tokens, each.estimated_tokens, calls(each), cost=each.cost_usd)
-            self.board.rows[each.id] = row
+            self.board.restore(stored, each).about = calls(each)
         history = stored.root.children[0].history
         recap(stored, history, has_caps=self._flags.budget != Budget())
         return history

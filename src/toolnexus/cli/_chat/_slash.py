@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
@@ -13,7 +14,7 @@ from prompt_toolkit.document import Document
 from rich.text import Text
 
 from ...agents import Budget
-from .._board import Row
+from ...integrations._agent_tree import Spend
 from .._text import clean, count, dollars, nearest, tokens
 from ._changes import show_changes
 from ._conversation import Conversation
@@ -100,7 +101,9 @@ async def _agents(conversation: Conversation) -> Text:
     if (view := await conversation.chats.inspect(conversation.key)) is None:
         return Text("No agent has run yet.")
     about = f"{count(view.turns, 'model call')}, {count(view.tool_calls, 'tool call')}"
-    conversation.board.rows[view.id] = Row(view.state, view.tokens, view.estimated_tokens, about, cost=view.cost_usd)
+    row = conversation.board.node(view.id)
+    row.status, row.about, row.tools_used = view.state, about, Counter()
+    row.spend = Spend(view.tokens, view.estimated_tokens, view.cost_usd)  # with what /compact has spent
     return conversation.board.draw(_MAX_ROWS)
 
 

@@ -42,15 +42,15 @@ class View:
         raise NotImplementedError
 
     def print_summary(self, result: agents.TaskResult[Any], context_use: str) -> None:
-        console, own = self._console, self.board.rows[self.speaker]
+        console, own = self._console, self.board.node(self.speaker)
         if result.status == "done" and result.output is not None:  # it came as a call, and not as text
             console.print(clean(result.text))
-        if console.is_terminal and len(self.board.rows) > 1:
+        if console.is_terminal and len(self.board.rows()) > 1:
             tree = self.board.draw(MAX_ROWS, width=console.width)
             console.print(Segments(tree.render(console, end="\n")))  # its lines fit, and wrapping is slow
             console.print(Text(f"context {context_use}", "dim"))
-        elif console.is_terminal and (own.billed or own.estimated):
-            console.print(Text(f"{own.spend()} · context {context_use}", "dim"))
+        elif console.is_terminal and (own.spend.tokens or own.spend.estimated_tokens):
+            console.print(Text(f"{own.spent()} · context {context_use}", "dim"))
 
 
 class LiveView(View):
@@ -106,9 +106,9 @@ class LiveView(View):
         for call, tail in outputs:
             lines += [Text(f"● {call}", "bold"), *map(_calls.quoted, filter(None, tail))]
         room = max(1, console.height - 4)
-        if self.board.rows:
+        if has_begun := bool(self.board.root.children):
             lines.append(self.board.draw(min(MAX_ROWS, room), width=console.width, spinner=next(self._spinner)))
-        lines.append(Text("Enter steers, Esc interrupts" if self.board.rows else "Esc interrupts", "dim"))
+        lines.append(Text("Enter steers, Esc interrupts" if has_begun else "Esc interrupts", "dim"))
         status = self._reply.preview() if self._reply else []
         status += rows_of(console, Text("\n", no_wrap=True, overflow="ellipsis").join(lines))
         self._flush(status[-room:])

@@ -79,7 +79,7 @@ def demo(question: str | None, root: str, web: bool, port: int | None, flags: Fl
                     screen.apply(event)
         result = events.result
         screen.print_tree()
-        calls = sum(row.used.total() for row in screen.board.rows.values())
+        calls = sum(row.tools_used.total() for row in screen.board.rows())
         spent = f"{tokens(result.total_tokens, result.estimated_tokens)} of {budget.max_tokens:,}"
         spent += f", {dollars(result.cost_usd)}" if result.cost_usd else ""
         console.print()

@@ -1,95 +1,43 @@
-"""The data behind a run's page: its agents, their spend, their work over time, and the open requests.
+"""The data behind a run's page: the tree of agents, with each one's transcript and timeline, and the open requests.
 
 Times are seconds of work. The clock stands still while no turn runs, so an hour's wait for an approval takes no room.
 """
 
-import bisect
 import time
-from collections.abc import Callable, Iterator
-from decimal import Decimal
+from collections.abc import Iterable
 
 import attrs
 
-from ... import Request, agents
+from ... import Answer, Request, agents
 from ...stores import RunView, StoredHandle
-from ._entries import Entry, Kind, read_messages, split_content
+from .._agent_tree import UNDER_WAY, AgentTree, Node, Spend
+from ._entries import Entry, Kind, read_messages, stored_call
 from ._markup import Html
-
-UNDER_WAY = ("running", "queued", "waiting")
-
-
-@attrs.define
-class Bar:
-    """A bar on the timeline: a turn, or a tool call if `tool` is set. It has no `end` while it runs."""
-
-    start: float
-    tool: str | None = None
-    end: float | None = None
-    status: str = "running"
-
-
-@attrs.define
-class Spend:
-    """The spend of an agent's subtree. `cost_usd` is `None` once a call had no price."""
-
-    tokens: int = 0
-    estimated_tokens: int = 0
-    cost_usd: Decimal | None = Decimal(0)
-    tool_calls: int = 0
-
-    def add(self, usage: agents.UsageEvent) -> None:
-        self.tokens += usage.total_tokens
-        self.estimated_tokens += usage.estimated_tokens
-        if usage.total_tokens and self.cost_usd is not None:
-            self.cost_usd = None if usage.cost_usd is None else self.cost_usd + usage.cost_usd
+from ._timeline import Bar, Clock, working_time
 
 
 @attrs.define(eq=False)
-class Node:
-    """One agent. `status` is one of `UNDER_WAY`, "cut off", "idle", or that of its last result."""
+class PageNode(Node):
+    """Its `status` can also be "expired": it waited for an answer that did not come in time."""
 
-    id: str
-    agent: str
-    parent: "Node | None" = attrs.field(repr=False)
-    status: str = "queued"
-    prompt: str = ""
-    failure: str = ""  # the error's text, or the limit's name
-    spend: Spend = attrs.Factory(Spend)
     entries: list[Entry] = attrs.Factory(list)
-    open_calls: dict[str, Entry] = attrs.Factory(dict)
+    open_calls: dict[str, Entry] = attrs.Factory(dict)  # by the call's id in the transcript
+    spawned: float = 0
     bars: list[Bar] = attrs.Factory(list)
     open_bars: dict[str | None, Bar] = attrs.Factory(dict)  # by the call's id, and `None` for the turn
-    children: list["Node"] = attrs.Factory(list)
     streamed: int = 0  # the entries at the end that the reply in progress has made
     held: list[Entry] = attrs.Factory(list)  # what the user has said during that reply
-    html: Html | None = None  # its row as last rendered; a change clears it
-
-    @property
-    def name(self) -> str:
-        return self.id.rpartition("/")[2]
-
-    def lineage(self) -> Iterator["Node"]:
-        node: Node | None = self
-        while node:
-            yield node
-            node = node.parent
-
-    def subtree(self) -> Iterator["Node"]:
-        """Each parent before its children."""
-        stack = [self]
-        while stack:
-            yield (node := stack.pop())
-            stack += reversed(node.children)
+    retrying: str = ""  # the error of a model call that is being made again
+    html: dict[bool, Html] = attrs.Factory(dict)  # its row, without and with errors' texts. A change clears it
 
 
-class Board:
+class Board(AgentTree[PageNode]):
     def __init__(self) -> None:
-        self.root = Node("root", "root", None)
-        self.nodes = {"root": self.root}
+        super().__init__(PageNode)
         self.requests: dict[str, Request] = {}
         self.origin = 0.0  # when the latest message's work began
         self.spent_before = Spend()  # and what had been spent by then
-        self._prompts: dict[str, str] = {}  # of the calls under way, since one may start a child
+        self._finished: set[str] = set()  # calls that have had a result since the board was read
         self._worked = 0.0
         self._running_since: float | None = None
 
@@ -97,24 +45,26 @@ class Board:
     def of(cls, run: RunView) -> "Board":
         board, is_live = cls(), run.owned and run.status == "running"
         last = max(run.updated, time.time()) if is_live else run.updated
-        clock = _working_time(run, last)
+        clock = working_time(run, last)
         for handle in (run.root, *run.handles):
-            board._restore(handle, run.owned, clock, None if is_live else clock(last))
+            _restore_work(board.restore(run, handle), handle, clock, None if is_live else clock(last))
         board._worked = clock(last)
         if is_live:
             board.start_clock()
         if run.handles:
             board._find_latest_message(run.handles[0], clock)
+        board.requests = {request.id: request for handle in run.handles for request in handle.requests}
+        board.drop_expired_requests()
         return board
 
     @property
-    def top(self) -> Node | None:
+    def top(self) -> PageNode | None:
         """The agent that a conversation is with."""
         return self.root.children[0] if self.root.children else None
 
-    def top_named(self, agent: str) -> Node:
+    def top_named(self, agent: str) -> PageNode:
         """`top`, which is added if no event has told of it yet."""
-        return self.top or self.node(f"root/{agent}.1", agent)
+        return self.top or self.node(f"root/{agent}.1")
 
     def now(self) -> float:
         return self._worked + (0 if self._running_since is None else time.monotonic() - self._running_since)
@@ -125,170 +75,151 @@ class Board:
     def stop_clock(self) -> None:
         self._worked, self._running_since = self.now(), None
 
-    def node(self, handle_id: str, agent: str) -> Node:
-        if handle_id not in self.nodes:
-            above = handle_id.rpartition("/")[0]
-            parent = self.node(above, above.rpartition("/")[2].rpartition(".")[0])
-            parent.children.append(self.nodes.setdefault(handle_id, Node(handle_id, agent, parent)))
-        return self.nodes[handle_id]
-
     def apply(self, event: agents.Event) -> None:
-        node = self.node(event.handle_id, event.agent)
-        node.html = None
+        super().apply(event)
+        node = self.nodes[event.handle_id]
+        for changed in node.lineage() if isinstance(event, agents.UsageEvent) else [node]:
+            changed.html.clear()
         match event:
-            case agents.SpawnedEvent(call_id=str(call_id)) if prompt := self._prompts.get(call_id):
-                node.prompt = prompt
-                self.say(node, Entry("user", [prompt]))
+            case agents.SpawnedEvent():
+                node.spawned = self.now()
+                if node.prompt:
+                    self.say(node, Entry("user", [node.prompt]))
             case agents.StateEvent(new="running"):
-                node.status, node.failure = "running", ""
                 self._start_bar(node, None, None)
-                for call in node.open_calls.values():
-                    call.settle("running")
-            case agents.StateEvent(new="suspended"):
-                self._pause(node, "pending")
-            case agents.StateEvent(new="queued"):
-                node.status = "queued"
+            case agents.StateEvent(new="suspended") | agents.DoneEvent():
+                self._pause(node)
             case agents.TextEvent():
                 self._stream(node, "assistant", event.delta)
             case agents.ReasoningEvent():
                 self._stream(node, "reasoning", event.delta)
             case agents.RetryEvent():
                 del node.entries[len(node.entries) - node.streamed :]
-                node.streamed, node.failure = 0, f"retrying: {event.error}"
+                node.streamed, node.retrying = 0, str(event.error)
             case agents.UsageEvent():
+                node.retrying = ""
                 while node.held:
                     self.say(node, node.held.pop(0))
-                for payer in node.lineage():
-                    payer.spend.add(event)
-                    payer.html = None
             case agents.ToolCallEvent():
-                node.open_calls[event.id] = Entry("call", name=event.name, args=event.args, status="running")
-                self.say(node, node.open_calls[event.id])
+                call = Entry("call", name=event.name, args=event.args, status="running")
+                call.id, call.call_id = event.id, event.call_id
+                self.say(node, node.open_calls.setdefault(event.id, call))
                 self._start_bar(node, event.id, event.name)
-                self._prompts[event.call_id] = str(event.args.get("prompt", ""))
-                for payer in node.lineage():
-                    payer.spend.tool_calls += 1
             case agents.ProgressEvent() if event.id in node.open_calls:
                 node.open_calls[event.id].add(event.delta)
-            case agents.ToolResultEvent(result=result):
-                status = "error" if result.is_error else "done"
-                if event.id not in node.open_calls:  # an earlier turn left it waiting
-                    self.say(node, node.open_calls.setdefault(event.id, Entry("call", name=event.name)))
-                node.open_calls.pop(event.id).settle(status, result.output, result.media or ())
-                self._end_bar(node, event.id, status)
-                self._prompts.pop(event.call_id, None)
-            case agents.PendingEvent():
-                self.requests[event.request.id] = event.request
-                self._mark_call(event.request, "running", "waiting")
-            case agents.DoneEvent(result=result):
-                self._pause(node, result.status)
-                node.failure = result.text if result.status == "error" else result.limit or ""
-                if result.status != "pending":
-                    node.open_calls.clear()
+            case agents.ToolResultEvent() if event.id in node.open_calls:
+                node.open_calls.pop(event.id).finish(event.result)
+                self._finished.add(event.call_id)
+                self._end_bar(node, event.id, "error" if event.result.is_error else "done")
+            case agents.PendingEvent(request=request):
+                self._end_bar(node, next(iter(_calls_of(node, request)), ""), "pending")
 
-    def say(self, node: Node, entry: Entry) -> None:
+    def say(self, node: PageNode, entry: Entry) -> None:
         node.entries.append(entry)
-        node.streamed, node.html = 0, None
+        node.streamed = 0
+        node.html.clear()
 
-    def answer(self, request_id: str) -> None:
-        if request := self.requests.pop(request_id, None):
-            self._mark_call(request, "waiting", "running")
+    def answer(self, answer: Answer) -> None:
+        """Note an answer that is about to be filed. No event tells of it."""
+        request = self.requests.get(answer.id)
+        if request and answer.ok and (node := self.nodes.get("/".join(request.path))):
+            for id, call in _calls_of(node, request).items():
+                call.edit(answer.args)
+                self._start_bar(node, id, call.name)
+
+    def set_requests(self, requests: Iterable[Request]) -> None:
+        """Take the open requests from the conversation, which alone knows them. What waits follows from them."""
+        still_open = (each for each in requests if each.call_id not in self._finished)  # a store can lag behind
+        old, self.requests = self.requests, {request.id: request for request in still_open}
+        asking = {request.call_id for request in self.requests.values()}
+        waiting = _paths(self.requests.values())
+        expired = _paths(each for each in old.values() if each.id not in self.requests and not _is_open(each))
+        for node in self.nodes.values():
+            if node.status == "pending" and node.id in expired and node.id not in waiting:
+                node.status = "expired"
+                node.html.clear()
+            for call in node.open_calls.values():
+                if call.call_id in asking or (node.id in waiting and (call.is_deferred or node.status != "running")):
+                    call.show("waiting")
+                elif node.status in (*UNDER_WAY, "cut off"):
+                    call.show("cut off" if node.status == "cut off" else "running")
+                elif call.status != "expired":
+                    call.show("expired" if node.id in expired else "stopped")
+
+    def drop_expired_requests(self) -> None:
+        self.set_requests(filter(_is_open, self.requests.values()))
+
+    def end_waits(self) -> None:
+        """No turn runs. So an agent that waits with no request under it was stopped, which no event tells."""
+        waiting = _paths(self.requests.values())
+        for node in self.nodes.values():
+            if node.status == "pending" and node.id not in waiting:
+                node.status = "interrupted"
+                node.html.clear()
+                for call in node.open_calls.values():
+                    call.show("stopped")
 
     def end_turns(self, status: str) -> None:
+        """For a turn whose last events never came."""
         for node in self.nodes.values():
-            if node.status in UNDER_WAY and node.parent:
-                self._pause(node, status)
-                node.html = None
+            if node.status in ("running", "queued") and node.parent:
+                node.status = status
+                node.html.clear()
+                self._pause(node)
 
     def begin_message(self) -> None:
+        """A new turn begins, with a message's budget of its own. Calls that still wait are deferred."""
         self.origin, self.spent_before = self.now(), attrs.evolve(self.root.spend)
+        for call in self.top.open_calls.values() if self.top else ():
+            call.is_deferred = True
 
-    def _stream(self, node: Node, kind: Kind, delta: str) -> None:
+    def _stream(self, node: PageNode, kind: Kind, delta: str) -> None:
         if not (node.streamed and node.entries[-1].kind == kind):
             node.entries.append(Entry(kind))
-            node.streamed, node.failure = node.streamed + 1, ""
+            node.streamed, node.retrying = node.streamed + 1, ""
         node.entries[-1].add(delta)
 
-    def _mark_call(self, request: Request, old: str, new: str) -> None:
-        """Mark the call that a request is about. It is found by its arguments, which the request has with defaults."""
-        node = self.nodes.get("/".join(request.path))
-        for key, call in node.open_calls.items() if node else ():
-            fits = call.status == old and call.name == request.tool and isinstance(call.args, dict)
-            if node and fits and all(request.args.get(name) == value for name, value in call.args.items()):
-                call.settle(new)
-                node.html = None
-                if new == "waiting":
-                    return self._end_bar(node, key, "pending")
-                return self._start_bar(node, key, call.name)
-
-    def _start_bar(self, node: Node, key: str | None, tool: str | None) -> None:
+    def _start_bar(self, node: PageNode, key: str | None, tool: str | None) -> None:
         if key not in node.open_bars:
             node.bars.append(node.open_bars.setdefault(key, Bar(self.now(), tool)))
 
-    def _end_bar(self, node: Node, key: str | None, status: str) -> None:
+    def _end_bar(self, node: PageNode, key: str | None, status: str) -> None:
         if bar := node.open_bars.pop(key, None):
             bar.end, bar.status = self.now(), status
 
-    def _pause(self, node: Node, status: str) -> None:
-        """End the open bars and calls of an agent whose turn has ended or waits for an answer."""
-        node.status, node.streamed = "waiting" if status == "pending" else status, 0
+    def _pause(self, node: PageNode) -> None:
+        """End the open bars of an agent whose turn has ended or waits for an answer."""
+        node.streamed, node.retrying = 0, ""
         for key in list(node.open_bars):
-            self._end_bar(node, key, status)
-        for call in node.open_calls.values():
-            call.settle("waiting" if status == "pending" else "error")
+            self._end_bar(node, key, node.status)
 
-    def _find_latest_message(self, top: StoredHandle, clock: Callable[[float], float]) -> None:
-        """Find when the latest message's work began. That work may span several turns, with waits between them."""
-        turns = [span for span in top.spans if span.tool is None]
-        while len(turns) > 1 and turns[-2].status == "pending":
-            turns.pop()
-        if turns:
-            first = turns[-1]
+    def _find_latest_message(self, top: StoredHandle, clock: Clock) -> None:
+        """Find when the latest turn began. It may have parked and resumed since."""
+        if first := next((span for span in reversed(top.spans) if span.tool is None and not span.resumed), None):
             self.origin = clock(first.start)
-            bars = (bar for node in self.nodes.values() for bar in node.bars)
-            calls = sum(bool(bar.tool) and bar.status != "pending" and bar.start < self.origin for bar in bars)
-            self.spent_before = Spend(first.tokens_before, 0, first.cost_usd_before, calls)
-
-    def _restore(self, handle: StoredHandle, owned: bool, clock: Callable[[float], float], cut: float | None) -> None:
-        node = self.node(handle.id, handle.agent)
-        if handle.state in ("running", "queued"):
-            node.status = handle.state if owned else "cut off"
-        elif handle.state == "suspended":
-            node.status = "waiting"
-        else:
-            node.status = "idle" if handle.status == "pending" else handle.status or handle.state
-            node.failure = handle.text if handle.status == "error" else handle.limit or ""
-        node.prompt = split_content(handle.prompt)[0]
-        node.entries, node.open_calls = read_messages(handle.messages)
-        for call in node.open_calls.values() if node.status == "running" else ():
-            call.settle("running")
-        for span in handle.spans:
-            end = cut if span.end is None else clock(span.end)
-            node.bars.append(Bar(clock(span.start), span.tool, end, span.status or ("unknown" if end else "running")))
-        node.spend = Spend(handle.total_tokens, handle.estimated_tokens, handle.cost_usd)
-        # A compactor may have removed calls from the transcript, and a call that never ran has no span.
-        asked = sum(entry.kind == "call" for entry in node.entries)
-        calls = max(asked, sum(bool(span.tool) and span.status != "pending" for span in handle.spans))
-        for payer in node.lineage():
-            payer.spend.tool_calls += calls
-        self.requests |= {request.id: request for request in handle.requests}
+            self.spent_before = Spend(first.tokens_before, cost_usd=first.cost_usd_before)
+            self.spent_before.tool_calls = first.tool_calls_before
 
 
-def _working_time(run: RunView, last: float) -> Callable[[float], float]:
-    """A function from a time of day to the seconds for which any turn had run by then."""
-    starts: list[float] = []
-    ends: list[float] = []
-    before = [0.0]
-    for start, end in sorted((span.start, span.end or last) for handle in run.handles for span in handle.spans):
-        if ends and start <= ends[-1]:
-            ends[-1] = max(ends[-1], end)
-        else:
-            before.append(before[-1] + (ends[-1] - starts[-1] if ends else 0))
-            starts.append(start)
-            ends.append(max(start, end))
+def _restore_work(node: PageNode, handle: StoredHandle, clock: Clock, cut: float | None) -> None:
+    node.spawned = clock(handle.created)
+    node.entries = read_messages(handle.history or handle.messages)
+    for call in (entry for entry in node.entries if entry.id in handle.calls):
+        if stored_call(call, handle.calls[call.id]):
+            node.open_calls[call.id] = call
+    for span in handle.spans:
+        end = cut if span.end is None else clock(span.end)
+        node.bars.append(Bar(clock(span.start), span.tool, end, span.status or ("unknown" if end else "running")))
 
-    def clock(at: float) -> float:
-        place = bisect.bisect_right(starts, at) - 1
-        return before[place + 1] + min(at, ends[place]) - starts[place] if place >= 0 else 0.0
 
-    return clock
+def _calls_of(node: PageNode, request: Request) -> dict[str, Entry]:
+    return {id: call for id, call in node.open_calls.items() if call.call_id == request.call_id}
+
+
+def _is_open(request: Request) -> bool:
+    return request.expires_at is None or request.expires_at >= time.time()
+
+
+def _paths(requests: Iterable[Request]) -> set[str]:
+    """The ids of the agents that ask, and of all above them."""
+    return {"/".join(request.path[:end]) for request in requests for end in range(2, len(request.path) + 1)}

@@ -4,13 +4,13 @@ import time
 from importlib.resources import files
 
 from ...stores import RunView
-from ._board import Board, Node
+from ._board import Board, PageNode
 from ._markup import Html, tag, variables
-from ._meters import meters
+from ._meters import Caps, meters
 from ._requests import request_card
-from ._transcript import transcript
+from ._transcript import ending, transcript
 from ._tree import axis, row, tally
-from ._words import gist, seconds
+from ._words import gist, seconds, status_word
 
 MARK = tag("meta", name="generator", content="toolnexus")
 OPEN_UP_TO = 20  # transcripts; more start folded
@@ -29,7 +29,7 @@ def render_document(run: RunView) -> str:
     began = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(run.created))
     states = ", ".join(f"{number:,} {state}" for state, number in tally(nodes))
     length, labels = axis(board.now())
-    rows = (row(node, live=False, href=f"#agent-{number}") for number, node in enumerate(nodes))
+    rows = (row(node, live=False, with_errors=True, href=f"#agent-{number}") for number, node in enumerate(nodes))
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -43,18 +43,19 @@ def render_document(run: RunView) -> str:
         "body.document",
         tag("h1", run.run_id, " ", tag("span.state", status, data_status=status)),
         tag("p.dim", f"{began} · {seconds(board.now())} of work · agents: {states or 'none'}"),
-        tag("div.meters", meters(board, live=False)),
+        tag("div.meters", meters(board, Caps(), live=False)),
         (request_card(request, live=False) for request in board.requests.values()),
         tag("h2", "Timeline"),
         tag("div.tree.timeline", labels, rows, **variables(False, origin=0, length=length, now=board.now())),
         tag("p.dim", "Thick bars are turns, and thin ones are tool calls. Time in which nothing ran is left out."),
         tag("h2", "Transcripts"),
-        (_section(node, number, len(nodes) <= OPEN_UP_TO) for number, node in enumerate(nodes) if node.entries),
+        (_section(board, node, number, len(nodes) <= OPEN_UP_TO) for number, node in enumerate(nodes) if node.entries),
     )
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
-def _section(node: Node, number: int, is_open: bool) -> Html:
+def _section(board: Board, node: PageNode, number: int, is_open: bool) -> Html:
     title = tag("span.dot"), tag("b", node.id.removeprefix("root/")), tag("span", gist(node.prompt))
-    entries = tag("div.transcript", (html for _, html in transcript(node, whole=True)), id=f"agent-{number}")
-    return tag("details.agent", tag("summary", title, data_status=node.status), entries, open=is_open)
+    said = (html for _, html in transcript(node, whole=True, with_errors=True))
+    entries = tag("div.transcript", said, ending(board, node, Caps(), with_errors=True), id=f"agent-{number}")
+    return tag("details.agent", tag("summary", title, data_status=status_word(node.status)), entries, open=is_open)

@@ -8,18 +8,21 @@ from typing import Any, Literal
 
 import attrs
 
+from ... import ToolResult
+from ...stores import StoredCall
+from .._failures import call_status
 from ._markup import Html
 
-Kind = Literal["system", "user", "unsent", "document", "mail", "reasoning", "assistant", "call"]
+Kind = Literal["system", "user", "document", "mail", "reasoning", "assistant", "call"]
 
-_DOCUMENT = re.compile(r"(?:\A|\n\n)\[document ?([^\n]*)\]\n")
+_DOCUMENT = re.compile(r"(?:\A|\n\n)\[document ([^\n]{1,255}), ([0-9]{1,9}) characters\]\n")
 _INBOX = re.compile(r"(?:\A|\n\n)<inbox>\n(?=<item )")
-_ITEM = re.compile(r'<item from="([^"]*)" channel="[^"]*"([^>]*)>(.*)</item>', re.DOTALL)
+_ITEM = re.compile(r'<item from="([^"]*)" channel="([^"]*)"([^>]*)>(.*)</item>', re.DOTALL)
 
 
 @attrs.define
 class Entry:
-    """For a call, `pieces` are its output, and `status` is "running", "waiting", "done" or "error"."""
+    """For a call, `pieces` are its output, and `status` is "running", "waiting" or how it has ended."""
 
     kind: Kind
     pieces: list[str] = attrs.Factory(list)
@@ -27,7 +30,11 @@ class Entry:
     name: str = ""  # of the tool, the document or the inbox item's sender
     args: Any = None
     status: str = ""
-    html: Html | None = None  # as last rendered; a change clears it
+    id: str = ""  # the call's, in the transcript
+    call_id: str = ""  # and as a request names it
+    is_edited: bool = False
+    is_deferred: bool = False
+    html: dict[bool, Html] = attrs.Factory(dict)  # as rendered, without and with errors' texts. A change clears it
 
     @property
     def text(self) -> str:
@@ -35,12 +42,39 @@ class Entry:
 
     def add(self, delta: str) -> None:
         self.pieces.append(delta)
-        self.html = None
+        self.html.clear()
 
-    def settle(self, status: str, output: str | None = None, media: Iterable[Mapping[str, Any]] = ()) -> None:
-        self.status, self.html = status, None
-        if output is not None:
-            self.pieces, self.media = [output], list(media)
+    def show(self, status: str) -> None:
+        if status != self.status:
+            self.status = status
+            self.html.clear()
+
+    def edit(self, args: dict[str, Any] | None) -> None:
+        """Take the arguments that an approver has put in place of the model's."""
+        if args is not None and args != self.args:
+            self.args, self.is_edited = args, True
+            self.html.clear()
+
+    def finish(self, result: ToolResult) -> None:
+        self.status, self.pieces, self.media = call_status(result), [result.output], list(result.media or ())
+        self.html.clear()
+
+
+def stored_call(entry: Entry, call: StoredCall) -> bool:
+    """Give a call's entry what the transcript does not say. Return whether the call is still open."""
+    entry.call_id = call.call_id
+    for answer in call.answers:
+        entry.edit(answer.args if answer.ok else None)
+    if call.result:
+        entry.finish(call.result)
+    else:  # a result in the transcript only says that the call is deferred
+        entry.is_deferred, entry.status, entry.pieces = bool(entry.pieces), "waiting", []
+    return call.result is None
+
+
+def attached_text(name: str, text: str) -> str:
+    """A text file as part of a message. Its length tells it from a heading that somebody has typed."""
+    return f"[document {name}, {len(text)} characters]\n{text}"
 
 
 def split_content(content: Any) -> tuple[str, list[Mapping[str, Any]]]:
@@ -52,8 +86,7 @@ def split_content(content: Any) -> tuple[str, list[Mapping[str, Any]]]:
     return text, [part for part in parts if "text" not in part]
 
 
-def read_messages(messages: Iterable[Mapping[str, Any]]) -> tuple[list[Entry], dict[str, Entry]]:
-    """The entries, and by id the calls among them that have no result."""
+def read_messages(messages: Iterable[Mapping[str, Any]]) -> list[Entry]:
     entries: list[Entry] = []
     open_calls: dict[str, Entry] = {}
     for message in messages:
@@ -62,7 +95,7 @@ def read_messages(messages: Iterable[Mapping[str, Any]]) -> tuple[list[Entry], d
             case "tool":
                 if (call := open_calls.pop(message.get("tool_call_id", ""), None)) is None:
                     entries.append(call := Entry("call", name="result"))
-                call.settle("error" if message.get("is_error") else "done", text, media)
+                call.finish(ToolResult(text, bool(message.get("is_error")), media=media))
             case "user":
                 entries += _user_and_mail(text, media)
             case "assistant":
@@ -72,11 +105,11 @@ def read_messages(messages: Iterable[Mapping[str, Any]]) -> tuple[list[Entry], d
                     entries.append(Entry("assistant", [text]))
                 for asked in message.get("tool_calls") or ():
                     name, args = asked["function"]["name"], _arguments(asked["function"]["arguments"])
-                    entries.append(call := Entry("call", name=name, args=args, status="waiting"))
-                    open_calls[asked["id"]] = call
+                    entries.append(call := Entry("call", name=name, args=args, status="waiting", id=asked["id"]))
+                    open_calls[call.id] = call
             case _:
                 entries.append(Entry("system", [text]))
-    return entries, open_calls
+    return entries
 
 
 def _arguments(text: str) -> Any:
@@ -88,11 +121,18 @@ def _arguments(text: str) -> Any:
 
 def user_entries(text: str, media: list[Mapping[str, Any]]) -> Iterator[Entry]:
     """An attached text file is part of the message's text, under a heading. It gets an entry of its own."""
-    said, *documents = _DOCUMENT.split(text)
-    if said or media or not documents:
-        yield Entry("user", [said], media)
-    for name, content in zip(documents[::2], documents[1::2], strict=True):
-        yield Entry("document", [content], name=name)
+    said, documents, at = [], [], 0
+    while heading := _DOCUMENT.search(text, at):
+        end = heading.end() + int(heading[2])
+        if end == len(text) or text.startswith("\n\n", end):
+            said.append(text[at : heading.start()])
+            documents.append(Entry("document", [text[heading.end() : end]], name=heading[1]))
+        else:
+            said.append(text[at : (end := heading.end())])
+        at = end
+    if (typed := "".join([*said, text[at:]])) or media or not documents:
+        yield Entry("user", [typed], media)
+    yield from documents
 
 
 def _user_and_mail(text: str, media: list[Mapping[str, Any]]) -> Iterator[Entry]:
@@ -106,7 +146,9 @@ def _user_and_mail(text: str, media: list[Mapping[str, Any]]) -> Iterator[Entry]
     if found.start():
         yield from user_entries(text[: found.start()], media)
         media = []
-    for sender, marks, said in (match.groups() for match in matches):
+    for sender, channel, marks, said in (match.groups() for match in matches):
+        if channel == "result":  # of a deferred call or a background task, which has an entry or a row of its own
+            continue
         trusted = "untrusted" not in marks
         kind: Kind = "user" if trusted and sender == "user" else "mail"
         yield Entry(kind, [said if trusted else html.unescape(said)], media, html.unescape(sender))

@@ -18,6 +18,10 @@ MAX_NESTING = 20  # the parser drops what lies deeper
 # Controls but for tab and line feed, the marks that reorder a line, and lone surrogates.
 _DISRUPTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _NOT_ASCII = re.compile(r"([^\t\n -~])")
+# Unicode's default ignorable characters that Python calls printable, and the blank Braille pattern.
+_BLANK = re.compile(
+    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+)
 _WEB_ADDRESS = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _LINK = {"target": "_blank", "rel": "noopener noreferrer"}
 
@@ -57,11 +61,16 @@ def variables(live: bool, **values: float | None) -> dict[str, str]:
 
 def verbatim(text: str) -> Html:
     """For text that a person is to approve: each character that cannot be seen is shown by its number."""
-    pieces = _NOT_ASCII.split(text) if not text.isprintable() else [text]
+    pieces = [text] if is_visible(text) else _NOT_ASCII.split(text)
     return join(
-        tag("mark", f"U+{ord(piece):04X}") if place % 2 and not piece.isprintable() else piece
+        tag("mark", f"U+{ord(piece):04X}") if place % 2 and not is_visible(piece) else piece
         for place, piece in enumerate(pieces)
     )
+
+
+def is_visible(text: str) -> bool:
+    """Whether a reader sees every character. Tabs and line feeds count as seen."""
+    return text.replace("\n", "").replace("\t", "").isprintable() and not _BLANK.search(text)
 
 
 def link(address: str, text: Content) -> Html:
@@ -89,6 +98,11 @@ def _spelled_out(text: str) -> str:
     return _DISRUPTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))
 
 
+def _address(address: str) -> str:
+    """A link's text can say anything, so the reader is shown where it leads."""
+    return tag("small.address", f" ({address})") if _WEB_ADDRESS.match(address) else ""
+
+
 @functools.cache
 def _parser() -> MarkdownIt:
     def link_open(_: object, tokens: list[Token], at: int, *rest: Any) -> str:
@@ -96,8 +110,18 @@ def _parser() -> MarkdownIt:
         opening = tag("a", href=address, title=address, **_LINK) if _WEB_ADDRESS.match(address) else tag("a")
         return opening.removesuffix("</a>")
 
+    def link_close(_: object, tokens: list[Token], at: int, *rest: Any) -> str:
+        start = next(place for place in range(at, -1, -1) if tokens[place].type == "link_open")
+        is_own_text = tokens[start].markup == "autolink"
+        return "</a>" + ("" if is_own_text else _address(str(tokens[start].attrs["href"])))
+
     def image(_: object, tokens: list[Token], at: int, *rest: Any) -> str:
-        return link(str(tokens[at].attrs["src"]), f"[image: {tokens[at].content}]")
+        address = str(tokens[at].attrs["src"])
+        return link(address, f"[image: {tokens[at].content}]") + _address(address)
+
+    def code(_: object, tokens: list[Token], at: int, *rest: Any) -> str:
+        copy = tag("button.copy", type="button", data_action="copy", aria_label="Copy the code")
+        return tag("div.code", tag("pre", tag("code", tokens[at].content)), copy)
 
     def cell_open(_: object, tokens: list[Token], at: int, *rest: Any) -> str:
         side = str(tokens[at].attrs.get("style", "")).removeprefix("text-align:")
@@ -106,6 +130,7 @@ def _parser() -> MarkdownIt:
     parser = MarkdownIt("commonmark", {"html": False, "breaks": True, "maxNesting": MAX_NESTING})
     # With references, one long address could be repeated thousands of times, and an unused one would not be shown.
     parser.enable(["table", "strikethrough"]).disable("reference")
-    for name, rule in {"link_open": link_open, "image": image, "th_open": cell_open, "td_open": cell_open}.items():
+    rules = {"link_open": link_open, "link_close": link_close, "image": image, "fence": code, "code_block": code}
+    for name, rule in (rules | {"th_open": cell_open, "td_open": cell_open}).items():
         parser.add_render_rule(name, rule)
     return parser

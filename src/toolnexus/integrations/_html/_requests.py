@@ -2,9 +2,12 @@
 
 import json
 import time
+from typing import Any
 
-from ... import Request
-from ._markup import Html, link, tag, verbatim
+import msgspec
+
+from ... import ConfigError, Request
+from ._markup import Html, is_visible, link, tag, verbatim
 from ._transcript import arguments
 from ._words import value_text
 
@@ -49,8 +52,8 @@ def _approval_controls(request: Request) -> list[Html | None]:
     fields = (
         tag(
             "label",
-            tag("span", name, None if isinstance(value, str) else tag("small", " JSON")),
-            tag("textarea", rows=1, spellcheck="false", data_field=json.dumps([name, value_text(value)])),
+            tag("span", verbatim(name), None if _is_plain(value) else tag("small", " JSON")),
+            tag("textarea", rows=1, spellcheck="false", data_field=json.dumps([name, _to_edit(value)])),
         )
         for name, value in request.args.items()
     )
@@ -58,6 +61,31 @@ def _approval_controls(request: Request) -> list[Html | None]:
     reason = tag("input", name="reason", placeholder="Reason, if you decline", aria_label="Reason", autocomplete="off")
     approve = tag("button.primary", "Approve", type="button", data_action="approve")
     return [tag("div.fields", fields), tag("footer", approve, edit, _decline(), reason)]
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a text box can show this argument as it is. A box has one kind of line end, and hides no character."""
+    if not isinstance(value, str):
+        return False
+    return is_visible(value.replace("\r\n", "\n") if value.count("\r\n") == value.count("\n") else value)
+
+
+def _to_edit(value: Any) -> str:
+    """Any other argument is edited as JSON, with an escape for each character that cannot be seen."""
+    if _is_plain(value):
+        return str(value).replace("\r\n", "\n")
+    text = json.dumps(value, ensure_ascii=False, indent=2, default=str)
+    return text if is_visible(text) else "".join(char if is_visible(char) else json.dumps(char)[1:-1] for char in text)
+
+
+def edited(name: str, value: Any, typed: str) -> Any:
+    """What an argument becomes when its box holds `typed`. A text keeps its kind of line ends."""
+    if _is_plain(value):
+        return typed.replace("\n", "\r\n") if "\r\n" in value else typed
+    try:
+        return msgspec.json.decode(typed)
+    except (ValueError, RecursionError):
+        raise ConfigError(f'{name} must be JSON, such as 12.5, true, null, "text" or [1, 2]') from None
 
 
 def _question_controls(choices: list[str]) -> list[Html | None]:

@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ._board import Node
+from .._failures import failed_call_words
+from ._board import Board, PageNode
 from ._entries import Entry
-from ._markup import Html, link, markdown, tag, verbatim
+from ._markup import Content, Html, link, markdown, tag, verbatim
+from ._meters import Caps, limit_words
 from ._words import gist, value_text
 
 LATEST_ENTRIES = 150
@@ -18,8 +20,11 @@ _IMAGE = re.compile(r"data:image/(?:png|jpeg|gif|webp);base64,")
 _FOLDED = {"system": "System prompt", "reasoning": "Thinking", "document": "Attached ", "mail": "Message from "}
 
 
-def transcript(node: Node, *, whole: bool, with_soul: bool = True) -> Iterator[tuple[str, Html]]:
-    """Fragments, each with a key that stays the same. Unless `whole`, old entries and long rows of calls fold away."""
+def transcript(node: PageNode, *, whole: bool, with_errors: bool, with_soul: bool = True) -> Iterator[tuple[str, Html]]:
+    """Fragments, each with a key that stays the same. Unless `whole`, old entries and long rows of calls fold away.
+
+    The texts of errors are shown only `with_errors`, as they are for the operator.
+    """
     shown: list[tuple[int, Entry | Counter[str]]] = []
     entries = (entry for entry in node.entries + node.held if with_soul or entry.kind != "system")
     for is_call, run in itertools.groupby(enumerate(entries), lambda pair: pair[1].kind == "call"):
@@ -37,10 +42,9 @@ def transcript(node: Node, *, whole: bool, with_soul: bool = True) -> Iterator[t
             states = ", ".join(f"{number:,} {status}" for status, number in each.items())
             yield f"more-{place}", tag("button.unfold", f"{each.total():,} more calls: {states}", data_action="unfold")
         else:
-            each.html = each.html or _entry(each)
-            yield str(place), each.html
-    if notice := _ending(node):
-        yield "ending", notice
+            if with_errors not in each.html:
+                each.html[with_errors] = _entry(each, with_errors)
+            yield str(place), each.html[with_errors]
 
 
 def arguments(args: Any) -> Html:
@@ -56,28 +60,31 @@ def _argument(value: Any) -> str:
     return (short if len(short) <= 60 else value_text(value)) or '""'
 
 
-def _entry(entry: Entry) -> Html:
+def _entry(entry: Entry, with_errors: bool) -> Html:
     media = tag("div.media", map(_medium, entry.media)) if entry.media else None
     match entry.kind:
         case "assistant":
             return tag("div.reply", markdown(entry.text), dir="auto")
-        case "user" | "unsent":
-            text = tag("div.bubble", entry.text, dir="auto") if entry.text else None
-            note = tag("small", "Stopped before any reply, so the agent did not keep it")
-            return tag("div.said", media, text, note if entry.kind == "unsent" else None)
+        case "user":
+            return tag("div.said", media, tag("div.bubble", entry.text, dir="auto") if entry.text else None)
         case "call" if entry.name == "final_result" and entry.status == "done":  # the answer, in its output type
             return tag("div.reply", arguments(entry.args))
         case "call":
-            title = tag(
-                "summary", tag("span.dot", title=entry.status), tag("b", entry.name), tag("span", gist(entry.args))
-            )
-            output = tag("div.text.output", entry.text) if entry.pieces else None
-            return tag(
-                "details.step", title, tag("div", arguments(entry.args), output, media), data_status=entry.status
-            )
+            return _step(entry, media, with_errors)
         case _:
             title = tag("summary", tag("em", _FOLDED[entry.kind], entry.name), tag("span", gist(entry.text)))
             return tag("details.step", title, tag("div", tag("div.plain", entry.text, dir="auto"), media))
+
+
+def _step(call: Entry, media: Html | None, with_errors: bool) -> Html:
+    news = ["edited"] * call.is_edited + [call.status] * (call.status not in ("running", "done"))
+    state = tag("span.state", ", ".join(news)) if news else None
+    title = tag("summary", tag("span.dot", title=call.status), tag("b", call.name), state, tag("span", gist(call.args)))
+    if not with_errors and (words := failed_call_words(call.status)):
+        outcome: Content = tag("div.text.output", words)
+    else:
+        outcome = tag("div.text.output", call.text) if call.pieces else None, media
+    return tag("details.step", title, tag("div", arguments(call.args), outcome), data_status=call.status)
 
 
 def _medium(part: Mapping[str, Any]) -> Html:
@@ -91,18 +98,29 @@ def _medium(part: Mapping[str, Any]) -> Html:
     return tag("span.file", link(address, str(name)))
 
 
-def _ending(node: Node) -> Html | None:
+def ending(board: Board, node: PageNode, caps: Caps, *, with_errors: bool, can_retry: bool = False) -> Html | None:
+    """A notice of how the agent's turn has ended, unless that was well."""
+    details = ""
     match node.status:
         case "error":
-            words = "The turn failed.", node.failure
+            words = "The turn failed.", failure_words(node)
+            details = node.error
         case "incomplete":
-            words = "Incomplete.", f"It was stopped at the limit {node.failure}."
+            words = "Incomplete.", limit_words(board, node, caps)
         case "interrupted":
             words = "Stopped.", ""
+        case "expired":
+            words = "Expired.", "A request was not answered in time, so its call did not run."
         case "cut off":
             words = "Cut off.", "Its process ended in the middle of this turn. The steps so far are kept."
-        case "running" if node.failure:
-            words = "The model call failed.", node.failure
+        case "running" if node.retrying:
+            words, details = ("The model call failed.", "It is being tried again."), node.retrying
         case _:
             return None
-    return tag("p.notice", tag("b", words[0]), " ", words[1], data_status=node.status)
+    more = tag("small.details", details) if details and with_errors else None
+    retry = tag("button", "Retry", data_action="retry") if can_retry and node.status == "error" else None
+    return tag("p.notice", tag("b", words[0]), " ", words[1], more, retry, data_status=node.status)
+
+
+def failure_words(node: PageNode) -> str:
+    return "The model could not answer." if node.is_model_error else "Something went wrong on the server."

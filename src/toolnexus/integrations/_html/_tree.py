@@ -4,18 +4,21 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ._board import UNDER_WAY, Bar, Node
+from .._agent_tree import UNDER_WAY
+from ._board import PageNode
 from ._markup import Html, tag, variables
-from ._words import dollars, gist, seconds, token_count
+from ._timeline import Bar
+from ._transcript import failure_words
+from ._words import dollars, gist, seconds, status_word, token_count
 
 MAX_BARS = 100  # of one kind in a live lane, which is sent whole at each change
 
 
-def row(node: Node, *, live: bool, cap: int | None = None, href: str | None = None) -> Html:
+def row(node: PageNode, *, live: bool, with_errors: bool, cap: int | None = None, href: str | None = None) -> Html:
     """Render one agent's row. `cap` is the agent's own cap on tokens."""
     depth = node.id.count("/") - 1
     tokens = token_count(node.spend) + (f" / {cap:,}" if cap is not None else " tokens")
-    cost = f" · {dollars(node.spend.cost_usd)}" if node.spend.cost_usd else None
+    cost = f" · {dollars(node.spend.cost_usd + node.spend.estimated_usd)}" if node.spend.cost_usd else None
     can_stop = live and node.status in UNDER_WAY
     stop = tag("button.stop", data_action="stop", title="Stop", aria_label=f"Stop {node.name}", tabindex=-1)
     turns, calls = (
@@ -24,12 +27,12 @@ def row(node: Node, *, live: bool, cap: int | None = None, href: str | None = No
     return tag(
         "div.row",
         tag("span.who", tag("span.dot"), tag("a" if href else "b", node.name, href=href)),
-        tag("span.state", node.status),
+        tag("span.state", status_word(node.status)),
         tag("span.spent", tokens, cost),
         stop if can_stop else None,
-        tag("span.doing", _doing(node)),
+        tag("span.doing", _doing(node, with_errors)),
         tag("span.lane", (_bar(bar, live) for bar in turns + calls)),
-        data_status=node.status,
+        data_status=status_word(node.status),
         data_agent=node.id if live else None,
         role="treeitem" if live else None,
         aria_level=depth + 1 if live else None,
@@ -38,14 +41,17 @@ def row(node: Node, *, live: bool, cap: int | None = None, href: str | None = No
     )
 
 
-def _doing(node: Node) -> str:
-    if node.failure:
-        return gist(node.failure)
-    if len(node.open_calls) == 1:
-        [call] = node.open_calls.values()
+def _doing(node: PageNode, with_errors: bool) -> str:
+    if node.error:
+        return gist(node.error) if with_errors else failure_words(node)
+    if node.limit or node.retrying:
+        return "It reached a limit." if node.limit else "Its model call is being tried again."
+    calls = node.open_calls.values() if node.status in UNDER_WAY else ()
+    if len(calls) == 1:
+        [call] = calls
         return f"{call.name} {gist(call.args)}"
-    if node.open_calls:
-        names = Counter(call.name for call in node.open_calls.values())
+    if calls:
+        names = Counter(call.name for call in calls)
         return ", ".join(f"{name} ({times:,})" if times > 1 else name for name, times in names.most_common(4))
     asked = next((entry for entry in reversed(node.entries) if entry.kind == "user"), None)
     return gist(asked.text if asked else node.prompt)
@@ -67,7 +73,8 @@ def axis(worked: float) -> tuple[float, Html]:
     return 4 * step, tag("div.axis", (tag("span", seconds(step * number) if number else "0") for number in range(5)))
 
 
-def tally(nodes: Sequence[Node]) -> Iterator[tuple[str, int]]:
+def tally(nodes: Sequence[PageNode]) -> Iterator[tuple[str, int]]:
     """How many agents are in each state, those at work first."""
     counts = Counter(node.status for node in nodes)
-    return iter(sorted(counts.items(), key=lambda pair: (pair[0] not in UNDER_WAY, pair[0])))
+    for status in sorted(counts, key=lambda status: (status not in UNDER_WAY, status_word(status))):
+        yield status_word(status), counts[status]

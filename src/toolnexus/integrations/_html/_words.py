@@ -4,7 +4,7 @@ import json
 from decimal import Decimal
 from typing import Any
 
-from ._board import Spend
+from .._agent_tree import Spend
 
 
 def seconds(length: float) -> str:
@@ -27,6 +27,11 @@ def token_count(spend: Spend) -> str:
 def value_text(value: Any, *, indent: int | None = 2) -> str:
     """A string as it is, and anything else as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=indent, default=str)
+
+
+def status_word(status: str) -> str:
+    """The page's word for the status of an agent or a run."""
+    return "waiting" if status == "pending" else status
 
 
 def gist(value: Any, most: int = 140) -> str:

@@ -1,6 +1,6 @@
 """One page's event stream: the fragments that differ from what the page has.
 
-An event is `{"status", "problem", "clock", "regions": {name: {"order"?: [key, ...], "html": {key: fragment}}}}`.
+An event is `{"status", "problem", "clock", ..., "regions": {name: {"order"?: [key, ...], "html": {key: fragment}}}}`.
 A region is a list of fragments, and `order` is sent only when it has changed.
 """
 
@@ -13,20 +13,21 @@ import anyio.lowlevel
 import attrs
 
 from .... import ToolnexusError
-from ....agents import Agent, Budget
-from ..._html._board import UNDER_WAY, Board, Node
+from ....agents import Agent
+from ..._agent_tree import UNDER_WAY
+from ..._html._board import Board, PageNode
 from ..._html._markup import Html, tag
-from ..._html._meters import meter, meters
+from ..._html._meters import Caps, meter, meters
 from ..._html._requests import request_card
-from ..._html._transcript import transcript
+from ..._html._transcript import ending, transcript
 from ..._html._tree import axis, row, tally
 from .._http import Emit, explain
 from .._service import Access
-from .._turn import Turn
-from ._mirror import POLL_SECONDS, Mirror
+from ._live_board import POLL_SECONDS, LiveBoard
 
 FRAME_SECONDS = 0.05  # the least time between two events
 TICK_SECONDS = 0.25  # the most while a turn runs, so that the timeline moves
+SILENCE_SECONDS = 10  # after which the page says how long it has been
 MAX_CARDS = 20
 
 Fragments = Iterable[tuple[str, Html]]
@@ -42,9 +43,11 @@ class View:
 
 
 class Feed:
-    def __init__(self, access: Access, mirror: Mirror, view: View) -> None:
-        self._access, self._mirror, self._view = access, mirror, view
-        self._token_caps = {name: each.budget.max_tokens for name, each in team_of(access.agent).items() if each.budget}
+    def __init__(self, access: Access, live: LiveBoard, view: View) -> None:
+        self._access, self._live, self._view = access, live, view
+        budgets = {name: each.budget for name, each in team_of(access.agent).items()}
+        self._caps = Caps(access.service.options.get("budget"), access.service.message_budget, budgets)
+        self._with_errors = access.caller.operator
         self._sent: dict[str, dict[str, Html]] = {}
         self._sent_facts: dict[str, Any] = {}
         self._allowances: list[Html] = []
@@ -52,28 +55,28 @@ class Feed:
 
     async def run(self, emit: Emit) -> None:
         """Send events until the app closes. The longer a rendering took, the longer the pause after it."""
-        mirror = self._mirror
+        live = self._live
         while not self._access.service.closed.is_set():
             problem = ""
             try:
-                await mirror.refresh()
+                await live.refresh()
                 await self._read_allowances()
             except ToolnexusError as error:
                 problem = self._sent_facts.get("problem") or explain(error)[1]  # which logs it, once
-            if self._access.service.draining.is_set() and (problem or mirror.status not in ("running", "done")):
+            if self._access.service.draining.is_set() and (problem or live.status not in ("running", "done")):
                 return  # a turn that the shutdown stops has not ended: the next process reports on it
-            changed, began = mirror.changed, time.thread_time()
-            event = await self._difference(problem or mirror.problem)
+            changed, began = live.changed, time.thread_time()
+            event = await self._difference(problem or live.problem)
             cost = time.thread_time() - began
             if event:
                 await emit(event)
             await anyio.sleep(min(max(FRAME_SECONDS, 4 * cost), POLL_SECONDS))
-            with anyio.move_on_after(TICK_SECONDS if mirror.status == "running" else POLL_SECONDS):
+            with anyio.move_on_after(TICK_SECONDS if live.status == "running" else POLL_SECONDS):
                 await changed.wait()
 
     async def _difference(self, problem: str) -> dict[str, Any] | None:
-        board = self._mirror.board
-        facts: dict[str, Any] = {"status": self._mirror.status, "problem": problem}
+        board = self._live.board
+        facts: dict[str, Any] = {"status": self._live.status, "problem": problem}
         regions = self._overview(board, facts) if self._view.agent is None else self._one_agent(board)
         changes = {name: change for name, parts in regions.items() if (change := await self._changes(name, parts))}
         if not changes and facts == self._sent_facts:
@@ -102,13 +105,13 @@ class Feed:
         nodes = [node for node in board.root.subtree() if node.parent and _has_worked_since(node, origin)]
         length, labels = axis(board.now() - origin)
         facts["clock"] = {"origin": origin, "length": length, "now": round(board.now(), 3)}
-        facts["agents"], facts["requests"] = len(nodes), len(board.requests)
-        caps = [each for each in (self._access.service.options.get("budget"), self._access.agent.budget) if each]
-        gauges = [*meters(board, caps, self._access.service.message_budget, live=True), *self._allowances]
-        chat = transcript(board.top, whole=self._view.whole, with_soul=False) if board.top else ()
+        facts["agents"], facts["requests"] = len(nodes), len(board.requests.keys() - self._live.answered())
+        facts["silence"] = _silence(nodes, int(self._live.silence()))
+        is_answer_queued = any(turn.answers and not turn.has_begun for turn in self._live.turns()[1:])
+        gauges = [*meters(board, self._caps, live=True), *self._allowances]
         return {
-            "chat": chat,
-            "requests": _cards(board, self._mirror.turns()[1:]),
+            "chat": self._transcript(board, board.top, is_chat=True) if board.top else (),
+            "requests": _cards(board, self._live.answered(), is_answer_queued=is_answer_queued),
             "meters": ((str(place), html) for place, html in enumerate(gauges)),
             "tally": ((status, _chip(status, count)) for status, count in tally(nodes)),
             "axis": [("labels", labels)],
@@ -118,16 +121,22 @@ class Feed:
     def _one_agent(self, board: Board) -> dict[str, Fragments]:
         if (node := board.nodes.get(self._view.agent or "")) is None:
             return {"detail-meters": (), "detail": [("gone", tag("p.dim", "This agent is not in the conversation."))]}
-        own = team_of(self._access.agent).get(node.agent)
-        gauges = meters(board, [own.budget or Budget()] if own else [], live=True, of=node)
+        gauges = meters(board, self._caps, live=True, of=node)
         return {
             "detail-meters": ((str(place), html) for place, html in enumerate(gauges)),
-            "detail": transcript(node, whole=self._view.whole),
+            "detail": self._transcript(board, node, is_chat=False),
         }
 
-    def _row(self, node: Node) -> Html:
-        node.html = node.html or row(node, live=True, cap=self._token_caps.get(node.agent))
-        return node.html
+    def _transcript(self, board: Board, node: PageNode, *, is_chat: bool) -> Fragments:
+        yield from transcript(node, whole=self._view.whole, with_errors=self._with_errors, with_soul=not is_chat)
+        if notice := ending(board, node, self._caps, with_errors=self._with_errors, can_retry=is_chat):
+            yield "ending", notice
+
+    def _row(self, node: PageNode) -> Html:
+        if self._with_errors not in node.html:
+            cap = budget.max_tokens if (budget := self._caps.agents.get(node.agent)) else None
+            node.html[self._with_errors] = row(node, live=True, with_errors=self._with_errors, cap=cap)
+        return node.html[self._with_errors]
 
     async def _read_allowances(self) -> None:
         if self._view.agent is not None or time.monotonic() - self._allowances_read < POLL_SECONDS:
@@ -141,10 +150,18 @@ class Feed:
         self._allowances, self._allowances_read = gauges, time.monotonic()
 
 
-def _has_worked_since(node: Node, origin: float) -> bool:
-    if node.status in UNDER_WAY or not node.bars or node.id.count("/") == 1:
+def _has_worked_since(node: PageNode, origin: float) -> bool:
+    if node.status in UNDER_WAY or node.spawned >= origin or node.id.count("/") == 1:
         return True
-    return node.bars[-1].end is None or node.bars[-1].end > origin
+    return any(bar.end is None or bar.end > origin for bar in node.bars)
+
+
+def _silence(nodes: list[PageNode], seconds: int) -> str:
+    if seconds < SILENCE_SECONDS:
+        return ""
+    is_the_model = any(node.status == "running" and not node.calls for node in nodes)
+    length = f"{seconds} s" if seconds < 120 else f"{seconds // 60} min"
+    return f"The model has been silent for {length}." if is_the_model else f"No news from the tools for {length}."
 
 
 def _chip(status: str, count: int) -> Html:
@@ -152,10 +169,10 @@ def _chip(status: str, count: int) -> Html:
     return tag("button.chip", label, data_status=status, data_action="filter", title=f"Show only those: {status}")
 
 
-def _cards(board: Board, queued: list[Turn]) -> Iterator[tuple[str, Html]]:
-    if any(turn.answers and not turn.has_begun for turn in queued):
+def _cards(board: Board, answered: set[str], *, is_answer_queued: bool) -> Iterator[tuple[str, Html]]:
+    if is_answer_queued:
         yield "queued", tag("p.notice", tag("b", "Answered."), " The answer takes effect when the running work pauses.")
-    requests = list(board.requests.values())
+    requests = [request for request in board.requests.values() if request.id not in answered]
     for request in requests[:MAX_CARDS]:
         yield request.id, request_card(request, live=True)
     approvals = sum(request.kind == "approval" for request in requests[:MAX_CARDS])

@@ -1,13 +1,18 @@
 """What the page posts, and the prompts and answers that it stands for."""
 
+import base64
+import codecs
 import re
 import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
 from .... import Answer, ConfigError, Document, Image, Request
+from ..._html._entries import Entry, attached_text, user_entries
+from ..._html._requests import edited
 
 MAX_FILES = 20
 MAX_FILE_MIB = 20
@@ -45,7 +50,7 @@ class Stop(Target):
     agent: str | None = None
 
 
-def attachment(upload: Upload) -> Image | Document:
+def attachment(upload: Upload) -> str | Image | Document:
     """Its bytes tell its type, whatever its name says. This blocks: `from_path` is what gives a document its name."""
     name = re.sub(r"[/\\\x00-\x1f]", "_", upload.name)[-60:].strip(". ") or "file"
     if not 0 < len(upload.data) <= MAX_FILE_MIB * 2**20:
@@ -54,26 +59,42 @@ def attachment(upload: Upload) -> Image | Document:
         (path := Path(folder, name)).write_bytes(upload.data)
         for kind in Image, Document:
             try:
-                return kind.from_path(path)
+                medium = kind.from_path(path)
             except ConfigError:
                 continue
-    raise ConfigError(f"{name} cannot be attached: it is not a PNG, JPEG, GIF or WebP image, a PDF, or text in UTF-8")
+            return _as_text(medium) if medium.media_type == "text/plain" else medium
+    raise ConfigError(f"{name} cannot be attached: it is not a PNG, JPEG, GIF or WebP image, a PDF, or plain text")
+
+
+def _as_text(document: Image | Document) -> str:
+    is_utf_16 = document.data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return attached_text(document.name or "file", document.data.decode("utf-16" if is_utf_16 else "utf-8-sig"))
+
+
+def prompt_entries(prompt: Any) -> Iterator[Entry]:
+    """The entries of a prompt of any protocol, to show until the transcript has it."""
+    texts: list[str] = []
+    media: list[Mapping[str, Any]] = []
+    for item in [prompt] if isinstance(prompt, str | Image | Document) else prompt:
+        if isinstance(item, str):
+            texts.append(item)
+        elif isinstance(item, Image):
+            address = item.url or f"data:{item.media_type};base64,{base64.b64encode(item.data).decode()}"
+            media.append({"type": "image_url", "image_url": {"url": address}})
+        elif item.media_type == "text/plain":
+            texts.append(_as_text(item))
+        else:
+            media.append({"type": "file", "file": {"filename": item.name, "file_data": item.url}})
+    return user_entries("\n\n".join(filter(None, texts)), media)
 
 
 def to_answer(reply: Reply, request: Request) -> Answer:
-    """An argument that was not edited stays exactly as it was. An edit of one that is no string is read as JSON."""
+    """An argument that was not edited stays exactly as it was."""
     if not reply.ok:
         return Answer(reply.id, False, reason=reply.text or None)
     args = dict(request.args)
     for name, typed in reply.edits.items():
         if name not in args:
             raise ConfigError(f"{request.tool} has no argument {name!r} in this request")
-        args[name] = typed if isinstance(args[name], str) else _json(name, typed)
+        args[name] = edited(name, args[name], typed)
     return Answer(reply.id, True, reply.text or None, args=args if reply.edits else None)
-
-
-def _json(name: str, typed: str) -> Any:
-    try:
-        return msgspec.json.decode(typed)
-    except (ValueError, RecursionError):
-        raise ConfigError(f'{name} must be JSON, such as 12.5, true, null, "text" or [1, 2]') from None

@@ -1,51 +1,19 @@
 // Talking to the server. Addresses are relative, so the app can be mounted under any path.
 
-const TOKEN = `toolnexus token ${location.pathname}`;
+import { credentials, signIn } from "./session.js";
+
 const RETRY_MS = 1000;
 const SILENCE_MS = 40_000; // the server writes at least every 15 s, so a stream this quiet is dead
 
-let signingIn = null;
-
-/** Move the token out of the address, so that it is in no bookmark, history entry or screenshot. */
-export function takeToken() {
-  const address = new URL(location);
-  if (!address.searchParams.has("token")) return;
-  localStorage.setItem(TOKEN, address.searchParams.get("token"));
-  address.searchParams.delete("token");
-  history.replaceState(null, "", address);
-}
-
-/** Resolves when there is another token: typed here, or brought by another tab. */
-function signIn() {
-  const dialog = document.getElementById("sign-in");
-  signingIn ??= new Promise((resolve) => {
-    const done = new AbortController();
-    addEventListener("storage", (event) => event.key === TOKEN && dialog.close(), done);
-    dialog.onclose = () => {
-      const field = dialog.querySelector("input");
-      const typed = field.value.trim();
-      const token = URL.parse(typed)?.searchParams.get("token") ?? typed;
-      if (/^[ -~]+$/.test(token)) localStorage.setItem(TOKEN, token);
-      field.value = "";
-      signingIn = null;
-      done.abort();
-      resolve();
-    };
-    dialog.showModal();
-  });
-  return signingIn;
-}
-
 async function request(path, options = {}) {
   for (;;) {
-    const token = localStorage.getItem(TOKEN);
-    const headers = { ...options.headers, ...(token && { authorization: `Bearer ${token}` }) };
+    const headers = { ...options.headers, ...credentials() };
     const response = await fetch(`console/${path}`, { ...options, headers }).catch(() => {
       throw new Error("The server cannot be reached.");
     });
     if (response.ok) return response;
     if (response.status === 401) {
-      if (token === localStorage.getItem(TOKEN)) await signIn();
+      if (headers.authorization === credentials().authorization) await signIn();
       continue;
     }
     const body = await response.json().catch(() => ({}));
@@ -58,7 +26,8 @@ export async function get(path) {
 }
 
 export async function post(path, body) {
-  await request(path, { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body) });
+  const headers = { "content-type": "application/json" };
+  return (await request(path, { method: "POST", headers, body: JSON.stringify(body) })).json();
 }
 
 /** Read an event stream until `signal` aborts, and connect again whenever it breaks. */

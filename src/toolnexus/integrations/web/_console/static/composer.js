@@ -1,6 +1,8 @@
-// The box in which a message is written. Its text is kept across reloads until the server has taken it.
+// The box in which a message is written. Its text and files are kept across reloads until the server has taken them.
 
 import { $, make, randomId } from "./dom.js";
+import { loadFiles, saveFiles } from "./files.js";
+import { caller } from "./session.js";
 
 const MAX_BYTES = 20 * 2 ** 20; // of all files together: in base64 they must fit the server's limit on a body
 
@@ -9,10 +11,23 @@ let files = [];
 let draftKey;
 let messageId; // the same until the message changes, so that sending it again after a failure cannot run it twice
 
-export function openDraft(name, suggestion) {
-  draftKey = `toolnexus draft ${location.pathname} ${name}`;
-  text.value = sessionStorage.getItem(draftKey) || suggestion || "";
-  setFiles([]);
+function keyOf(name) {
+  return `toolnexus draft ${JSON.stringify([location.pathname, caller, name])}`;
+}
+
+export async function openDraft(name, suggestion) {
+  const key = (draftKey = keyOf(name));
+  text.value = sessionStorage.getItem(key) || suggestion || "";
+  showFiles([]);
+  const saved = await loadFiles(key);
+  if (key === draftKey && saved.length) setFiles([...saved, ...files]);
+}
+
+/** Put a message that the server has given back in front of whatever has been typed since. */
+export function restore(message) {
+  text.value = [message.text, text.value].filter(Boolean).join("\n\n");
+  const bytes = (data) => Uint8Array.from(atob(data), (char) => char.charCodeAt(0));
+  setFiles([...message.files.map(({ name, data }) => new File([bytes(data)], name)), ...files]);
 }
 
 export function attach(added) {
@@ -34,7 +49,7 @@ export async function submit(send) {
     $("#send").disabled = false;
   }
   sessionStorage.removeItem(key);
-  if (key !== draftKey) return;
+  if (key !== draftKey) return saveFiles(key, []);
   if (text.value.startsWith(sentText)) text.value = text.value.slice(sentText.length); // the user may have typed on
   setFiles(files.filter((file) => !sentFiles.includes(file)));
 }
@@ -42,8 +57,9 @@ export async function submit(send) {
 /** A new conversation has got its id. */
 export function renameDraft(name) {
   sessionStorage.removeItem(draftKey);
-  draftKey = `toolnexus draft ${location.pathname} ${name}`;
-  changed();
+  if (draftKey !== keyOf(name)) saveFiles(draftKey, []);
+  draftKey = keyOf(name);
+  setFiles(files);
 }
 
 function encode(file) {
@@ -56,6 +72,11 @@ function encode(file) {
 }
 
 function setFiles(chosen) {
+  showFiles(chosen);
+  saveFiles(draftKey, files);
+}
+
+function showFiles(chosen) {
   for (const image of $("#files").querySelectorAll("img")) URL.revokeObjectURL(image.src);
   files = chosen;
   $("#files").replaceChildren(...files.map(chip));

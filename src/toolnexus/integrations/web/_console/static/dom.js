@@ -86,7 +86,7 @@ export function morph(old, fresh) {
     return old;
   }
   const restyle = fresh.dataset.style && fresh.dataset.style !== old.dataset.style;
-  for (const name of old.getAttributeNames()) if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const name of old.getAttributeNames()) if (!["open", "inert"].includes(name) && !fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of fresh.attributes) {
     if (name !== "style" && old.getAttribute(name) !== value) old.setAttribute(name, value);
   }

@@ -1,9 +1,10 @@
 // The console. The server sends each region as fragments of HTML; this file keeps the streams open and posts actions.
 
-import { follow, get, post, takeToken } from "./api.js";
+import { follow, get, post } from "./api.js";
 import * as composer from "./composer.js";
 import { $, clear, fragment, keepEndOnResize, keepingEnd, make, patch, press, randomId } from "./dom.js";
-import { answerOf, toggleEdit } from "./requests.js";
+import { answerOf, toggleEdit, typedInto, watchCards } from "./requests.js";
+import * as session from "./session.js";
 import * as sidebar from "./sidebar.js";
 
 const LIST_EVERY_MS = 4000;
@@ -50,16 +51,23 @@ function applyRegions(event) {
 
 function showOverview(event) {
   const before = body.dataset.turn;
+  const cards = [...document.querySelectorAll("form.request")];
+  const focused = document.activeElement.closest("#requests");
   keepingEnd($("#scroller"), () => {
     applyRegions(event);
     showStatus(event.status, event.requests);
+    $("#working small").textContent = event.silence;
   });
+  watchCards();
+  if (focused && document.activeElement === body) focusAfterCard();
   showClock(event.clock);
   $("#count").textContent = event.agents ? event.agents.toLocaleString("en") : "";
   showFilter();
   showAgentHeader();
   if (event.problem !== view.problem && (event.problem || view.problem)) showProblem(event.problem);
   view.problem = event.problem;
+  const lost = cards.filter((card) => !card.isConnected && !card.inert).map(typedInto).filter(Boolean);
+  if (lost.length) showProblem(`A request was answered elsewhere, withdrawn or has expired. What you typed was not sent: ${lost.join("; ")}`);
   if (event.status === before) return;
   sidebar.refresh().catch(() => {});
 
@@ -84,6 +92,7 @@ function showStatus(status, requests) {
   $("#status").dataset.status = shown;
   if ($("#status").textContent !== words) $("#status").textContent = words;
   $("#text").placeholder = status === "running" ? "Add to the running turn" : `Message ${agentName}`;
+  $("#asking").textContent = requests || "";
   document.title = `${requests ? `(${requests}) ` : ""}${agentName} · toolnexus`;
 }
 
@@ -104,12 +113,13 @@ function open() {
   view = { id: id || randomId() };
   for (const name of ["chat", "requests", "tally", "tree"]) clear($(`#${name}`));
   body.classList.remove("menu");
+  $("#confirm").close(""); // it asked about another conversation
   showStatus(id ? "loading" : "new", 0);
   showProblem("");
   showPane("chat");
   showAgent(null);
   const address = new URL(location);
-  composer.openDraft(id, address.searchParams.get("ask"));
+  composer.openDraft(id, address.searchParams.get("ask")).catch((error) => showProblem(error.message));
   address.searchParams.delete("ask");
   history.replaceState(null, "", address);
   sidebar.choose(id);
@@ -135,12 +145,45 @@ async function submit() {
 
 async function answer(cards, read) {
   const answers = cards.map(read);
+  const hadFocus = document.activeElement;
   for (const card of cards) card.inert = true;
+  focusAfterCard();
   try {
     await post("answer", { conversation: view.id, answers });
-  } finally {
+  } catch (error) {
     for (const card of cards) card.inert = false;
+    hadFocus.focus();
+    throw error;
   }
+}
+
+/** To the next card and not to its button, so that a key that is still down approves nothing. */
+function focusAfterCard() {
+  const next = $("form.request:not([inert])") ?? (matchMedia("(pointer: fine)").matches ? $("#text") : $("#scroller"));
+  next.focus({ preventScroll: true });
+}
+
+function approveAll() {
+  const cards = [...document.querySelectorAll("form.request:has([name=reason]):not([inert])")];
+  const declining = cards.find((card) => $("[name=reason]", card).value.trim());
+  if (!declining) return answer(cards, (card) => answerOf(card, true));
+  $("[name=reason]", declining).focus();
+  throw new Error("Nothing was approved: one request has a reason to decline. Answer that one first.");
+}
+
+async function stop(button) {
+  const { id } = view;
+  const agent = button?.closest("#agent") ? view.agent : button?.closest(".row")?.dataset.agent;
+  const { unsent } = await post("stop", { conversation: id, agent });
+  if (id === view.id) unsent.reverse().forEach(composer.restore);
+}
+
+/** `navigator.clipboard` is missing on plain HTTP, where the old way still works. */
+async function copy(button) {
+  const code = $("code", button.parentNode);
+  getSelection().selectAllChildren(code);
+  if (navigator.clipboard) await navigator.clipboard.writeText(code.textContent);
+  else document.execCommand("copy");
 }
 
 async function showTeam() {
@@ -197,7 +240,7 @@ tree.addEventListener("keydown", (event) => {
   const place = { ArrowDown: at + 1, ArrowUp: at - 1, PageDown: at + 10, PageUp: at - 10, Home: 0, End: Infinity }[event.key];
   if (place !== undefined) rows[Math.max(0, Math.min(place, rows.length - 1))]?.focus();
   else if (row && (event.key === "Enter" || event.key === " ")) showAgent(row.dataset.agent);
-  else if (row && (event.key === "Delete" || event.key === "Backspace")) $(".stop", row)?.click();
+  else if (row && event.key === "Delete" && row.ariaLevel !== "1") $(".stop", row)?.click();
   else return;
   event.preventDefault();
 });
@@ -217,14 +260,15 @@ const actions = {
   approve: (button) => answer([button.form], (card) => answerOf(card, true)),
   decline: (button) => answer([button.form], (card) => answerOf(card, false)),
   choose: (button) => answer([button.form], (card) => ({ ...answerOf(card, true), text: JSON.parse(button.dataset.choice) })),
-  "approve-all": () => answer([...document.querySelectorAll("form.request:has([name=reason])")], (card) => answerOf(card, true)),
+  "approve-all": approveAll,
+  "sign-out": session.signOut,
+  retry: () => post("retry", { conversation: view.id }),
+  copy,
   "carry-on": () => post("carry-on", { conversation: view.id }),
-  stop(button) {
-    const agent = button?.closest("#agent") ? view.agent : button?.closest(".row")?.dataset.agent;
-    return post("stop", { conversation: view.id, agent });
-  },
+  stop,
   delete() {
     $("#confirm").returnValue = "";
+    $("#confirm").dataset.conversation = view.id;
     $("#confirm").showModal();
   },
   unfold(button) {
@@ -260,7 +304,10 @@ async function attempt(action, ...args) {
 
 addEventListener("click", ({ target, detail }) => {
   const element = target.closest("[data-action]");
-  if (detail > 1 && element?.closest("#requests")) return; // the second click would answer the card that has moved up
+  if (detail && element?.closest("#requests")) {
+    watchCards();
+    if (detail > 1 || element.ariaDisabled === "true") return; // the click was aimed at what was there before
+  }
   if (element) attempt(actions[element.dataset.action], element);
   else if (target.closest("#tree .row")) showAgent(target.closest(".row").dataset.agent);
   else if (target.closest("#conversations a")) body.classList.remove("menu");
@@ -284,7 +331,7 @@ const shortcuts = {
 };
 
 addEventListener("keydown", (event) => {
-  if ($("dialog[open]") || event.isComposing) return;
+  if (!view || $("dialog[open]") || event.isComposing) return;
   const isTyping = event.target.matches("textarea, input:not([type=checkbox])");
   if (event.key === "." && (event.ctrlKey || event.metaKey)) attempt(actions.stop);
   else if (event.key === "Escape" && isTyping) event.target.blur();
@@ -297,8 +344,9 @@ addEventListener("keydown", (event) => {
 $("#confirm").addEventListener("close", () => {
   if ($("#confirm").returnValue !== "delete") return;
   attempt(async () => {
-    await post("delete", { conversation: view.id });
-    actions.new();
+    const { conversation } = $("#confirm").dataset;
+    await post("delete", { conversation });
+    if (conversation === view.id) actions.new();
     await sidebar.refresh();
   });
 });
@@ -317,11 +365,6 @@ addEventListener("drop", (event) => {
   event.preventDefault();
   attempt(composer.attach, event.dataTransfer.files);
 });
-addEventListener("hashchange", open);
-document.addEventListener("visibilitychange", () => {
-  connectOverview();
-  connectDetail();
-});
 
 function refreshLists() {
   if (document.hidden || $("#sign-in").open) return;
@@ -331,7 +374,14 @@ function refreshLists() {
 
 document.documentElement.style.colorScheme = localStorage.getItem(THEME) ?? "";
 keepEndOnResize($("#scroller"));
-takeToken();
+const warning = await session.start();
+body.classList.remove("starting");
 open();
+showProblem(warning);
 refreshLists();
 setInterval(refreshLists, LIST_EVERY_MS);
+addEventListener("hashchange", open);
+document.addEventListener("visibilitychange", () => {
+  connectOverview();
+  connectDetail();
+});

@@ -1,47 +1,20 @@
-"""The console in Chromium, against the real command. Each test also fails on a script error or a foreign request."""
+"""The console's main paths."""
 
 import base64
-import contextlib
-import queue
-import re
-import shutil
 import signal
 import subprocess
-import threading
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-import trio
 from cli.kit import COMMAND, environment
+from playwright.sync_api import expect
+from web.browser.kit import PNG, button, in_both_browsers, row, say
 
-from toolnexus import ProviderError
-from toolnexus.testing import open_endpoint, tool_call
+pytestmark = pytest.mark.slow
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")]
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-
-PATIENCE_MS = 60_000
-PNG = base64.b64decode(
-    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
-)
 HOSTILE = """<script>window.ran = 1</script><img src="/pixel" onerror="window.ran = 1"> "'><b id="injected">x</b>
 [link](javascript:window.ran=1) ![image](/pixel)"""
-TEAM = '''
-from toolnexus import define_tool
-from toolnexus.agents import agent
-
-@define_tool(approval=True)
-def refund(order: int, amount: float, note: str) -> str:
-    """Pay money back."""
-    with open("refunds.txt", "a") as file:
-        print(order, amount, note, file=file)
-    return "paid"
-
-reader = agent("reader", does="reads")
-clerk = agent("clerk", does="helps customers", uses={"tools": [refund]}, team=[reader])
-'''
 MOUNTED = """
 import socket, fastapi, uvicorn
 from team import clerk
@@ -55,118 +28,7 @@ uvicorn.Server(uvicorn.Config(host, log_level="warning", ws="none")).run([listen
 """
 
 
-class Model:
-    """Does what the first word of the user's message says. It runs in a thread of its own."""
-
-    def __init__(self):
-        self.requests, self.release = [], threading.Event()
-
-    async def __call__(self, request):
-        self.requests.append(request)
-        return await self._reply(request["messages"]) | {"usage": {"prompt_tokens": 10, "completion_tokens": 5}}
-
-    async def _reply(self, messages):
-        said = messages[-1]["content"]
-        if messages[-1]["role"] == "tool":
-            results = [message["content"] for message in messages if message["role"] == "tool"]
-            return {"content": f"{len(results)} results: {' / '.join(results[-2:])}"}
-        if not isinstance(said, str):
-            return {"content": f"I see {', '.join(part['type'] for part in said)}"}
-        verb, _, rest = said.partition(" ")
-        match verb:
-            case "delegate":
-                return {"tool_calls": [tool_call("task", agent="reader", prompt=each) for each in rest.split(", ")]}
-            case "many":
-                prompts = [*(f"say {number}" for number in range(1, int(rest))), "hold"]
-                return {"tool_calls": [tool_call("task", agent="reader", prompt=each) for each in prompts]}
-            case "refund":
-                return {"content": rest, "tool_calls": [tool_call("refund", order=2**53 + 1, amount=500, note=rest)]}
-            case "fail":
-                raise ProviderError("the model is out of order", status=400)
-            case "hold":
-                while not self.release.is_set():  # noqa: ASYNC110
-                    await trio.sleep(0.02)
-                return {"content": "released"}
-        return {"content": rest}
-
-
-@pytest.fixture
-def model():
-    model, started = Model(), queue.Queue()
-
-    async def run():
-        async with open_endpoint(model) as model.endpoint:
-            started.put((trio.lowlevel.current_trio_token(), stop := trio.Event()))
-            await stop.wait()
-
-    thread = threading.Thread(target=trio.run, args=[run])
-    thread.start()
-    token, stop = started.get()
-    yield model
-    token.run_sync_soon(stop.set)
-    thread.join()
-
-
-@pytest.fixture
-def start(tmp_path):
-    """Start a server in a process, and give that with its `address`."""
-    (tmp_path / "team.py").write_text(TEAM)
-
-    def start(command, endpoint=None, **env):
-        process = subprocess.Popen(
-            command, cwd=tmp_path, env=environment(endpoint, **env), stdout=subprocess.PIPE, text=True
-        )
-        stack.enter_context(process)
-        stack.callback(process.kill)
-        process.address = next(found[0] for line in process.stdout if (found := re.search(r"http://\S+", line)))
-        return process
-
-    with contextlib.ExitStack() as stack:
-        yield start
-
-
-@pytest.fixture
-def serve(start, model):
-    def serve(*flags, **env):
-        return start([*COMMAND, "serve", "team:clerk", "--port", "0", *flags], model.endpoint, **env)
-
-    return serve
-
-
-@pytest.fixture
-def page():
-    """A browser for each test, since Playwright keeps an asyncio loop running in this thread while it is open."""
-    faults = []
-    expect.set_options(timeout=PATIENCE_MS)
-    with playwright.sync_playwright() as driver:
-        flags = ["--disable-gpu", "--disable-quic"]
-        browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page = browser.new_page(viewport={"width": 1280, "height": 800})
-        page.set_default_timeout(PATIENCE_MS)
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-        ours = re.compile(r"(blob:)?http://127\.0\.0\.1:\d+(?!\d|/pixel)|file:|data:")
-        page.on("request", lambda request: ours.match(request.url) or faults.append(request.url))
-        yield page
-        browser.close()
-    assert faults == []
-
-
-def say(page, text):
-    box = page.get_by_label("Message", exact=True)
-    box.fill(text)
-    box.press("Enter")
-    expect(box).to_have_value("")
-
-
-def row(page, name):
-    return page.locator(f'[data-agent$="/{name}"]')
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
+@in_both_browsers
 def test_chat_attach_approve_and_delete(serve, page, model, tmp_path):
     page.goto(serve("--max-tokens", "90000").address)
     expect(page.locator("#welcome")).to_contain_text("helps customers")
@@ -263,7 +125,7 @@ def test_html_and_script_stay_text_on_the_console_and_in_the_file(serve, page, t
         assert page.locator("#injected, a[href^=javascript], [onerror], body script").count() == 0
 
     page.goto(serve().address)
-    say(page, f"delegate refund {HOSTILE}")
+    say(page, f"delegate say {HOSTILE}")
     expect(page.locator("#chat .reply")).to_contain_text("1 results")
     say(page, f"refund {HOSTILE}")
     expect(page.locator(".request .arguments")).to_contain_text(HOSTILE)

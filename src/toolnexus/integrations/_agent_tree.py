@@ -1,0 +1,131 @@
+"""A run's agents as a tree, with what each is doing and has spent: the one fold of events, for terminals and pages."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from typing import Generic, Self, TypeVar
+
+import attrs
+
+from .. import ProviderError, agents
+from ..stores import RunInfo, StoredHandle
+
+UNDER_WAY = ("running", "queued", "pending")
+
+
+@attrs.define
+class Spend:
+    """The spend of an agent's subtree. `cost_usd` is `None` once a call had no price."""
+
+    tokens: int = 0
+    estimated_tokens: int = 0
+    cost_usd: Decimal | None = Decimal(0)
+    estimated_usd: Decimal = Decimal(0)
+    tool_calls: int = 0
+
+    def add(self, usage: agents.UsageEvent) -> None:
+        self.tokens += usage.total_tokens
+        self.estimated_tokens += usage.estimated_tokens
+        if (usage.total_tokens or usage.cost_usd) and self.cost_usd is not None:
+            self.cost_usd = None if usage.cost_usd is None else self.cost_usd + usage.cost_usd
+
+
+@attrs.define(eq=False)
+class Node:
+    """One agent. `status` is one of `UNDER_WAY`, "cut off", "idle", or that of its last result."""
+
+    id: str
+    agent: str
+    parent: Self | None = attrs.field(repr=False)
+    children: list[Self] = attrs.Factory(list)
+    status: str = "queued"
+    prompt: str = ""
+    limit: str | None = None  # that its last turn met
+    error: str = ""  # the text of the error that ended its last turn
+    is_model_error: bool = False
+    spend: Spend = attrs.Factory(Spend)
+    calls: dict[str, agents.ToolCallEvent] = attrs.Factory(dict)  # those under way, by `call_id`
+    tools_used: Counter[str] = attrs.Factory(Counter)
+
+    @property
+    def name(self) -> str:
+        return self.id.rpartition("/")[2]
+
+    def lineage(self) -> Iterator[Self]:
+        node: Self | None = self
+        while node:
+            yield node
+            node = node.parent
+
+    def subtree(self) -> Iterator[Self]:
+        """Each parent before its children."""
+        stack = [self]
+        while stack:
+            yield (node := stack.pop())
+            stack += reversed(node.children)
+
+
+N = TypeVar("N", bound=Node)
+
+
+class AgentTree(Generic[N]):
+    """`restore` sets a node from a store, and `apply` moves it on. A subclass keeps more in a `kind` of its own."""
+
+    def __init__(self, kind: type[N]) -> None:
+        self._kind: Callable[..., N] = kind
+        self.root = kind("root", "root", None)
+        self.nodes = {"root": self.root}
+
+    def node(self, handle_id: str) -> N:
+        """A restored handle was spawned before anyone listened, so any event may be its first."""
+        if handle_id not in self.nodes:
+            above, _, name = handle_id.rpartition("/")
+            parent = self.node(above)
+            self.nodes[handle_id] = self._kind(handle_id, name.rpartition(".")[0], parent)
+            parent.children.append(self.nodes[handle_id])
+        return self.nodes[handle_id]
+
+    def restore(self, run: RunInfo, handle: StoredHandle) -> N:
+        node = self.node(handle.id)
+        node.agent, node.prompt = handle.agent, handle.prompt or ""
+        if handle.state in ("running", "queued"):
+            node.status = handle.state if run.owned else "cut off"
+        elif handle.state == "suspended":
+            node.status = "pending"
+        else:
+            node.status = "idle" if handle.status == "pending" else handle.status or handle.state
+            node.limit, node.error = handle.limit, handle.text if handle.status == "error" else ""
+            node.is_model_error = handle.error == ProviderError.__name__
+        node.spend = Spend(
+            handle.total_tokens, handle.estimated_tokens, handle.cost_usd, handle.estimated_usd, handle.tool_calls
+        )
+        return node
+
+    def apply(self, event: agents.Event) -> None:
+        node = self.node(event.handle_id)
+        match event:
+            case agents.SpawnedEvent(call_id=str(call_id)) if call := self.node(event.parent_id).calls.get(call_id):
+                node.prompt = str(call.args.get("prompt", ""))
+            case agents.StateEvent(new="running" | "queued"):
+                node.status, node.limit, node.error = event.new, None, ""
+            case agents.StateEvent(new="suspended"):
+                node.status = "pending"
+            case agents.ToolCallEvent():
+                node.calls[event.call_id] = event
+                node.tools_used[event.name] += 1
+                self._count_calls(node, +1)
+            case agents.ToolResultEvent(result=result):
+                node.calls.pop(event.call_id, None)
+                if result.is_error and result.output.startswith("not run: the budget"):  # as the cap counts
+                    self._count_calls(node, -1)
+            case agents.UsageEvent():
+                for payer in node.lineage():
+                    payer.spend.add(event)
+            case agents.DoneEvent(result=result):
+                node.status, node.limit = result.status, result.limit
+                node.error = result.text if result.status == "error" else ""
+                node.is_model_error = isinstance(result.error, ProviderError)
+
+    def _count_calls(self, node: N, change: int) -> None:
+        for payer in node.lineage():
+            payer.spend.tool_calls += change
