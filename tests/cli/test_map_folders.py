@@ -28,10 +28,11 @@ async def test_only_a_file_that_has_changed_is_asked_again(bench):
     assert len((await bench.run(*FOLDER)).asked) == 1 and bench.column("text") == ["text of b.txt", "edited"]
 
 
-async def test_a_file_that_cannot_be_read_fails_only_its_own_row(bench):
-    bench.write("docs/a.pdf", "no PDF")
+@pytest.mark.parametrize(("name", "text"), [("a.pdf", "no PDF"), ("a.txt", "")])
+async def test_a_file_that_cannot_be_read_fails_only_its_own_row(bench, name, text):
+    bench.write(f"docs/{name}", text)
     await bench.run(*FOLDER, code=1)
-    assert bench.column("text") == ["", "text of b.txt", "text of old/a.txt"] and "a.pdf" in bench.column("error")[0]
+    assert bench.column("text") == ["", "text of b.txt", "text of old/a.txt"] and name in bench.column("error")[0]
 
 
 async def test_the_jobs_own_files_are_no_rows(bench):

@@ -7,6 +7,7 @@ _places.py     finds the job's store and its name there
 _job.py        takes the steps of one run, in order
 _model_run.py  asks the store for one model's earlier answers, and then `rt.map` for the rest
 _prompts.py    feeds the map, through the brake in _brake.py
+_batching.py   makes the model calls go through a provider's batch API
 _voting.py     makes one result of a row's samples
 _results.py    adds a line of JSON for each result, and knows whose file `--out` is
 _table.py      writes the input's rows again, with the results beside them

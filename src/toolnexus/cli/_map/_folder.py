@@ -1,6 +1,7 @@
 """Reading a folder: a row for each file."""
 
 import os
+import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from typing import NoReturn
 
@@ -24,7 +25,8 @@ def read_folder(folder: str, layout: Layout, wanted: Collection[str], is_ours: C
         for name in sorted(filter(_is_shown, names)):
             if not is_ours(path := os.path.normpath(os.path.join(parent, name))):
                 number += 1
-                yield Row(number, fields={"path": path, "name": name}, key=os.path.relpath(path, folder))
+                key = unicodedata.normalize("NFC", os.path.relpath(path, folder))  # as people type it
+                yield Row(number, fields={"path": path, "name": name}, key=key)
 
 
 def _is_shown(name: str) -> bool:

@@ -36,7 +36,7 @@ class Prompts:
         for position in self._positions:
             entry = self._source.at(position)
             try:
-                own = [await trio.to_thread.run_sync(read_attachment, path) for path in entry.attachments]
+                own = [await trio.to_thread.run_sync(_read, path) for path in entry.attachments]
             except ConfigError as error:
                 self._on_unreadable(entry, str(error))
                 continue
@@ -57,3 +57,10 @@ class Prompts:
         """The row of the map's item, and which of its samples that is."""
         row, sample = divmod(index, self._samples)
         return self._source.at(self._given[row]), sample
+
+
+def _read(path: str) -> Image | Document:
+    """A model would make up an answer about a file with nothing in it."""
+    if not (attachment := read_attachment(path)).data.strip():
+        raise ConfigError(f"{path!r} is empty")
+    return attachment

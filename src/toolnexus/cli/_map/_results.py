@@ -37,7 +37,7 @@ def lines_of_row(out: str, key: str) -> list[dict[str, Any]]:
     try:
         with open(_path_of_lines(out), "rb") as file:
             lines = (line for line in map(_parsed, file) if isinstance(line, dict) and "job" in line)
-            return [line for line in lines if line.get("key") == plain_row_key(key) or line.get("prompt") == key]
+            return [line for line in lines if (line.get("key") or line.get("prompt")) in (key, plain_row_key(key))]
     except OSError as error:
         raise ConfigError(f"{out} is not the --out of a job: {error.filename}: {error.strerror}") from None
 
