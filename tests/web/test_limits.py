@@ -29,3 +29,11 @@ async def test_tasks_that_outlive_their_requests_count_until_they_end(serve):
             await ann.a2a("CancelTask", id=task["id"])
         await trio.testing.wait_all_tasks_blocked()
         assert state_of(await ann.task("hello")) == "COMPLETED"
+
+
+async def test_a_message_or_a_context_that_is_too_long_is_refused(serve, model):
+    async with serve() as ann:
+        message = (await ann.run("t", "x" * 10_000_001))[-1]
+        context = (await ann.run("t", "hello", context=[{"description": "page", "value": "x" * 1_000_001}]))[-1]
+    assert "limit of 10,000,000" in message["message"] and "limit of 1,000,000" in context["message"]
+    assert not model.requests

@@ -18,6 +18,8 @@ from .._turn import Turn
 from ._events import Translator, run_error
 from ._types import ClientTool, Message, ResumeEntry, RunInput
 
+MAX_CONTEXT_CHARS = 1_000_000
+
 
 async def endpoint(request: HttpRequest) -> Response:
     try:
@@ -117,7 +119,10 @@ class _Run:
 
     def _context(self) -> str:
         """What the front end says of its page. It is trusted as much as the user, and shown with the user's message."""
-        return "\n\n".join(f"[context: {each.description}]\n{each.value}" for each in self._run.context or ())
+        text = "\n\n".join(f"[context: {each.description}]\n{each.value}" for each in self._run.context or ())
+        if len(text) > MAX_CONTEXT_CHARS:
+            raise ConfigError(f"`context` has {len(text):,} characters, over the limit of {MAX_CONTEXT_CHARS:,}")
+        return text
 
     def _resumed(self, waiting: list[Request]) -> dict[str, Answer]:
         requests, answers = {each.id: each for each in waiting}, {}
