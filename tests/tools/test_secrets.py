@@ -3,8 +3,11 @@
 import json
 import sqlite3
 from contextlib import closing
+from typing import Annotated
 
+import pydantic
 import pytest
+from support.cast import member
 from support.mcp_fixtures import opened, scripted
 
 from toolnexus import Answer, builtin_tools, create_toolkit, define_tool
@@ -90,6 +93,7 @@ async def test_the_file_tools_refuse_an_open_store(tmp_path, path):
 
 async def test_a_command_gets_no_credentials_but_those_that_are_passed(tmp_path, monkeypatch):
     names = "DATABASE_URL DB_PASS GITHUB_PAT MYSQL_PWD PGPASSWORD SECRET_KEY_BASE API_KEY_2 SENTRY_DSN TOOLNEXUS_STORE"
+    names += " DBPASS JWT DATABASE_URL_REPLICA"
     secrets = dict.fromkeys(names.split(), "hunter2") | {
         "BROKER": "amqp://me:hunter2@mq",
         "X": "host=db password=hunter2",
@@ -124,6 +128,11 @@ async def failure(message):
         '{{"client_secret": "{}", "id": 1}}',
         "sent Bearer {} twice",
         "wrong password: {}",
+        "app:{}@tcp(db:3306)/shop",
+        "jdbc:oracle:thin:scott/{}@db",
+        "Command '['mysql', '--password', '{}']' returned non-zero exit status 1.",
+        "Command 'deploy --api-key {} now' timed out",
+        "Command 'curl -u app:{} https://shop' returned non-zero exit status 22.",
     ],
 )
 @pytest.mark.parametrize("secret", ["hunter2hunter", "Hu/nt+er2.x"])
@@ -149,6 +158,30 @@ async def test_a_guardrails_exception_is_masked(tmp_path):
 
     _, model = await run(builtin_tools(tmp_path), tool_call("glob", pattern="*"), guardrails=[guardrail])
     assert "app:[secret]@db" in model.requests[-1]["messages"][-1]["content"]
+
+
+@pytest.mark.parametrize(
+    "url", ["https://hooks.slack.com/services/T0/B0/hunter2", "https://api.telegram.org/bot1:hunter2/x"]
+)
+async def test_a_url_that_is_itself_a_credential_is_masked(url):
+    assert "hunter2" not in await failure(f"404 for url '{url}'")
+
+
+def cannot_connect(_):
+    raise ConnectionError("postgresql://app:hunter2@db")
+
+
+@pytest.mark.parametrize("how", ["task", "start_task"])
+async def test_a_childs_failure_is_masked_for_its_parents_model(how):
+    lead = member("lead", team=[member("clerk", hooks={"before_llm": cannot_connect})], background=True)
+    model = ScriptedModel({"lead": [tool_call(how, agent="clerk", prompt="go"), "ok", "ok"]})
+    assert "app:[secret]@db" in str((await lead.run("go", in_process=model)).messages)
+
+
+async def test_a_validators_exception_is_masked():
+    def look_up(order: Annotated[int, pydantic.AfterValidator(cannot_connect)]) -> None: ...
+
+    assert "app:[secret]@db" in (await define_tool(look_up).execute({"order": 1})).output
 
 
 async def test_an_mcp_result_does_not_repeat_the_servers_token(tmp_path):

@@ -18,6 +18,7 @@ from .._base._tasks import ki_protected, plain_nursery, uninterrupted
 from .._base._text import encodable
 from .._turn._context import report, span
 from .._turn._loop import run_turn
+from ..tools._secrets import mask
 from . import _messages as m
 from . import _supervisor
 from ._actor import CLOSED, ENDING
@@ -90,7 +91,7 @@ async def _run_turn(cell: Cell, wake: m.Wake) -> None:
                     outcome = await run_turn(context, turn)
         except Exception as raised:
             wake.error = _first(raised)
-            outcome = _failure(wake.error)
+            outcome = _failure(wake.error, for_a_model=cell.actor.owner.is_turn)
         except BaseException:
             if not cell.has_caller:  # then it is the runtime that is cancelled
                 abort(cell.tree)
@@ -171,8 +172,9 @@ def _first(error: Exception) -> Exception:
     return _first(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
 
 
-def _failure(error: Exception) -> Outcome:
-    return Outcome("error", encodable(str(error) or type(error).__name__), error=type(error).__name__)
+def _failure(error: Exception, for_a_model: bool = False) -> Outcome:
+    text = encodable(str(error) or type(error).__name__)
+    return Outcome("error", mask(text) if for_a_model else text, error=type(error).__name__)
 
 
 @contextlib.contextmanager

@@ -11,9 +11,10 @@ from .._base._errors import ConfigError
 VARIABLE = r"\$\{(?:env:)?(?P<variable>[^{}]+?)(?::-(?P<default>[^{}]*))?\}"
 
 _SECRET_NAME = re.compile(
-    r"(key|token|secret|passw(or)?d|passphrase|authorization|cookie|sshpass|connection_?string)$"
-    r"|(^|[_.-])(key|apikey|token|secrets?|pass|passw(or)?d|pat|credentials?|creds|dsn)([_.-]|\d|$)"
-    r"|[_.-](pwd|pw|auth|keys|webhook)$|(database|db|webhook)_ur[il]$|^toolnexus_store$",
+    r"(key|token|secret|passw(or)?d|pass(phrase|code)|authorization|cookie|connection_?string)$"
+    r"|(ssh|db|pg|sql|mail|smtp|ftp|user|admin|root)pass$"
+    r"|(^|[_.-])(key|apikey|token|secrets?|pass|passw(or)?d|pat|credentials?|creds|dsn|jwt)([_.-]|\d|$)"
+    r"|[_.-](pwd|pw|auth|keys|webhook)$|(database|db|webhook)_ur[il](_|$)|^toolnexus_store$",
     re.IGNORECASE,
 )
 # These say where a credential is kept, or are git's way to name a setting.
@@ -29,6 +30,14 @@ _CREDENTIALS = (
     r"(?P<label>)-----BEGIN [A-Z ]{0,20}PRIVATE KEY[\s\S]*?(-----END [A-Z ]{0,40}-----|\Z)",
     r"(?P<label>://[^\s:/@]{0,256}+:)(?!\d++[/?#])[^\s\"<>]{1,512}(?=@)",  # a URL's password, which is no port
     r"(?P<label>https?://)[\w-]{20,256}+(?=@)",  # a token in place of a user's name
+    r"(?P<label>\b\w{1,64}+:)[^\s\"<>]{1,512}(?=@(tcp|unix)\()",  # MySQL's address, as Go programs write it
+    r"(?P<label>jdbc:oracle:\w{1,8}:\w{1,64}/)[^\s\"<>]{1,512}(?=@)",
+    r"(?P<label>hooks\.slack\.com/\w{1,16}/|discord(app)?\.com/api/webhooks/)[\w/-]+",
+    r"(?P<label>api\.telegram\.org/bot)[\w:-]+",
+    # On the command line of a subprocess that failed, as a text or as a list.
+    rf"(?P<label>--[a-z-]{{0,32}}{_LABEL}', ')[^']+",
+    rf"(?P<label>--[a-z-]{{0,32}}{_LABEL} )(?=\S{{0,64}}\d)[^\s'\"]+",
+    r"(?P<label>(?<![\w-])(-u|--user)( |', ')[\w.@-]{1,64}:)[^\s'\"]+",
     r"(?i)(?P<label>[?&](key|sig|signature|auth|x-amz-signature|x-amz-credential)=)[^\s&\"']+",
     r"(?i)(?P<label>\b(authorization|cookie)[\"']?[:=] ?b?[\"']?)[^\n\"']+",
     r"(?P<label>\b(Bearer|Basic) )(?![A-Za-z][a-z]*+[.,]?(\s|$))[\w.~+/=-]{8,}",

@@ -129,7 +129,8 @@ def raised(error: Exception, message: str) -> ToolResult:
 
 
 def invalid(name: str, error: InvalidArguments) -> ToolResult:
-    return ToolResult(f"invalid arguments for {name}: {error}", True)
+    """Masked, since the message may be that of a validator's exception."""
+    return ToolResult(f"invalid arguments for {name}: {mask(str(error))}", True)
 
 
 def _as_result(value: object) -> ToolResult:
