@@ -3,27 +3,12 @@ import time
 import pytest
 import trio
 from support.cast import member, yes
-from support.shop import Shop, said
+from support.shop import Shop, assert_valid, said, serve
 
 from toolnexus import Answer, UnknownRequest, pending
-from toolnexus.agents import Budget, ConversationBusy, open_conversations
+from toolnexus.agents import Budget, ConversationBusy
 
 both_depths = pytest.mark.parametrize("ask", ["", "ask "], ids=["own call", "child's call"])
-
-
-def serve(shop, options):
-    return open_conversations(shop.clerk, in_process=shop.model, **options)
-
-
-def assert_valid(history):
-    """Each call has exactly one result, straight after it."""
-    due = []
-    for message in history:
-        assert (message["role"] == "tool") == bool(due)
-        if due:
-            assert message["tool_call_id"] == due.pop(0)
-        else:
-            due = [call["id"] for call in message.get("tool_calls") or ()]
 
 
 @both_depths

@@ -4,7 +4,7 @@ import pytest
 import trio
 import trio.testing
 from support.cast import member, yes
-from support.shop import Shop, said
+from support.shop import ReleasedStore, Shop, said
 
 from toolnexus import ConfigError
 from toolnexus.agents import Budget, ConversationBusy, open_conversations
@@ -72,28 +72,6 @@ async def test_a_run_that_is_no_conversation_is_left_alone(store):
     async with serve(shop, store) as chats:
         with pytest.raises(ConfigError, match="no conversation"):
             await chats.send("r", "hello")
-
-
-class ReleasedStore:
-    """It has only what the first release asked of a store."""
-
-    def __init__(self):
-        self.runs = {}
-
-    async def open(self, run_id):
-        kept = self.runs.setdefault(run_id, [])
-
-        class Journal:
-            async def read(self):
-                return list(kept)
-
-            async def append(self, records, *, status, requests):
-                kept.extend(records)
-
-            async def aclose(self):
-                pass
-
-        return Journal()
 
 
 async def test_a_store_of_the_hosts_own_holds_conversations_too():
