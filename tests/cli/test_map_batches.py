@@ -10,7 +10,6 @@ import trio
 from cli.kit import PATIENCE, in_process, started
 from support.batch_kit import Batches, on_loopback
 
-from toolnexus.cli._map import _batching
 from toolnexus.models._batch import _batch
 
 TEAM = '[llm]\nprice = { input = 2000, output = 4000 }\nmax_output_tokens = 5\n[agents.a]\ndoes = "shouts"\n'
@@ -75,14 +74,16 @@ async def test_after_a_kill_the_same_command_sends_nothing_twice(bench):
     assert "$0.80" in done.stderr and "estimated" not in done.stderr
 
 
-async def test_cancel_keeps_what_had_finished_and_leaves_the_rest_for_later(bench, monkeypatch):
-    monkeypatch.setattr(_batching, "ROWS_AT_ONCE", 50)
+async def test_cancel_keeps_what_had_finished_and_leaves_the_rest_for_later(bench):
     assert "--cancel" in await stop_while_waiting(bench, signal.SIGINT, "--concurrency", "10")
     bench.provider.polls = 1000
+    (bench.folder / "team.toml").write_text(TEAM + 'soul = "Edited."')
+    assert "Not cancelled: 10 unfinished rows" in (await run(bench, "--batch", "--cancel")).stderr
+    (bench.folder / "team.toml").write_text(TEAM)
     done = await run(bench, "--batch", "--cancel")
     sent = list(bench.provider.batches.values())
     assert ({batch["state"] for batch in sent}, len(answers(bench))) == ({"cancelled"}, len(sent))
-    assert f"{40 - len(sent)} left" in done.stderr
+    assert f"{40 - len(sent)} left" in done.stderr and "Not cancelled" not in done.stderr
     bench.provider.polls = 2
     await run(bench, "--batch")
     assert (len(answers(bench)), sum(bench.provider.sizes)) == (40, 10 + 40 - len(sent))

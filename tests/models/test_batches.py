@@ -280,6 +280,7 @@ async def test_a_batch_is_collected_even_without_the_setting(autojump_clock):
     await cut_job(provider, "anthropic", 9, polling, kills=True, store=disk)
     _, spend = await run_job(provider, "anthropic", 9, store=disk, batch=False, concurrency=2)
     assert (provider.sizes, spend) == ([9], (9 * EACH, 0))
+    assert provider.batches["batch_0"]["polls"] == 2  # it is not read again for each two calls
 
 
 @pytest.mark.parametrize("style", VENDORS)

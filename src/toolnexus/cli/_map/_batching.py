@@ -13,7 +13,7 @@ from ...agents import Agent, AgentRuntime, Budget, TaskResult
 from .._flags import Command, allow_open_files
 from .._team import Team
 from .._terminal import note
-from .._text import one_line
+from .._text import count, one_line
 from ._prompts import Prompts
 
 Mode = bool | Literal["cancel"]  # as `LLM.batch`
@@ -67,15 +67,21 @@ def warn_of_small_batches(mode: Mode, budget: Budget, llm: LLM) -> None:
         )
 
 
-async def up_to_last_unfinished(prompts: Prompts, runtime: AgentRuntime) -> AsyncIterator[Any]:
+async def up_to_last_unfinished(prompts: Prompts, runtime: AgentRuntime, is_last_model: bool) -> AsyncIterator[Any]:
     """The prompts, until every row that the last run left unfinished has been taken up. Later rows were never sent."""
     views = ((item, runtime.inspect(item)) for job in runtime.root.children for item in job.children)
-    waiting = [(item, view) for item, view in views if view.state != "closed"]
+    waiting = [(item, view) for item, view in views if view.state not in ("closed", "suspended")]
     async with contextlib.aclosing(prompts.__aiter__()) as source:
         while waiting and (prompt := await anext(source, None)) is not None:
             yield prompt
             while waiting and runtime.inspect(waiting[-1][0]) != waiting[-1][1]:
                 waiting.pop()
+    if is_last_model and (missed := sum(runtime.inspect(item) == view for item, view in waiting)):
+        note(
+            f"Not cancelled: {count(missed, 'unfinished row')} that this command does not ask. "
+            "If they are in a batch, cancel it with the team file, rows and flags that sent it.",
+            "yellow",
+        )
 
 
 def was_cancelled(result: TaskResult[Any]) -> bool:

@@ -182,7 +182,9 @@ class ModelRun:
         return brake.cause
 
     def _fed(self, prompts: Prompts, runner: Any) -> AsyncIterable[Any]:
-        return up_to_last_unfinished(prompts, runner) if self._job.batch == "cancel" else prompts
+        if self._job.batch != "cancel":
+            return prompts
+        return up_to_last_unfinished(prompts, runner, self.model in (None, self._job.flags.model))
 
     def score(self, expected: Mapping[str, str], schema: Mapping[str, Any] | None) -> Score:
         name = self.model or llm_of(self._agent, self.llm).model or os.environ.get("TOOLNEXUS_MODEL")

@@ -15,7 +15,7 @@ from ._batch import Account, Batch
 
 
 class Queue:
-    """It lives as long as some call holds it."""
+    """It lives as long as some call holds it, or it is the latest one used."""
 
     def __init__(self, exchange: Exchange, post: Post) -> None:
         self._api, self._account = batch_api(exchange, attrs.evolve(post, body=b"")), Account(collecting())
@@ -36,10 +36,11 @@ class Queue:
         return batch
 
 
-@attrs.frozen
+@attrs.define
 class _Shared:
     queues: weakref.WeakValueDictionary[Hashable, Queue] = attrs.Factory(weakref.WeakValueDictionary)
     collecting: AsyncValue[int] = attrs.Factory(lambda: AsyncValue(0))
+    latest: Queue | None = None  # kept, so that calls which come back a few at a time read their batch only once
 
 
 _of_the_run: trio.lowlevel.RunVar[_Shared | None] = trio.lowlevel.RunVar("toolnexus batches")
@@ -62,4 +63,5 @@ def queue_for(exchange: Exchange, post: Post, model: str) -> Queue:
     key = endpoint.url, model, endpoint.llm.api_key, client, *endpoint.headers.items()
     if (queue := queues.get(key)) is None:
         queue = queues[key] = Queue(exchange, post)
+    _shared().latest = queue
     return queue
