@@ -20,6 +20,7 @@ from toolnexus.models import LLM, _pool
 from toolnexus.models._socket import Socket
 
 SUBJECT = agent("subject", does="answers")
+HUGE = {"request_params": {"padding": "x" * 20_000_000}}  # more than the sockets can buffer
 
 
 @pytest.fixture(autouse=True)
@@ -91,7 +92,7 @@ async def test_a_cancel_in_mid_upload_or_mid_handshake_closes_the_socket(scheme)
     [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
     settings = llm(base_url=f"{scheme}://127.0.0.1:{listener.socket.getsockname()[1]}")
     async with listener, trio.open_nursery() as nursery:
-        nursery.start_soon(functools.partial(SUBJECT.run, "x" * 20_000_000, llm=settings))
+        nursery.start_soon(functools.partial(SUBJECT.run, "go", llm=settings | HUGE))
         peer = await listener.accept()
         await peer.receive_some()
         nursery.cancel_scope.cancel()
@@ -237,5 +238,5 @@ async def test_a_refusal_before_the_upload_has_ended_is_still_read(nursery, monk
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "crt"))
     port = await listening(nursery, refuse, tls if scheme == "https" else None)
     settings = llm(base_url=f"{scheme}://127.0.0.1:{port}/v1", retries=0)
-    result = await SUBJECT.run("x" * 20_000_000, llm=settings)
+    result = await SUBJECT.run("go", llm=settings | HUGE)
     assert result.error.status == 413 and "too big" in result.text
