@@ -37,6 +37,7 @@ class _Vendor(NamedTuple):
 _OPENAI = _Vendor("OPENAI_API_KEY", "OPENAI_BASE_URL", "https://api.openai.com/v1", re.compile(r"gpt-|o\d|chatgpt"))
 _ANTHROPIC = _Vendor("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "https://api.anthropic.com", re.compile("claude"))
 _ANTHROPIC_KEY = "sk-ant-"
+_OPENAI_KEYS = "sk-proj-", "sk-svcacct-"
 PATHS = {"openai": "/chat/completions", "openai-responses": "/responses", "anthropic": "/v1/messages"}
 _PUBLIC_HEADER = re.compile(r"anthropic-|content-type|accept|user-agent|http-referer|x-title")
 _MAX_SHOWN = 2000
@@ -149,6 +150,8 @@ def _style(llm: LLM, model: str) -> Style:
         anthropic = path.endswith(("/anthropic", "/messages")) or (owned and not path.endswith("/completions"))
     elif isinstance(llm.api_key, str) and llm.api_key.startswith(_ANTHROPIC_KEY):
         anthropic = True
+    elif _is_openais_key(llm.api_key):
+        anthropic = False
     elif _ANTHROPIC.models.match(model):
         anthropic = bool(_ANTHROPIC.evidence() or not _env(_OPENAI.url_variable))
     elif _OPENAI.models.match(model) or llm.api_key:
@@ -156,6 +159,13 @@ def _style(llm: LLM, model: str) -> Style:
     else:
         anthropic = _ANTHROPIC.evidence() > _OPENAI.evidence()
     return "anthropic" if anthropic else "openai"
+
+
+def _is_openais_key(key: ApiKey | None) -> bool:
+    """A key that is in both vendors' variables is a gateway's."""
+    if not (isinstance(key, str) and key) or key == _env(_ANTHROPIC.key_variable):
+        return False
+    return key.startswith(_OPENAI_KEYS) or key == _env(_OPENAI.key_variable)
 
 
 def _key_header(key: str, bearer: bool) -> dict[str, str]:
