@@ -166,6 +166,12 @@ async def test_secrets_in_the_folder_are_hidden_unless_git_tracks_them(bash, roo
 
 
 @needs_bwrap
+async def test_a_secret_deep_in_the_folder_is_hidden(bash, root):
+    on_host("mkdir -p a/b/c/d/e; echo hunter2 | tee a/b/c/d/e/.env; echo hunter3 >a/b/c/d/e/notes", root)
+    assert (await bash("grep -rh hunter .")).output.split() == ["hunter3"]
+
+
+@needs_bwrap
 async def test_a_cancel_leaves_no_process_not_even_a_daemon(bash, root):
     word = uuid.uuid4().hex
     async with trio.open_nursery() as nursery:

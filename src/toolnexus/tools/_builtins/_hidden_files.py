@@ -3,13 +3,16 @@
 import contextlib
 import os
 import pwd
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
 from ._paths import is_open_store
 from ._secret_files import IN_HOME, has_secret_name
 
-_DEPTH = 3  # how many folders below the root they are looked for, before each command
+# They are looked for before each command, so a large tree is searched only to this depth.
+_DEPTH = 3
+_MAX_ENTRIES = 10_000  # in a tree that is searched to any depth
 _NOT_ENTERED = {".git", ".venv", "node_modules", "__pycache__"}
 
 
@@ -39,9 +42,8 @@ def _in_working_folder(root: Path) -> Iterator[Path]:
     with contextlib.suppress(OSError):
         if (root / ".git/index").is_file():
             index = (root / ".git/index").read_bytes()
-    for folder, folders, names in os.walk(root):
-        relative = Path(folder).relative_to(root)
-        folders[:] = set(folders) - _NOT_ENTERED if len(relative.parts) < _DEPTH else ()
+    for folder, names in _nearest_first(root):
+        relative = folder.relative_to(root)
         has_database = any(name.endswith("-shm") for name in names)
         for name in names:
             if has_secret_name(path := os.path.join(folder, name)):
@@ -49,6 +51,18 @@ def _in_working_folder(root: Path) -> Iterator[Path]:
                     yield Path(path)
             elif has_database and is_open_store(Path(path)):
                 yield Path(path)
+
+
+def _nearest_first(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder, with the names of its files."""
+    waiting, entries = deque([(root, 0)]), 0
+    while waiting and (waiting[0][1] <= _DEPTH or entries < _MAX_ENTRIES):
+        folder, depth = waiting.popleft()
+        _, folders, names = next(os.walk(folder), ("", [], []))
+        entries += len(folders) + len(names)
+        inner = (folder / name for name in folders if name not in _NOT_ENTERED)
+        waiting.extend((each, depth + 1) for each in inner if not os.path.islink(each))
+        yield folder, names
 
 
 def _is_tracked(path: bytes, index: bytes) -> bool:
