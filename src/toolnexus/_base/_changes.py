@@ -7,7 +7,7 @@ import attrs
 import msgspec
 
 from ._budget import Budget, tighter
-from ._inbox import render, result_item
+from ._inbox import InboxItem, render, result_item
 from ._json import to_storable
 from ._messages import Message
 from ._results import Answer, ToolResult, fit
@@ -89,18 +89,15 @@ def _say_late_results(agent: AgentState, turn: Turn, results: Sequence[tuple[Cal
     The transcript already has a "still waits" result for each call, and no provider accepts a second result.
     """
     turn.late = False
-    items = [
-        result_item(call.name, "result", f"The call {call.id} {_ending(result)}: {result.output}")
-        for call, result in results
-    ]
-    if items:
+    if items := [late_result(call, result) for call, result in results]:
         media = [part for _, result in results for part in result.media or ()]
         turn.late_results = {"role": "user", "content": joined(render(items), media) if media else render(items)}
         agent.say(turn.late_results)
 
 
-def _ending(result: ToolResult) -> str:
-    return "waits no longer, and has failed" if result.is_error else "waits no longer, and has run"
+def late_result(call: Call, result: ToolResult) -> InboxItem:
+    ending = "waits no longer, and has failed" if result.is_error else "waits no longer, and has run"
+    return result_item(call.name, "result", f"The call {call.id} {ending}: {result.output}")
 
 
 def joined(first: Content, second: Content) -> Content:

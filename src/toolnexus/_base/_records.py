@@ -30,6 +30,7 @@ from ._changes import (
     vetted,
     with_soul,
 )
+from ._dialogue import assembled
 from ._inbox import InboxItem, render
 from ._messages import EXACT, Message, Stop, Usage
 from ._results import Answer, Request, ToolResult
@@ -344,10 +345,7 @@ class Rewrote(Record, tag="rewrote"):
     parts: list[tuple[int, int] | Message]
 
     def apply(self, agent: AgentState) -> None:
-        messages: list[Message] = []
-        for part in self.parts:
-            messages += [part] if isinstance(part, dict) else agent.messages[part[0] : part[1]]
-        agent.replace_transcript(messages)
+        agent.replace_transcript(assembled(self.parts, agent.messages))
 
 
 class Spent(Record, tag="spent"):

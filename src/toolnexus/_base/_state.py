@@ -68,6 +68,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     has_deps: bool = False  # of its own
     inherits_deps: bool = False
     allowances: tuple[StoredAllowance, ...] = ()
+    is_mail: bool = False  # its prompt is an inbox item, and not the user's words
 
 
 NO_ORIGIN = Origin()
@@ -241,9 +242,10 @@ class RunState(Mutable):
     last_status: str = "idle"
     has_crashed: bool = False
     has_expiring_requests: bool = False  # or ever had
-    receipts: dict[str, Receipt] | None = None  # by message id; those that no store holds
+    receipts: dict[str, Receipt | None] | None = None  # by message id, until a store holds them. `None` if rewound
     changed: dict[str, Request | None] | None = None  # requests opened or settled since the store last heard
     adopted: dict[str, str] = {}  # see the record `Adopted`
+    log: Any = None  # a conversation's, which is shown each record if there is no journal to read later
 
     @property
     def due(self) -> float | None:

@@ -1,6 +1,7 @@
 """Reads conversations without taking their locks, and so without waiting for a turn."""
 
 import contextlib
+from collections.abc import Sequence
 
 import msgspec
 
@@ -13,24 +14,41 @@ from .._runtime._restoring import replay_all
 from .._turn._approval import is_expired
 from ..stores._views import OpenRequest
 from . import _snapshot
+from ._conversation import Conversation
 from ._directory import Directory
+from ._log import Log
 from ._storage import new_root
 
 
 async def read_history(directory: Directory, key: str) -> list[Message]:
+    agent, _ = await read_log(directory, key, with_log=False)
+    return (agent and agent.history) or []
+
+
+async def read_log(directory: Directory, key: str, *, with_log: bool = True) -> tuple[AgentState | None, Log]:
     """Replay the whole conversation. A custom store can be read only by the run's owner, so that waits for the turn."""
     directory.check_open(key)
-    root, store = new_root(with_history=True), directory.store
-    if store is None:
-        root = _loaded(directory, key) or root
-    elif not store._reads_need_lock:
-        await replay_all(key, root, await store._records(key))
-    else:
-        async with directory.holding(key) as conversation:
-            assert conversation.storage is not None
-            await replay_all(key, root, await conversation.storage.read())
-    agent = _agent_under(root)
-    return (agent and agent.history) or []
+    if (store := directory.store) is None:
+        conversation = directory.get(key)
+        return await log_of(conversation) if conversation else (None, Log())
+    if not store._reads_need_lock:
+        return await _replayed(key, await store._records(key), with_log)
+    async with directory.holding(key) as conversation:
+        return await log_of(conversation, with_log)
+
+
+async def log_of(conversation: Conversation, with_log: bool = True) -> tuple[AgentState | None, Log]:
+    """The agent with its history, and its log. With a store, the caller must hold the conversation."""
+    if conversation.storage:
+        return await _replayed(conversation.key, await conversation.storage.read(), with_log)
+    tree = conversation.tree
+    return (_agent_under(tree.root.agent), tree.root.agent.run.log) if tree else (None, Log())
+
+
+async def _replayed(key: str, records: Sequence[bytes], with_log: bool) -> tuple[AgentState | None, Log]:
+    root, log = new_root(with_history=True), Log()
+    await replay_all(key, root, records, log.note if with_log else None)
+    return _agent_under(root), log
 
 
 async def read_message(

@@ -26,6 +26,10 @@ def stored_id(message_id: str) -> str:
     return check_key("message_id", message_id).encode("unicode_escape").decode()
 
 
+def given_id(stored: str) -> str:
+    return stored.encode().decode("unicode_escape")
+
+
 def check_is_same(origin: Origin, earlier_digest: str) -> None:
     """A repeat with no prompt stands for whatever the message said."""
     if origin.digest and earlier_digest and origin.digest != earlier_digest:

@@ -46,9 +46,10 @@ class Caller(msgspec.Struct, frozen=True):
     allowances: tuple[Allowance, ...]
     attach: Attach
 
-    def origin(self, cell: Cell, message_id: str | None, digest: str) -> Origin | None:
+    def origin(self, cell: Cell, message_id: str | None, digest: str, is_mail: bool = False) -> Origin | None:
         inherits_deps = not self.has_deps and cell.deps is not None
-        origin = Origin(message_id, digest, self.has_deps, inherits_deps, tuple(map(as_stored, self.allowances)))
+        allowances = tuple(map(as_stored, self.allowances))
+        origin = Origin(message_id, digest, self.has_deps, inherits_deps, allowances, is_mail)
         return None if origin == NO_ORIGIN else origin
 
     def check_deps(self, cell: Cell, origins: Iterable[Origin]) -> None:
@@ -110,7 +111,7 @@ async def _run_new_message(cell: Cell, wake: m.Wake, caller: Caller, if_pending:
         if if_pending == "reject":
             _refuse_while_pending(cell)
     if agent.turn or agent.wakes or agent.run.requests:
-        _make_way(cell, if_pending)
+        make_way(cell, if_pending)
     _set_budget(cell, caller.budget)
     result = await _run(cell, wake, caller)
     if agent.turn and agent.parked and not agent.turn.steps and cell.actor.phase == OPEN:
@@ -237,7 +238,7 @@ def _refuse_while_pending(cell: Cell) -> None:
         raise ConversationBusy(f"{cell.tree.run_id!r} has {count} open request(s): answer them with resume first")
 
 
-def _make_way(cell: Cell, if_pending: IfPending) -> None:
+def make_way(cell: Cell, if_pending: IfPending) -> None:
     """Deal with a turn that is parked or was cut, and with the open requests, so that a new message can run."""
     agent, tree, turn = cell.agent, cell.tree, cell.agent.turn
     waiting = [asking for asking in agent.run.requests.values() if not is_expired(asking.request)]

@@ -131,6 +131,6 @@ class Writer:
         entries = None
         if self._run.receipts and self._journal.keeps_entries:
             receipts, self._run.receipts = self._run.receipts, None
-            entries = {id: msgspec.json.encode(receipt) for id, receipt in receipts.items()}
+            entries = {id: msgspec.json.encode(receipt) if receipt else b"" for id, receipt in receipts.items()}
         await self._journal.append(records, status=self._run.status, requests=requests, entries=entries)
         self.written += len(records)

@@ -5,13 +5,13 @@ Either way each open handle gets a new actor over its recorded state, and that a
 
 import contextlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import trio
 
 from .._base._allowance import from_stored
 from .._base._errors import StoreError
-from .._base._records import Closed
+from .._base._records import Closed, Record
 from .._base._state import AgentState, Call, RunState
 from .._turn._approval import refusal
 from .._turn._definition import AgentDef
@@ -43,11 +43,18 @@ async def restore(tree: Tree, earlier: Tree | None = None) -> None:
     tree.root.keep_drawing_on(from_stored(tree.root.agent.allowances) if given is None else given)
 
 
-async def replay_all(run_id: str, root: AgentState, lines: Sequence[bytes]) -> None:
-    """Apply the records, and let other tasks run meanwhile."""
+async def replay_all(
+    run_id: str,
+    root: AgentState,
+    lines: Sequence[bytes],
+    note: Callable[[AgentState, Record, float], None] | None = None,
+) -> None:
+    """Apply the records, and let other tasks run meanwhile. `note` is shown each one, with its time."""
     from ..stores._codec import replay
 
-    for count, _ in enumerate(replay(run_id, root, lines), 1):
+    for count, (at, agent, record) in enumerate(replay(run_id, root, lines), 1):
+        if note:
+            note(agent, record, at)
         if not count % RECORDS_PER_PASS:
             await trio.lowlevel.checkpoint()
 

@@ -89,11 +89,11 @@ class Cell(Mutable):
         tree, agent = self.tree, self.agent
         if tree.journal:
             tree.journal.add(agent.id, record)
-        if not tree.listeners:
-            return record.apply(agent)
-        calls = agent.turn.calls if agent.turn else ()
+        calls = agent.turn.calls if tree.listeners and agent.turn else ()
         record.apply(agent)
-        for event in events_of(record, calls, agent, self.definition, tree.run_id):
+        if log := agent.run.log:
+            log.note(agent, record)
+        for event in events_of(record, calls, agent, self.definition, tree.run_id) if tree.listeners else ():
             self.emit(event)
 
     def emit(self, event: Event) -> None:
@@ -258,6 +258,8 @@ class Tree(Mutable):
                     # It is a record. No other process could go on with a turn whose body came from its caller.
                     elif self.journal and (cell.agent.is_agent or not effect.of_turn):
                         self.journal.add(cell.agent.id, effect)
+                    elif log := cell.agent.run.log:
+                        log.note(cell.agent, effect)
                 if cell.changed is not None:
                     cell.notify()
         finally:

@@ -55,7 +55,7 @@ async def before_llm(
     except msgspec.ValidationError as error:
         raise ConfigError(f"before_llm returned something that cannot be sent: {error}") from None
     if checked.messages is not None and (new := list(changes["messages"])) != old:
-        context.record(Rewrote(_parts(old, given, new)))
+        context.record(Rewrote(as_parts(old, given, new)))
     if checked.tools is None:
         return Changes(None, checked.model, checked.context)
     return Changes(
@@ -66,7 +66,7 @@ async def before_llm(
 def rewrite(context: TurnContext, new: list[Message]) -> None:
     """Replace the transcript with one that is made of its own messages and of new ones."""
     if new != (old := context.agent.messages):
-        context.record(Rewrote(_parts(old, old, new)))
+        context.record(Rewrote(as_parts(old, old, new)))
 
 
 def _sendable(spec: ToolSpec) -> ToolSpec:
@@ -134,7 +134,7 @@ def _result(changes: dict[str, Any]) -> ToolResult | None:
     return result
 
 
-def _parts(old: list[Message], given: list[Message], new: list[Message]) -> list[tuple[int, int] | Message]:
+def as_parts(old: list[Message], given: list[Message], new: list[Message]) -> list[tuple[int, int] | Message]:
     """The new transcript as slices of the old one and new messages, so that a journal holds each message once."""
     places = {id(message): at for at, message in enumerate(given)}
     parts: list[tuple[int, int] | Message] = []

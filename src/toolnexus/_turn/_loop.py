@@ -17,6 +17,9 @@ from ._recovery import compact, take_step
 STEPS_PER_CHECKPOINT = 4
 
 ASK_AGAIN = "Your reply was empty. Give your answer now."
+NOT_TEXT = f"Error: plain text is not accepted. Give your answer by calling {FINAL_RESULT}."
+NOT_ACCEPTED = "Your answer was not accepted:"
+FEEDBACK = (ASK_AGAIN, NOT_TEXT, NOT_ACCEPTED)  # how each message starts that the loop says in the user's role
 
 
 async def run_turn(context: TurnContext, turn: Turn) -> Outcome:
@@ -81,7 +84,7 @@ async def _judge(context: TurnContext, turn: Turn) -> Outcome | None:
     if output and not turn.delivered:
         if context.setup.definition.max_invalid_outputs:
             context.record(InvalidOutput())
-        context.record(Rejected(f"Error: plain text is not accepted. Give your answer by calling {FINAL_RESULT}."))
+        context.record(Rejected(NOT_TEXT))
         return None
     assert completion is not None
     attempt = Attempt(
@@ -96,5 +99,5 @@ async def _judge(context: TurnContext, turn: Turn) -> Outcome | None:
         return Outcome("done", turn.text)
     if turn.rejections + 1 >= completion.max_attempts:
         return Outcome("incomplete", turn.text, "completion")
-    context.record(Rejected(encodable(f"Your answer was not accepted: {verdict.reason}\nPut that right."), True))
+    context.record(Rejected(encodable(f"{NOT_ACCEPTED} {verdict.reason}\nPut that right."), True))
     return None

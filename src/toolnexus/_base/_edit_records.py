@@ -1,0 +1,94 @@
+"""The records with which the host edits a conversation between turns. Like those of `_records.py`, they are stored."""
+
+from collections.abc import Mapping, Sequence
+
+from ._changes import with_soul
+from ._dialogue import Checkpoint, Line, Parts, Role, assembled, first_said, transcript_at
+from ._messages import Message
+from ._records import Record
+from ._state import AgentState, Content, Letter, Outcome, Receipt
+
+
+class Appended(Record, tag="appended"):
+    """A person has said something that no turn answers."""
+
+    role: Role
+    content: Content
+    author: str | None = None
+    message_id: str | None = None
+    digest: str = ""
+
+    def apply(self, agent: AgentState) -> None:
+        agent.say({"role": self.role, "content": self.content})
+        _forget_latest_turn(agent)
+        if self.message_id is not None:
+            receipt = agent.receipt(self.digest)
+            receipt.outcome = Outcome("done")
+            _note_receipts(agent, {self.message_id: receipt})
+
+
+class Rewound(Record, tag="rewound"):
+    """The conversation is as it was `before` a message, except for what it has spent.
+
+    `place` says how much of the history stays. The `forgotten` message ids can be used again, and the detached steps
+    with the numbers in `dropped` never run.
+    """
+
+    before: str
+    place: int
+    transcript: Parts
+    forgotten: list[str]
+    soul: str | None = None
+    outcome: Outcome | None = None
+    inbox: Sequence[Letter] = ()
+    dropped: list[int] = []
+
+    def apply(self, agent: AgentState) -> None:
+        for call in agent.detached:
+            if call.number in self.dropped:
+                agent.run.set_request(agent, call, None)
+        agent.detached = [call for call in agent.detached if call.number not in self.dropped]
+        history = agent.history or []
+        said = history[first_said(history) :][: self.place]
+        _start_from(agent, assembled(self.transcript, agent.messages), self.soul, said)
+        agent.outcome, agent.inbox = self.outcome, self.inbox
+        _note_receipts(agent, dict.fromkeys(self.forgotten))
+
+
+class Forked(Record, tag="forked"):
+    """A new conversation starts as another stood at the last of these `checkpoints`.
+
+    It holds all that it needs, so that either conversation can be deleted. `said` is the history after the soul.
+    """
+
+    said: list[Message]
+    lines: list[Line]
+    checkpoints: list[Checkpoint]
+    receipts: dict[str, Receipt]
+    turns: int
+    own_tokens: int
+    prompt: Content | None = None  # the first, which is the conversation's title
+
+    def apply(self, agent: AgentState) -> None:
+        _start_from(agent, *transcript_at(self.checkpoints, self.said), self.said)
+        agent.outcome, agent.inbox = self.checkpoints[-1].outcome, self.checkpoints[-1].inbox
+        agent.prompt, agent.turns, agent.own_tokens = self.prompt, self.turns, self.own_tokens
+        _note_receipts(agent, self.receipts)
+
+
+def _start_from(agent: AgentState, transcript: list[Message], soul: str | None, said: list[Message]) -> None:
+    agent.replace_transcript(transcript)
+    agent.soul, agent.task = soul, None
+    if agent.history is not None:
+        agent.history = [*with_soul([], None, soul or ""), *said]
+    _forget_latest_turn(agent)
+
+
+def _forget_latest_turn(agent: AgentState) -> None:
+    """No repeat of its message or of its answers can carry it on."""
+    agent.unfinished, agent.origins, agent.answered, agent.calls_made = None, (), (), ()
+
+
+def _note_receipts(agent: AgentState, receipts: Mapping[str, Receipt | None]) -> None:
+    agent.run.receipts = agent.run.receipts or {}
+    agent.run.receipts.update(receipts)
