@@ -17,18 +17,18 @@ def _text(value: str) -> str:
     return encodable(value)
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class InboxItem:
     """Text for a handle's inbox. The model sees the text marked as data, unless `trusted` is set.
 
     `from_` is only a label. `count` says how many equal items on the channel "timer" were merged into this item.
     """
 
-    from_: str = attrs.field(default="host", converter=_text)
-    channel: str = attrs.field(default="inbox", converter=_text)
+    from_: str = attrs.field(default="host", converter=_text, kw_only=True)
+    channel: str = attrs.field(default="inbox", converter=_text, kw_only=True)
     text: str = attrs.field(converter=_text)
-    trusted: bool = attrs.field(default=False, validator=attrs.validators.instance_of(bool))
-    count: int = attrs.field(default=1, eq=False, converter=int)
+    trusted: bool = attrs.field(default=False, validator=attrs.validators.instance_of(bool), kw_only=True)
+    count: int = attrs.field(default=1, eq=False, converter=int, kw_only=True)
 
 
 def result_item(sender: str, channel: str, text: str) -> InboxItem:

@@ -27,9 +27,9 @@ from .._runtime._runner import EFFECTS
 from .._runtime._spawning import resolve_model, spawn
 from .._runtime._supervisor import extend
 from .._runtime._tree import Cell, ModelPool, Tree
-from .._turn._definition import FINAL_RESULT, AgentDef
+from .._turn._definition import FINAL_RESULT, AgentDef, Callback
 from ..tools import Tool
-from ._storage import Storage, new_root
+from ._storage import Storage, new_root, wake_of
 
 
 class Shared(msgspec.Struct):
@@ -41,6 +41,9 @@ class Shared(msgspec.Struct):
     options: Options
     budget: Budget  # for the whole life of each
     pool: ModelPool
+    setup: Callback | None = None
+    on_result: Callback | None = None
+    work: bool = True  # whether this replica runs submitted messages
 
     def check_call(self, options: Mapping[str, Any], known: Collection[str]) -> Mapping[str, Any]:
         """The options that are set."""
@@ -81,6 +84,7 @@ class Conversation:
     was_interrupted = False  # the caller that holds `line`, while it waited
     last_held = -math.inf  # when this replica last had the key's lock
     running: Cell | None = None  # the agent, while a caller runs its turn
+    _due: float | None = None  # with no store: that of its wake in the mailbox
 
     def __init__(self, shared: Shared, key: str) -> None:
         self._shared, self.key = shared, key
@@ -111,6 +115,9 @@ class Conversation:
         writer, self.writer = self.writer, None
         if writer:
             self.last_held = trio.current_time()
+        elif self.tree and self.storage is None and (due := self.tree.root.agent.run.due) != self._due:
+            self._due = due
+            self._shared.face._set_wake(self.key, wake_of(self.tree.root.agent))
         if (self.tree and self.tree.jobs) or (writer and not writer.closes_at_once):
             await uninterrupted(self._give_back, writer)
         elif self.storage:
@@ -149,6 +156,13 @@ class Conversation:
         if agent is None or root.spawned > 1 or agent.closed or not self.tree.cells[agent.id].actor.owner.is_host:
             raise ConfigError(f"the store has a run {self.key!r}, and it is no conversation: use another key")
         return self.tree.cells[agent.id]
+
+    def was_cut_in_other_than(self, message_id: str | None) -> bool:
+        """Whether a crash or a shutdown has left a turn unfinished, and it is not this message's."""
+        cell = self.agent()
+        if not (cell and cell.actor.next_wake) or self.was_interrupted:
+            return False
+        return message_id is None or message_id != cell.agent.origin.message_id
 
     def agent_or_new(self) -> Cell:
         """The agent, spawned if need be. A missing model raises `ConfigError`, as it is the host's mistake."""

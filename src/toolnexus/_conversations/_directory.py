@@ -1,8 +1,10 @@
 """Tracks which conversations this replica has in memory, and gives each call access to its conversation."""
 
 import contextlib
+import contextvars
 from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Protocol
 
 import trio
 
@@ -23,35 +25,50 @@ BYTES_FOR_EACH_LOADED = 64 * 1024  # on average: one with a photo takes the room
 STOP_POLL_SECONDS = 0.2  # how soon a turn learns that another replica wants it stopped
 
 
+class Closing(Protocol):
+    """The mailbox, as far as it takes part in leaving the block."""
+
+    async def finish(self, drain: Callable[[], Awaitable[None]]) -> None:
+        """Call `drain`, and return once no work is left. It is cancelled after `shutdown_ms`."""
+
+    def close(self) -> None:
+        """No turn is running any more."""
+
+
 @ki_protected
 class Directory:
+    nursery: trio.Nursery  # this and `context` are those of the block
+    context: contextvars.Context
+    mailbox: Closing | None = None  # once it is in use
+
     def __init__(self, shared: Shared, max_loaded: int, lock_wait_ms: float) -> None:
         self.shared = shared
         self.store = shared.options.store
         self.busy: dict[str, Conversation] = {}
         self.idle: OrderedDict[str, Conversation] = OrderedDict()  # the longest idle first
-        self._max_loaded, self._lock_wait_ms = max_loaded, lock_wait_ms
+        self._max_loaded, self.lock_wait_ms = max_loaded, lock_wait_ms
         self._idle_bytes = 0
         self._scopes: set[trio.CancelScope] = set()  # of the calls that still wait for their key
         self._changed = trio.lowlevel.ParkingLot()  # the first call has come, or the last has gone
-        self._is_open = True
+        self.is_open = True
 
     @protected_context
     async def opened(self) -> AsyncIterator[None]:
         async with self.store._kept_open() if self.store else contextlib.nullcontext(), plain_nursery() as nursery:
+            self.nursery, self.context = nursery, contextvars.copy_context()
             if self.store:
                 nursery.start_soon(self._obey_other_replicas, self.store, name="conversations")
             try:
                 yield
                 with trio.move_on_after(self.shared.options.shutdown_ms / 1000):
-                    await self._drain()
+                    await (self.mailbox.finish(self._drain) if self.mailbox else self._drain())
             finally:
                 await uninterrupted(self._close)
             nursery.cancel_scope.cancel()
 
     def check_open(self, key: str) -> None:
         check_key("a key", key)
-        if not self._is_open:
+        if not self.is_open:
             raise HandleStateError("these conversations are closed: use them inside `async with open_conversations`")
 
     def get(self, key: str) -> Conversation | None:
@@ -102,7 +119,7 @@ class Directory:
                     except trio.WouldBlock:
                         await conversation.line.acquire()
                     has_line, waited = True, trio.current_time() - max(arrival, conversation.last_held)
-                    wait_ms = 0 if at_once else self._lock_wait_ms - waited * 1000
+                    wait_ms = 0 if at_once else self.lock_wait_ms - waited * 1000
                     await conversation.take(message_id, wait_ms, stop_owner)
             except RunLocked as error:
                 raise ConversationBusy(f"{key!r} is busy on another replica") if at_once else error from None
@@ -138,6 +155,16 @@ class Directory:
         is_too_large = len(self.idle) > 1 and self._idle_bytes > self._max_loaded * BYTES_FOR_EACH_LOADED
         return is_too_large or len(self.idle) + len(self.busy) > self._max_loaded
 
+    @contextlib.contextmanager
+    def until_closing(self) -> Iterator[None]:
+        """For work that holds a conversation before its turn: leaving the block cancels it, and does not wait."""
+        self._scopes.add(scope := trio.CancelScope())
+        try:
+            with scope:
+                yield
+        finally:
+            self._scopes.discard(scope)
+
     def _set_idle(self, conversation: Conversation) -> None:
         del self.busy[conversation.key]
         if conversation.tree and conversation.tree.root.agent.spawned:
@@ -166,7 +193,7 @@ class Directory:
 
     async def _drain(self) -> None:
         """Refuse new calls, turn away those that wait, and return once the running ones have ended."""
-        self._is_open = False
+        self.is_open = False
         for scope in self._scopes:
             scope.cancel()
         while self.busy:
@@ -179,5 +206,7 @@ class Directory:
         try:
             await self._drain()
         finally:
+            if self.mailbox:
+                self.mailbox.close()
             self.idle.clear()
             await self.shared.pool.models.aclose()

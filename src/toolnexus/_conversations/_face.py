@@ -4,23 +4,21 @@ import contextlib
 import functools
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, Literal, TypedDict, Unpack
+from typing import Any, Unpack
 
 import attrs
 import msgspec
 
-from .._base._allowance import Allowance
 from .._base._budget import NO_BUDGET, Budget, check_budget
 from .._base._either_loop import on_either_loop, one_shot
-from .._base._errors import ConfigError, ConversationBusy, HandleStateError, RunLocked, StoreError, refuse_unknown
-from .._base._inbox import InboxItem, render
+from .._base._errors import ConfigError, ConversationBusy, RunLocked, StoreError, refuse_unknown
+from .._base._inbox import InboxItem
 from .._base._media import Prompt, to_content
 from .._base._results import Answer
-from .._base._state import Content, digest_of
+from .._base._state import Content
 from .._base._tasks import ki_protected, protected_context, uninterrupted
 from .._runtime import _messages as m
 from .._runtime import _supervisor
-from .._runtime._actor import unknown_request
 from .._runtime._admission import AgentLike
 from .._runtime._calling import Stream, open_stream
 from .._runtime._handle import HandleView
@@ -28,55 +26,35 @@ from .._runtime._hosting import Inside
 from .._runtime._options import Options, RunOptions, check_count, check_options
 from .._runtime._result import OutputT, TaskResult
 from .._runtime._tree import ModelPool
+from .._turn._definition import check_callback
 from ..models import LLM
 from ..stores._views import OpenRequest
-from ..tools import Tool
-from . import _turns
+from . import _calls, _turns
 from ._conversation import Resumer, Shared
 from ._directory import Directory
 from ._if_busy import hold_for_message
 from ._interrupting import end_turn
+from ._options import CALL_OPTIONS, MESSAGE_OPTIONS, CallOptions, MessageOptions
 from ._reading import read_history, read_message, read_requests, read_view
 from ._repeats import recorded, stored_id
-from ._turns import Attach, Caller, IfPending
+from ._submitting import Submitting
+from ._turns import Attach
 
 Run = Callable[[Attach], Coroutine[Any, Any, TaskResult[OutputT]]]
 
 
-class CallOptions(TypedDict, total=False):
-    """The options of one call on a conversation. `tools` are added to the agent's own tools.
-
-    `budget` caps the turn that the call starts. If the call continues a parked turn, that turn keeps its own budget.
-    """
-
-    budget: Budget | None
-    deps: Any
-    allowances: Sequence[Allowance]
-    tools: Sequence[Tool]
-
-
-class MessageOptions(CallOptions, total=False):
-    """The options of one message. The defaults are `if_busy="queue"` and `if_pending="defer"`."""
-
-    message_id: str | None
-    if_busy: Literal["queue", "reject", "interrupt"]
-    if_pending: IfPending
-
-
-_CALL_OPTIONS, _MESSAGE_OPTIONS = CallOptions.__optional_keys__, MessageOptions.__optional_keys__
-
-
 @ki_protected
-class Conversations(Generic[OutputT]):
+class Conversations(Submitting[OutputT]):
     """Any number of conversations with one agent, from `open_conversations`.
 
     Each conversation is named by a key, which is any text of 1 to 1,024 characters. A new key needs no setup.
     """
 
-    def __init__(self, agent: AgentLike[OutputT], options: Options, budget: Budget, *limits: Any) -> None:
+    def __init__(self, agent: AgentLike[OutputT], options: Options, budget: Budget, limits: Any, mail: Any) -> None:
         registry, pool = agent.registry(), ModelPool(options.max_concurrent_turns)
-        self._shared = Shared(self, registry[agent.name], registry, options, budget, pool)
+        self._shared = Shared(self, registry[agent.name], registry, options, budget, pool, *mail)
         self._directory = Directory(self._shared, *limits)
+        self._keeps_mail = options.store is not None and not options.store._reads_need_lock
 
     @one_shot
     async def send(
@@ -190,6 +168,8 @@ class Conversations(Generic[OutputT]):
         except StoreError:  # it cannot be loaded, which must not keep it for ever
             assert store is not None
             await store.delete(key)
+        if directory.mailbox:
+            self._mailbox.forget(key)
 
     @one_shot
     async def history(self, key: str) -> list[dict[str, Any]]:
@@ -200,13 +180,14 @@ class Conversations(Generic[OutputT]):
     async def result(self, key: str, message_id: str) -> TaskResult[OutputT] | None:
         """Return the latest result of a message, or `None` for an unknown id. Does not run or wait for a turn.
 
-        Raises `ConversationBusy` if the message's turn is still running, or its process was killed.
+        Raises `ConversationBusy` if the message still waits or runs, or its process was killed.
         """
         agent, receipt = await read_message(self._directory, key, id := stored_id(message_id))
         if agent and agent.origin.message_id == id and agent.is_active and not agent.parked:
             raise ConversationBusy(f"the message {message_id!r} of {key!r} has no result yet")
         if not (agent and receipt):
-            return None
+            has_mail = self._keeps_mail or self._directory.mailbox
+            return await self._mailbox.result(key, message_id) if has_mail else None
         return recorded(Resumer(self, key), key, agent, self._shared.definition, receipt)
 
     @one_shot
@@ -224,35 +205,33 @@ class Conversations(Generic[OutputT]):
     def _message(
         self, key: str, prompt: Prompt | InboxItem | None, body: str | None = None, /, **options: Any
     ) -> Run[OutputT]:
-        given = self._shared.check_call(options, _MESSAGE_OPTIONS)
+        given = self._shared.check_call(options, MESSAGE_OPTIONS)
         self._directory.check_open(key)
         refuse_unknown("if_busy", [given.get("if_busy", "queue")], ("queue", "reject", "interrupt"))
         refuse_unknown("if_pending", [given.get("if_pending", "defer")], ("defer", "decline", "reject"))
         id = stored_id(given["message_id"]) if "message_id" in given else None
-        content = render([prompt]) if isinstance(prompt, InboxItem) else None if prompt is None else to_content(prompt)
+        content = prompt if isinstance(prompt, InboxItem | None) else to_content(prompt)
         return functools.partial(self._run_message, key, id, content, body, given)
 
     async def _run_message(
         self,
         key: str,
         id: str | None,
-        content: Content | None,
+        content: Content | InboxItem | None,
         body: str | None,
         given: Mapping[str, Any],
         attach: Attach,
     ) -> TaskResult[OutputT]:
-        caller, digest = _caller(given, attach), "" if id is None or content is None else digest_of(content)
+        if_busy = given.get("if_busy", "queue")
+        filled = await _calls.with_setup(self._shared, key, given) if self._shared.setup else given
         async with contextlib.AsyncExitStack() as stack:
-            conversation = await hold_for_message(self._directory, stack, key, id, given.get("if_busy", "queue"))
-            cell = conversation.agent_or_new()
-            receipt = conversation.storage.receipt if conversation.storage else None
-            with conversation.turn(cell, given):
-                wake = m.Wake(content, origin=caller.origin(cell, id, digest), body=body)
-                how = given.get("if_pending", "defer"), conversation.was_interrupted
-                return self._resumable(key, await _turns.run_message(cell, wake, receipt, caller, *how), given)
+            held = await hold_for_message(self._directory, stack, key, id, if_busy)
+            if self._keeps_mail and if_busy != "interrupt" and held.was_cut_in_other_than(id):
+                await self._mailbox.carry_on(held)
+            return self._resumable(key, await _calls.send_on(held, id, content, filled, attach, body), given)
 
     def _answers(self, key: str, answers: Sequence[Answer], /, **options: Any) -> Run[OutputT]:
-        directory, given = self._directory, self._shared.check_call(options, _CALL_OPTIONS)
+        directory, given = self._directory, self._shared.check_call(options, CALL_OPTIONS)
         for answer in answers:
             if not isinstance(answer, Answer):
                 raise ConfigError(f"expected an Answer, not {type(answer).__name__}")
@@ -261,47 +240,54 @@ class Conversations(Generic[OutputT]):
         async def run(attach: Attach) -> TaskResult[OutputT]:
             if (cell := directory.running(key)) and _turns.can_join(cell, answers):
                 return self._resumable(key, await _turns.join(cell, answers, attach), given)
-            async with directory.holding(key, runs_a_turn=True) as conversation:
-                if (cell := conversation.agent()) is None:
-                    empty = HandleStateError(f"{key!r} has had no message, so there is nothing to resume")
-                    raise unknown_request(answers[0].id) if answers else empty
-                if conversation.was_interrupted:  # no answer is filed, so the requests stay open
-                    return _turns.at_once(cell, cell.make_result(m.INTERRUPTED), attach)
-                with conversation.turn(cell, given):
-                    return self._resumable(key, await _turns.run_answers(cell, answers, _caller(given, attach)), given)
+            filled = await _calls.with_setup(self._shared, key, given)
+            async with directory.holding(key, runs_a_turn=True) as held:
+                return self._resumable(key, await _calls.resume_on(held, answers, filled, attach), given)
 
         return run
 
     def _resumable(self, key: str, result: TaskResult[OutputT], given: Mapping[str, Any]) -> TaskResult[OutputT]:
-        if result.requests and (lasting := {name: given[name] for name in given.keys() & _CALL_OPTIONS - {"budget"}}):
+        if result.requests and (lasting := {name: given[name] for name in given.keys() & CALL_OPTIONS - {"budget"}}):
             return attrs.evolve(result, runtime=Resumer(self, key, lasting))
         return result
 
 
-def _caller(given: Mapping[str, Any], attach: Attach) -> Caller:
-    return Caller(given.get("budget", NO_BUDGET), "deps" in given, tuple(given.get("allowances", ())), attach)
-
-
 def open_conversations(
-    agent: AgentLike[OutputT], *, max_loaded: int = 1000, lock_wait_ms: float = 30_000, **options: Unpack[RunOptions]
+    agent: AgentLike[OutputT],
+    *,
+    max_loaded: int = 1000,
+    lock_wait_ms: float = 30_000,
+    setup: Callable[[str], Any] | None = None,
+    on_result: Callable[[str, str, TaskResult[OutputT]], Any] | None = None,
+    work: bool = True,
+    **options: Unpack[RunOptions],
 ) -> AbstractAsyncContextManager[Conversations[OutputT]]:
     """Open `Conversations` with this agent, as an `async with` block on trio or asyncio.
 
     `options` are those of `RunOptions`, except for `run_id`. `budget` caps the whole life of each conversation. With a
     `store`, at most `max_loaded` idle conversations stay in memory. Leaving the block gives running turns `shutdown_ms`
     to finish, or no time after an exception or a cancellation.
+
+    The block runs the agent's submitted messages, whichever replica they were submitted to, unless `work` is false.
+    `setup(key)` returns the `CallOptions` for each turn whose call does not give them. `on_result(key, message_id,
+    result)` is called at least once for each submitted turn.
     """
     if not hasattr(agent, "registry"):
         raise ConfigError(f"open_conversations takes an Agent, not {type(agent).__name__}")
     if "run_id" in (checked := check_options(options)):
         raise ConfigError("a conversation's run_id is its key, so open_conversations takes none")
     limits = check_count("max_loaded", max_loaded, 0), check_count("lock_wait_ms", lock_wait_ms, 0)
+    if not isinstance(work, bool):
+        raise ConfigError(f"work must be True or False, not {work!r}")
+    mail = check_callback("setup", setup), check_callback("on_result", on_result), work
     checked["keep_closed"], budget = 0, checked.pop("budget", NO_BUDGET)
-    return on_either_loop(functools.partial(_serving, agent, Options(**checked), budget, *limits))
+    return on_either_loop(functools.partial(_serving, agent, Options(**checked), budget, limits, mail))
 
 
 @protected_context
 async def _serving(agent: AgentLike[OutputT], *settings: Any) -> AsyncIterator[Conversations[OutputT]]:
     chats = Conversations(agent, *settings)
     async with chats._directory.opened():
+        if chats._keeps_mail and chats._shared.work:
+            _ = chats._mailbox  # the store may have mail already
         yield chats

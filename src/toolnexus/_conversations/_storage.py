@@ -1,5 +1,6 @@
 """Locks and loads a conversation from its store, and releases it again."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,11 @@ import msgspec
 import trio
 
 from .._base._errors import RunLocked
-from .._base._state import AgentState, Receipt, RunState
+from .._base._state import AgentState, Origin, Receipt, RunState
 from .._base._tasks import ki_protected
 from .._runtime._restoring import replay_all
 from ..stores._backend import Backend, News, OwnedJournal
+from ..stores._mail import Wake
 from ..stores._waiting import once_unlocked
 from . import _snapshot
 
@@ -26,6 +28,7 @@ class Storage:
     receipt: Receipt | None = None  # of the message that it was taken for, if the store has one
     journal: Any = None  # an `OwnedJournal`, while it is taken
     keeps_entries = False
+    _due: float | None = None  # that of its wake in the store
     _snapshot_bytes = 0
     _bytes_since_snapshot = 0
 
@@ -53,6 +56,7 @@ class Storage:
             await replay_all(self._key, root, records)
             self._bytes_since_snapshot += sum(map(len, records))
         self.root, root.run.changed = root, {}
+        self._due = None if root.run.due is None else math.nan  # an older toolnexus has stored no wake for it
         if self.keeps_entries:
             self.receipt = msgspec.json.decode(news.entry, type=Receipt) if news.entry else None
             root.run.receipts = None
@@ -86,6 +90,8 @@ class Storage:
         is_due = self._bytes_since_snapshot > max(self._snapshot_bytes, MIN_BYTES_BETWEEN_SNAPSHOTS)
         if is_due and self.keeps_entries and not root.run.working and (snapshot := _snapshot.dump(root)):
             rest["snapshot"], self._snapshot_bytes, self._bytes_since_snapshot = snapshot, len(snapshot), 0
+        if (due := root.run.due) != self._due:
+            self._due, rest["wake"] = due, wake_of(root)
         await self.journal.append(records, **rest)
 
     async def aclose(self) -> None:
@@ -93,6 +99,17 @@ class Storage:
         if journal:
             self.position = journal.position
             await journal.aclose()
+
+
+def wake_of(root: AgentState) -> Wake:
+    """When the mailbox is to set the conversation going, for a request that expires or a sleep that ends."""
+    agent, due = next(iter(root.children.values())), root.run.due
+    had_deps = any(origin.has_deps or origin.inherits_deps for origin in unfinished_origins(agent))
+    return Wake(max(due, 0) if due is not None and due < math.inf else None, agent.name, had_deps)
+
+
+def unfinished_origins(agent: AgentState) -> list[Origin]:
+    return [*(agent.origins if agent.turn else ()), *(call.origin for call in agent.detached)]
 
 
 def new_root(*, with_history: bool = False) -> AgentState:

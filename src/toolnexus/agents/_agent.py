@@ -54,6 +54,7 @@ class Agent(Generic[OutputT]):
         output: type[OutputT] | None = None,
         max_invalid_outputs: int | None = None,
         background: bool = False,
+        reminders: bool = False,
     ) -> None:
         self.name = check_name("agent", name)
         self.does: str = _typed("does", does, str)
@@ -74,6 +75,7 @@ class Agent(Generic[OutputT]):
         self.guardrails = list(check_guardrails(guardrails))
         self.completion = _typed("completion", completion, Completion, None)
         self.background: bool = _typed("background", background, bool)
+        self.reminders: bool = _typed("reminders", reminders, bool)
         self.max_invalid_outputs: int | None = None
         if max_invalid_outputs is not None:
             self.max_invalid_outputs = check_count("max_invalid_outputs", max_invalid_outputs, 1)

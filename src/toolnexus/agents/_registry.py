@@ -53,6 +53,12 @@ def tools_by_name(agent: _Agent) -> dict[str, Tool]:
         raise ConfigError(f"agent {agent.name!r} has a team, so the tool name 'task' is taken: rename your tool")
     if agent.background and (taken := tools.keys() & BACKGROUND_TOOLS):
         raise ConfigError(f"agent {agent.name!r} has background=True, so the tool name {taken.pop()!r} is taken")
+    if agent.reminders:
+        from ._reminders import reminder_tools
+
+        if taken := tools.keys() & reminder_tools():
+            raise ConfigError(f"agent {agent.name!r} has reminders=True, so the tool name {taken.pop()!r} is taken")
+        tools |= reminder_tools()
     if agent.output is not None and FINAL_RESULT in tools:
         raise ConfigError(f"agent {agent.name!r} has an output, so the tool name {FINAL_RESULT!r} is taken")
     return tools

@@ -107,7 +107,7 @@ async def _converse(agent: Agent[Any], reply: Answer, verdict: str, options: Run
     """
     key = options.pop("run_id")
     assert key is not None
-    async with open_conversations(agent, **options) as chats:
+    async with open_conversations(agent, work=False, **options) as chats:
         async with chats.stream_resume(key, reply) as events, progress() as screen:
             async for event in events:
                 screen.apply(event)

@@ -82,7 +82,7 @@ def chat(
             options.update({"wait_for": shell.ask, "guardrails": fitted.guardrails})
             if stored is None:  # these caps are stored with it, and hold when it is continued with no flags
                 options["budget"] = flags.budget
-            async with open_conversations(fitted.first, lock_wait_ms=LOCK_WAIT_MS, **options) as chats:
+            async with open_conversations(fitted.first, lock_wait_ms=LOCK_WAIT_MS, work=False, **options) as chats:
                 conversation = Conversation(
                     chats, options.get("store"), key, fitted, edits, flags, loaded, team, attachments
                 )

@@ -1,0 +1,41 @@
+"""A message's result, as its row keeps it."""
+
+from typing import Any
+
+from ..._base._errors import describe
+from ..._base._messages import Usage
+from ..._base._state import AgentState, Outcome, Receipt
+from ..._runtime._result import TaskResult
+from ...stores._mail import Mail
+from .._conversation import Resumer, Shared
+from .._repeats import recorded
+from .._storage import new_root
+
+
+def receipt_of(result: TaskResult[Any]) -> Receipt:
+    outcome = Outcome(result.status, result.text, result.limit, type(result.error).__name__ if result.error else None)
+    tokens = result.usage
+    usage = Usage(
+        tokens.input_tokens,
+        tokens.output_tokens,
+        result.total_tokens,
+        cache_read_tokens=tokens.cache_read_tokens,
+        cache_write_tokens=tokens.cache_write_tokens,
+        reasoning_tokens=tokens.reasoning_tokens,
+        cost=result.cost_usd,
+    )
+    requests = [request.id for request in result.requests]
+    return Receipt(outcome, requests, result.turns, result.own_tokens, result.estimated_tokens, usage)
+
+
+def failure(error: Exception) -> Outcome:
+    return Outcome("error", describe(error), error=type(error).__name__)
+
+
+def stored_result(shared: Shared, mail: Mail, agent: AgentState | None) -> TaskResult[Any]:
+    """The result of mail that has ended. `agent` is the conversation's, if it has had a turn."""
+    agent, receipt = agent or new_root(), mail.body.receipt
+    if receipt is None:
+        assert mail.body.outcome is not None
+        receipt = Receipt(mail.body.outcome, [], agent.turns, agent.own_tokens, agent.estimated_tokens, agent.usage())
+    return recorded(Resumer(shared.face, mail.key), mail.key, agent, shared.definition, receipt)

@@ -1,0 +1,32 @@
+"""The options of the calls on a conversation."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict
+
+from .._base._allowance import Allowance
+from .._base._budget import Budget
+from ..tools import Tool
+from ._turns import IfPending
+
+
+class CallOptions(TypedDict, total=False):
+    """The options of one call on a conversation. `tools` are added to the agent's own tools.
+
+    `budget` caps the turn that the call starts. If the call continues a parked turn, that turn keeps its own budget.
+    """
+
+    budget: Budget | None
+    deps: Any
+    allowances: Sequence[Allowance]
+    tools: Sequence[Tool]
+
+
+class MessageOptions(CallOptions, total=False):
+    """The options of one message. The defaults are `if_busy="queue"` and `if_pending="defer"`."""
+
+    message_id: str | None
+    if_busy: Literal["queue", "reject", "interrupt"]
+    if_pending: IfPending
+
+
+CALL_OPTIONS, MESSAGE_OPTIONS = CallOptions.__optional_keys__, MessageOptions.__optional_keys__

@@ -1,0 +1,89 @@
+"""The calls of `Conversations` that hand a message over to the mailbox, and follow it there."""
+
+import functools
+from contextlib import AbstractAsyncContextManager
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Generic
+
+from .._base._either_loop import one_shot
+from .._base._inbox import InboxItem
+from .._base._media import Prompt
+from .._base._results import Answer
+from .._base._tasks import ki_protected
+from .._runtime._calling import Stream
+from .._runtime._result import OutputT
+from ..stores._mail import Wake
+from ..stores._scheduled import Scheduled
+from ._directory import Directory
+
+if TYPE_CHECKING:
+    from ._mailbox._mailbox import Mailbox
+
+
+@ki_protected
+class Submitting(Generic[OutputT]):
+    _directory: Directory
+
+    @functools.cached_property
+    def _mailbox(self) -> "Mailbox":
+        """A program with no store loads the mailbox only when it first uses it."""
+        from ._mailbox._mailbox import Mailbox
+
+        self._directory.check_open("any key")
+        self._directory.mailbox = mailbox = Mailbox(self._directory)
+        return mailbox
+
+    def _set_wake(self, key: str, wake: Wake) -> None:
+        if self._directory.mailbox or self._directory.is_open:
+            self._mailbox.set_wake(key, wake)
+
+    @one_shot
+    async def submit(
+        self,
+        key: str,
+        message: Prompt | InboxItem | Answer,
+        *,
+        message_id: str | None = None,
+        at: datetime | timedelta | None = None,
+        cron: str | None = None,
+        timezone: str | None = None,
+    ) -> str:
+        """Store a message or an answer for any replica to run, and return its `message_id` without waiting for that.
+
+        With `at` it is due later, and with `cron` again and again, in `timezone` or else in UTC. The same `message_id`
+        again adds nothing, but replaces a scheduled message that still waits.
+
+        Raises `InboxFull` if the conversation has too much mail, `UnknownRequest` for an answer to a request that is
+        not open, and `ConfigError` if the id was used for another message.
+        """
+        return (await self._mailbox.submit(key, message, message_id, at, cron, timezone)).id
+
+    def attach(
+        self, key: str, message_id: str, *, after: str | None = None
+    ) -> AbstractAsyncContextManager[Stream[OutputT]]:
+        """Follow a message to its result, as an `async with` block that yields a `Stream`. To leave it stops nothing.
+
+        The events start at the message's first, or after the one whose `cursor` is `after`. Raises `ConfigError` for an
+        unknown message.
+        """
+        from ._mailbox._attach import Attaching
+
+        return Attaching(lambda: self._mailbox, key, message_id, after)
+
+    @one_shot
+    async def scheduled(
+        self, *, prefix: str = "", limit: int | None = None, after: Scheduled | None = None
+    ) -> list[Scheduled]:
+        """List the submitted messages that have not started, soonest first, for the keys that start with `prefix`.
+
+        `after` is the last entry of the previous page.
+        """
+        return await self._mailbox.scheduled(prefix, limit, after)
+
+    @one_shot
+    async def cancel(self, key: str, message_id: str) -> bool:
+        """Withdraw a submitted message or a schedule. If its turn is running, on any replica, interrupt that and wait.
+
+        Returns false if the message is unknown, or has ended by itself.
+        """
+        return await self._mailbox.cancel(key, message_id)
