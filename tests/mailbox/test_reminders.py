@@ -10,7 +10,7 @@ from support.cast import member
 from support.mailbox_kit import Delivered
 
 from toolnexus import ConfigError, define_tool
-from toolnexus.agents import agent, open_conversations
+from toolnexus.agents import Allowance, agent, open_conversations
 from toolnexus.testing import tool_call
 
 CLERK = member("clerk", reminders=True)
@@ -105,3 +105,19 @@ async def test_outside_a_conversation_the_model_is_told_that_there_are_no_remind
 def test_the_names_of_the_tools_are_taken():
     with pytest.raises(ConfigError, match="'set_reminder' is taken"):
         agent("a", does="a", reminders=True, uses={"tools": [define_tool(lambda: 0, name="set_reminder")]})
+
+
+@pytest.mark.parametrize(("newer", "limit"), [([], "allowance"), (["acme/next month"], None)])
+async def test_a_reminder_keeps_the_allowances_of_its_turn_unless_setup_has_newer(db, skip_ahead, newer, limit):
+    async def costly(request):
+        return {**await obedient(request), "usage": {"prompt_tokens": 40_000, "completion_tokens": 10_000}}
+
+    delivered, options = Delivered(), {"allowances": [Allowance("acme", max_tokens=100_000)]}
+    setup = {"allowances": [Allowance(name, max_tokens=10**6) for name in newer]}
+    async with open_conversations(
+        CLERK, in_process=costly, store=db, on_result=delivered, setup=lambda _: setup
+    ) as chats:
+        await chats.send("k", json.dumps([["set_reminder", {"text": "x", "in_minutes": 5}]]), **options)
+        skip_ahead(minutes=5)
+        [(_, result)] = await delivered.first(1)
+    assert result.limit == limit

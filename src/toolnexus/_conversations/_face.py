@@ -191,9 +191,9 @@ class Conversations(Submitting[OutputT]):
         return recorded(Resumer(self, key), key, agent, self._shared.definition, receipt)
 
     @one_shot
-    async def pending(self, *, prefix: str = "") -> list[OpenRequest]:
-        """Return the open requests of the conversations whose key starts with `prefix`. Each `run_id` is a key."""
-        return await read_requests(self._directory, prefix)
+    async def pending(self, *, key: str | None = None, prefix: str = "") -> list[OpenRequest]:
+        """Return the open requests of one `key`, or of the keys that start with `prefix`. Each `run_id` is a key."""
+        return await read_requests(self._directory, key, prefix)
 
     @one_shot
     async def inspect(self, key: str) -> HandleView | None:

@@ -96,12 +96,15 @@ async def read_view(directory: Directory, key: str) -> HandleView | None:
     return view_of_state(agent, "suspended" if agent.parked else "running" if agent.turn else "idle")
 
 
-async def read_requests(directory: Directory, prefix: str) -> list[OpenRequest]:
+async def read_requests(directory: Directory, key: str | None, prefix: str) -> list[OpenRequest]:
     if not isinstance(prefix, str):
         raise ConfigError(f"prefix must be a string, not {type(prefix).__name__}")
-    found = await directory.store._requests(prefix) if directory.store else None
+    if key is not None:
+        directory.check_open(key)
+    found = await directory.store._requests(key, prefix) if directory.store else None
     if found is None:  # there is no store to ask, so these are the ones in memory
-        trees = (each.tree for key, each in (directory.idle | directory.busy).items() if key.startswith(prefix))
+        loaded = (directory.idle | directory.busy).values() if key is None else [directory.get(key)]
+        trees = (each.tree for each in loaded if each and each.key.startswith(prefix))
         requests = ((tree.run_id, tree.root.agent.run.requests.values()) for tree in trees if tree)
-        found = [OpenRequest(key, for_host(asking.request)) for key, all_asking in requests for asking in all_asking]
+        found = [OpenRequest(id, for_host(asking.request)) for id, all_asking in requests for asking in all_asking]
     return [each for each in found if not is_expired(each.request)]

@@ -1,10 +1,12 @@
 """The calls of `Conversations` that hand a message over to the mailbox, and follow it there."""
 
 import functools
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Generic
 
+from .._base._allowance import Allowance
 from .._base._either_loop import one_shot
 from .._base._inbox import InboxItem
 from .._base._media import Prompt
@@ -47,16 +49,21 @@ class Submitting(Generic[OutputT]):
         at: datetime | timedelta | None = None,
         cron: str | None = None,
         timezone: str | None = None,
+        allowances: Sequence[Allowance] = (),
+        needs_deps: bool = False,
     ) -> str:
         """Store a message or an answer for any replica to run, and return its `message_id` without waiting for that.
 
         With `at` it is due later, and with `cron` again and again, in `timezone` or else in UTC. The same `message_id`
         again adds nothing, but replaces a scheduled message that still waits.
 
+        `allowances` are stored with it, and bind its turn. With `needs_deps` it waits until `setup` gives `deps`.
+
         Raises `InboxFull` if the conversation has too much mail, `UnknownRequest` for an answer to a request that is
         not open, and `ConfigError` if the id was used for another message.
         """
-        return (await self._mailbox.submit(key, message, message_id, at, cron, timezone)).id
+        mail = await self._mailbox.submit(key, message, message_id, at, cron, timezone, allowances, needs_deps)
+        return mail.id
 
     def attach(
         self, key: str, message_id: str, *, after: str | None = None
@@ -72,13 +79,13 @@ class Submitting(Generic[OutputT]):
 
     @one_shot
     async def scheduled(
-        self, *, prefix: str = "", limit: int | None = None, after: Scheduled | None = None
+        self, *, key: str | None = None, prefix: str = "", limit: int | None = None, after: Scheduled | None = None
     ) -> list[Scheduled]:
-        """List the submitted messages that have not started, soonest first, for the keys that start with `prefix`.
+        """List the submitted messages that have not started, soonest first.
 
-        `after` is the last entry of the previous page.
+        They are those of one `key`, or of the keys that start with `prefix`. `after` ends the previous page.
         """
-        return await self._mailbox.scheduled(prefix, limit, after)
+        return await self._mailbox.scheduled(key, prefix, limit, after)
 
     @one_shot
     async def cancel(self, key: str, message_id: str) -> bool:

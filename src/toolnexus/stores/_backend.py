@@ -112,8 +112,8 @@ class Backend(abc.ABC):
         """Every record, with no lock."""
 
     @abc.abstractmethod
-    async def _requests(self, prefix: str) -> "list[OpenRequest] | None":
-        """The open requests of the runs whose id starts so, or `None` if the store cannot list them."""
+    async def _requests(self, key: str | None, prefix: str) -> "list[OpenRequest] | None":
+        """The open requests of that run, or of those whose id starts so. `None` if the store cannot list them."""
 
     @abc.abstractmethod
     async def delete(self, run_id: str) -> None:

@@ -96,10 +96,10 @@ class CustomStore(Backend):
         async with contextlib.aclosing(await self.open(run_id)) as journal:
             return await journal.read()
 
-    async def _requests(self, prefix: str) -> "list[OpenRequest] | None":
+    async def _requests(self, key: str | None, prefix: str) -> "list[OpenRequest] | None":
         if (pending := getattr(self._store, "pending", None)) is None:
             return None
-        return [each for each in await pending() if each.run_id.startswith(prefix)]
+        return [each for each in await pending() if each.run_id.startswith(prefix) and key in (None, each.run_id)]
 
     async def delete(self, run_id: str) -> None:
         self._require("delete")

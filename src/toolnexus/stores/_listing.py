@@ -37,6 +37,11 @@ def starting_with(prefix: str) -> Where:
     return in_range if start == indexed else in_range.also(f"substr(run_id, 1, {len(start)}) = ?", start)
 
 
+def of_key_or_prefix(key: str | None, prefix: str) -> Where:
+    where = starting_with(prefix)
+    return where if key is None else where.also("run = ?", Run(key).key)
+
+
 def checked_limit(limit: int | None) -> int:
     if limit is not None and (isinstance(limit, bool) or not isinstance(limit, int) or limit < 0):
         raise ConfigError(f"limit must be a whole number from 0 up, not {limit!r}")

@@ -20,7 +20,7 @@ import msgspec
 from .._base._errors import ConfigError, InboxFull, ToolnexusError, UnknownRequest
 from .._base._inbox import InboxItem
 from .._base._results import Answer
-from .._base._state import Content, Outcome, Receipt
+from .._base._state import Content, Outcome, Receipt, StoredAllowance
 from ._tables import Connection, Run, key_of, to_bytes
 
 WAITING, STARTED, STOPPING, ENDED, CANCELLED = range(5)
@@ -43,6 +43,9 @@ class Body(msgspec.Struct, omit_defaults=True):
     digest: str = ""  # of the prompt, item or answer
     is_message: bool = False  # it has a prompt or an item, and the journal knows it by its id
     must_deliver: bool = False  # its sender had an `on_result`
+    allowances: tuple[StoredAllowance, ...] = ()  # they bind its turn, as well as those from `setup`
+    needs_deps: bool = False
+    is_reminder: bool = False  # the model has set it
     # Once it has ended:
     outcome: Outcome | None = None  # if no turn ran
     receipt: Receipt | None = None

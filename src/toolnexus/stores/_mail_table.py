@@ -118,7 +118,7 @@ class MailKeeping(Database[S]):
         self, *, prefix: str = "", limit: int | None = None, after: Scheduled | None = None
     ) -> list[Scheduled]:
         """List the submitted messages that have not started, of every agent. See `Conversations.scheduled`."""
-        where, most = waiting(prefix, after), _listing.checked_limit(limit)
+        where, most = waiting(_listing.starting_with(prefix), after), _listing.checked_limit(limit)
         return await self._read(lambda db, version: page(where, most, db) if version > 2 else [])
 
     @one_shot

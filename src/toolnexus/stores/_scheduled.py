@@ -27,8 +27,8 @@ class Scheduled(_Listed):
     answer: Answer | None = attrs.field(default=None, kw_only=True)
 
 
-def waiting(prefix: str, after: Scheduled | None) -> _listing.Where:
-    where = _listing.starting_with(prefix).also(f"due IS NOT NULL AND state = {_mail.WAITING} AND kind <> 'wake'")
+def waiting(keys: _listing.Where, after: Scheduled | None) -> _listing.Where:
+    where = keys.also(f"due IS NOT NULL AND state = {_mail.WAITING} AND kind <> 'wake'")
     if after is None:
         return where
     if not isinstance(after, Scheduled) or not (place := getattr(after, "_place", None)):

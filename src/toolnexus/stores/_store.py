@@ -68,8 +68,9 @@ class SqlStore(MailKeeping[S], RunOwning[S], AllowanceKeeping[S]):
 
         return _sound(await self._read(page))
 
-    async def _requests(self, prefix: str) -> list[OpenRequest]:
-        return await self.pending(prefix=prefix)
+    async def _requests(self, key: str | None, prefix: str) -> list[OpenRequest]:
+        where, most = _listing.of_key_or_prefix(key, prefix), _listing.checked_limit(None)
+        return _sound(await self._read(lambda db, _: _listing.requests(db, where, most)))
 
     @one_shot
     async def read(self, run_id: str) -> RunView:

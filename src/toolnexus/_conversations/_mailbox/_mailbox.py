@@ -5,19 +5,21 @@ import functools
 import hashlib
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import attrs
 import msgspec
 import trio
 
+from ..._base._allowance import Allowance, as_stored, join_by_name
 from ..._base._callbacks import logger
 from ..._base._errors import ConfigError, ConversationBusy, HandleStateError
 from ..._base._inbox import InboxItem
 from ..._base._json import to_storable
 from ..._base._media import to_content
 from ..._base._results import Answer
+from ..._base._state import StoredAllowance
 from ..._base._tasks import ki_protected
 from ..._runtime._result import TaskResult
 from ...stores import _listing, _mail, _scheduled
@@ -26,6 +28,7 @@ from ...stores._mail_table import MailTable, MemoryMail
 from ...stores._scheduled import Scheduled
 from .._conversation import Conversation
 from .._directory import Directory
+from .._options import CALL_OPTIONS
 from .._reading import read_message
 from .._repeats import check_key, stored_id
 from ._delivery import Deliveries
@@ -45,8 +48,8 @@ class Mailbox:
         on_result, work = shared.on_result, shared.work
         self.directory, self._on_result = directory, on_result
         self.table: MailTable = store._mail_table() if store else MemoryMail()
-        has_setup = shared.setup is not None or shared.options.deps is not None
-        self._worker = Worker(shared.definition.name, has_setup, on_result is not None)
+        self.has_setup = shared.setup is not None or shared.options.deps is not None
+        self._worker = Worker(shared.definition.name, self.has_setup, on_result is not None)
         self._tasks = Tasks(directory.nursery, directory.context)
         deliveries = Deliveries(directory, self.table, self._tasks, on_result if work else None)
         self._runner = Runner(directory, self.table, self._worker, deliveries)
@@ -66,7 +69,7 @@ class Mailbox:
 
     def is_running_a_reminder(self, key: str) -> bool:
         running = self._runner.running.get(key)
-        return bool(running and running.mail.body.item and running.mail.body.item.channel == "reminder")
+        return bool(running and running.mail.body.is_reminder)
 
     async def submit(
         self,
@@ -76,19 +79,22 @@ class Mailbox:
         at: object,
         cron: str | None,
         timezone: str | None,
+        allowances: Sequence[Allowance],
+        needs_deps: bool,
         *,
         is_reminder: bool = False,
     ) -> Mail:
         self._check_open(key)
         body = _body_of(message)
         body.cron, body.timezone, body.must_deliver = cron, timezone, self._on_result is not None
+        if not isinstance(needs_deps, bool):
+            raise ConfigError(f"needs_deps must be True or False, not {needs_deps!r:.80}")
+        body.allowances, body.needs_deps, body.is_reminder = self._stored(allowances), needs_deps, is_reminder
         id, due = _id_of(body, message_id), _due_of(body, at)
         kind: _mail.Kind = "answer" if body.answer else "message"
         if due is not None:
             kind = "reminder" if is_reminder else "timer"
-        cell = (conversation := self.directory.get(key)) and conversation.running
-        needs_setup = self._worker.has_setup or bool(is_reminder and cell and cell.deps is not None)
-        mail = Mail(key, id, self._worker.agent, kind, due, needs_setup, body)
+        mail = Mail(key, id, self._worker.agent, kind, due, self.has_setup or needs_deps, body)
         cap = self.directory.shared.options.inbox_cap
         await trio.lowlevel.checkpoint_if_cancelled()
         if refusal := await self.table.write(key, functools.partial(_mail.add, mail, cap, self._has_request(mail))):
@@ -98,6 +104,14 @@ class Mailbox:
                 self._dispatcher.notice(key, id, kind)
             self._dispatcher.expect(mail.due)
         return mail
+
+    def _stored(self, allowances: Sequence[Allowance]) -> tuple[StoredAllowance, ...]:
+        shared = self.directory.shared
+        checked = shared.check_call({"allowances": allowances}, CALL_OPTIONS).get("allowances", ())
+        if self.directory.store is None:  # then the caller's object has the spend, and the turn finds it by its name
+            for allowance in checked:
+                join_by_name(allowance, shared.pool.allowances)
+        return tuple(map(as_stored, checked))
 
     def _has_request(self, mail: Mail) -> bool:
         """Whether this is an answer to a request in memory. Listeners hear of a request before the store has it."""
@@ -134,9 +148,11 @@ class Mailbox:
                     await changed.wait()
         return True
 
-    async def scheduled(self, prefix: str, limit: int | None, after: Scheduled | None) -> list[Scheduled]:
-        self._check_open("any key")
-        where = _scheduled.waiting(prefix, after).also("agent = ?", self._worker.agent)
+    async def scheduled(
+        self, key: str | None, prefix: str, limit: int | None, after: Scheduled | None
+    ) -> list[Scheduled]:
+        self._check_open("any key" if key is None else key)
+        where = _scheduled.waiting(_listing.of_key_or_prefix(key, prefix), after).also("agent = ?", self._worker.agent)
         return await self.table.read(functools.partial(_scheduled.page, where, _listing.checked_limit(limit)))
 
     async def result(self, key: str, id: str) -> TaskResult[Any] | None:

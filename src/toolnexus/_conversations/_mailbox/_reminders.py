@@ -9,6 +9,8 @@ import itertools
 import time
 from datetime import UTC, datetime, timedelta
 
+from ..._base._allowance import Allowance
+from ..._base._callbacks import logger
 from ..._base._errors import ConfigError, InboxFull
 from ..._base._inbox import InboxItem
 from ..._base._results import ToolResult
@@ -49,10 +51,18 @@ class Reminders:
             id = f"reminder-{hashlib.sha256(ascii(call_id).encode()).hexdigest()[:10]}"  # the same after a crash
             item = InboxItem(text=text, from_="your reminder", channel="reminder")
             zone = timezone if cron is not None else None
-            mail = await self._mailbox.submit(self._key, item, id, start, cron, zone, is_reminder=True)
+            mail = await self._mailbox.submit(self._key, item, id, start, cron, zone, *self._terms(), is_reminder=True)
         except (ConfigError, InboxFull) as error:
             return ToolResult(f"not set: {error}. {_now()}", True)
         return ToolResult(f"Set {_describe(mail)}\n{_now()}")
+
+    def _terms(self) -> tuple[tuple[Allowance, ...], bool]:
+        """A reminder inherits the allowances of the turn that sets it, and its need for deps."""
+        cell = self._mailbox.directory.running(self._key)
+        assert cell is not None
+        if cell.deps is not None and not self._mailbox.has_setup:
+            logger.warning("a reminder of %r will wait for a replica with setup=, since its turn had deps", self._key)
+        return tuple(cell.allowances), cell.deps is not None
 
     async def list(self) -> ToolResult:
         found = await self._mailbox.table.read(functools.partial(_mail.reminders, self._key))

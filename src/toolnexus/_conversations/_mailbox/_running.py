@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from ..._base._allowance import from_stored
 from ..._base._changes import answer_digest
 from ..._base._errors import ConfigError, HandleStateError, StoreError, ToolnexusError, UnknownRequest
 from ..._base._tasks import ki_protected
@@ -68,7 +69,7 @@ class Runner:
             if mail is None or mail.id != id:
                 return mail.id if mail else None, False
             if mail.kind == "wake" and mail.needs_setup:
-                await self._check_deps(held)
+                await self._check_deps(held, mail)
             if mail.recurs:
                 return await self._fire(held, mail), False
             following = await self._run(held, mail, interrupts)
@@ -143,7 +144,7 @@ class Runner:
         running = self.running[held.key] = Running(mail, held, mail.state == _mail.STOPPING)
         self.feeds.add(mail.key, mail.id, feed)
         try:
-            given = None if running.is_cancelled else await self._prepare(held)
+            given = None if running.is_cancelled else await self._prepare(held, mail)
             if given is None or running.is_cancelled or held.interrupts != interrupts:
                 return await self._end(mail, await _withdraw(held, mail))
             try:
@@ -158,7 +159,7 @@ class Runner:
             del self.running[held.key]
             self.feeds.finish(mail.key, mail.id, result)
 
-    async def _prepare(self, held: Conversation) -> _calls.Given:
+    async def _prepare(self, held: Conversation, mail: Mail) -> _calls.Given:
         """What fails here is the replica's fault and not the message's, so another replica or a later try may work."""
         try:
             self._directory.check_open(held.key)
@@ -168,16 +169,18 @@ class Runner:
             held.agent_or_new()
         except Exception as error:
             raise NotNow(may_give_up=True) from error
-        return given
+        if mail.body.needs_deps and given.get("deps", self._directory.shared.options.deps) is None:
+            raise NotNow(may_give_up=False) from HandleStateError("it needs deps, and setup has given none")
+        return _with_allowances(given, mail.body)
 
     def _write(self, key: str, work: Callable[[Connection], T]) -> Awaitable[T]:
         """If this replica has the conversation's lock, write as its owner, in one commit with the journals' appends."""
         held = self._directory.busy.get(key)
         return self._table.write(key, work, held.storage.journal if held and held.writer and held.storage else None)
 
-    async def _check_deps(self, held: Conversation) -> None:
+    async def _check_deps(self, held: Conversation, wake: Mail) -> None:
         """A wake that has fired would hold up later mail while it waits for deps. One that has not comes last."""
-        given, cell = await self._prepare(held), held.agent_or_new()
+        given, cell = await self._prepare(held, wake), held.agent_or_new()
         try:
             with held.turn(cell, given):
                 _calls.caller_of(given, None).check_deps(cell, unfinished_origins(cell.agent))
@@ -194,6 +197,17 @@ class Runner:
             self._deliveries.start(mail.key, mail.id, result)
         self.feeds.notify(mail.key)
         return following
+
+
+def _with_allowances(given: _calls.Given, body: Body) -> _calls.Given:
+    """Where `setup` has an allowance of the same name, its caps count, since they are the newer.
+
+    What a reminder has inherited gives way to those of `setup` altogether, as it may be last month's.
+    """
+    if not body.allowances or (body.is_reminder and given.get("allowances")):
+        return given
+    by_name = {each.name: each for each in (*from_stored(body.allowances), *given.get("allowances", ()))}
+    return {**given, "allowances": list(by_name.values())}
 
 
 async def _run_turn(held: Conversation, mail: Mail, feed: Feed, given: _calls.Given) -> TaskResult[Any]:
