@@ -1,7 +1,7 @@
 """The limits on each caller."""
 
 import trio
-from support.console_kit import watching
+from support.console_kit import act, watching
 from support.web_kit import Client, a2a_message, rpc, state_of
 
 
@@ -37,3 +37,25 @@ async def test_a_message_or_a_context_that_is_too_long_is_refused(serve, model):
         context = (await ann.run("t", "hello", context=[{"description": "page", "value": "x" * 1_000_001}]))[-1]
     assert "limit of 10,000,000" in message["message"] and "limit of 1,000,000" in context["message"]
     assert not model.requests
+
+
+async def test_a_full_queue_is_429_by_every_protocol(serve, model):
+    async with serve(inbox_cap=1) as ann:
+        for _ in range(2):
+            await ann.task("wait", contextId="c", wait=False)
+        await model.waiting.wait()
+        message, at_once = a2a_message("hello", contextId="c"), {"returnImmediately": True}
+        refused = await ann.post("/a2a", json=rpc("SendMessage", message=message, configuration=at_once))
+        assert refused.status_code == 429 and "too many messages waiting" in refused.text
+        assert (await ann.run("c", "hello"))[-1]["code"] == "too_many_requests"
+        assert "too many messages waiting" in (await ann.tool(prompt="hello", conversation="c"))[0]
+        model.release.set()
+
+
+async def test_a_prompt_over_the_limit_is_the_clients_error(serve, model):
+    async with serve() as ann:
+        text = "x" * 10_000_001
+        assert await ann.task(text) == -32602
+        assert (await ann.run("t", text))[-1]["code"] == "bad_request"
+        assert "too long" in await act(ann, "send", text=text, expect=400)
+    assert model.requests == []
