@@ -2,6 +2,7 @@
 
 import codecs
 import time
+from decimal import Decimal
 
 import pytest
 import trio
@@ -10,8 +11,10 @@ from support.web_kit import reader
 
 from toolnexus import define_tool, pending
 from toolnexus.agents import Budget, agent
-from toolnexus.testing import ScriptedModel, tool_call
+from toolnexus.integrations._html._words import dollars
+from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
 
+PRICE = {"price": {"input": 1000, "output": 0}}
 pytestmark = pytest.mark.parametrize("options", [{}, {"store": None}], ids=["stored", "in-memory"])
 
 
@@ -168,3 +171,43 @@ async def test_a_page_cannot_act_for_a_caller_whom_it_does_not_show(serve, optio
         ann.headers["x-toolnexus-caller"] = "bob"
         assert "somebody else" in await act(ann, "send", text="hello", expect=409)
     assert model.requests == []
+
+
+async def test_an_approved_call_runs_while_a_sibling_works(serve, options):
+    lead, script = lead_of_two()
+    async with serve(lead, **scripted(script, **options)) as ann, watching(ann) as page:
+        await act(ann, "send", text="go")
+        await page.until("running", requests="refund")
+        await act(ann, "answer", answers=[{"id": page.requests()[0], "ok": True}])
+        await page.until("running", tally="1 done")
+        assert page.agents()["lead.1/slow.2"] == "running"
+        await act(ann, "stop")
+
+
+async def test_the_cost_meter_counts_the_estimate_of_a_stopped_call(serve, options):
+    lead, script = lead_of_two()
+    async with (
+        open_endpoint(ScriptedModel(script)) as endpoint,
+        serve(lead, llm=endpoint.llm | PRICE, budget=Budget(max_cost_usd=1000), **options) as ann,
+        watching(ann) as page,
+    ):
+        await act(ann, "send", text="go")
+        await page.until("running", requests="refund")
+        await act(ann, "stop", agent="root/lead.1/slow.2")
+        await page.until("waiting", meters="Cost~$")
+        spent = await ann.app._service.chats.inspect("ann/a")
+        cost = spent.cost_usd + Decimal(spent.estimated_tokens) / 1000
+        assert spent.estimated_tokens and f"Cost~{dollars(cost)}of" in page["meters"].text
+
+
+async def test_a_correction_outlasts_a_stop_and_keeps_its_place(serve, options, model):
+    async with serve(**options) as ann, watching(ann) as page:
+        await act(ann, "send", text="wait")
+        await model.waiting.wait()
+        await act(ann, "send", text="in French")
+        await act(ann, "stop")
+        await page.until(lambda: page["chat"].text.split("\n") == ["in French", "Stopped. "])
+        await act(ann, "send", text="hello")
+        await page.until("done")
+        async with watching(ann) as reloaded:
+            assert page["chat"].text.split("\n")[:2] == reloaded["chat"].text.split("\n")[:2] == ["in French", "hello"]

@@ -119,6 +119,7 @@ class UsageEvent(_Event):
     cache_write_tokens: int = attrs.field(default=0, kw_only=True)
     reasoning_tokens: int = attrs.field(default=0, kw_only=True)
     cost_usd: Decimal | None = attrs.field(default=None, kw_only=True)
+    estimated_usd: Decimal = attrs.field(default=Decimal(0), kw_only=True)
 
 
 @attrs.frozen
@@ -167,6 +168,7 @@ def events_of(
                 usage.completion_tokens,
                 usage.total_tokens,
                 record.estimated,
+                estimated_usd=record.estimated_usd,
                 **usage_details(usage),
             )
         case Replied() if agent.turn:

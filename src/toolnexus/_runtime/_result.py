@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic
 import attrs
 import msgspec
 
-from .._base._errors import ProviderError, ToolnexusError
+from .._base._errors import ConfigError, ProviderError, ToolnexusError, UnknownRequest
 from .._base._results import Request, ToolResult
 from .._base._state import AgentState, Outcome, Receipt, Status
 from .._turn._definition import AgentDef
@@ -159,7 +159,8 @@ def _stored_error(outcome: Outcome) -> Exception | None:
     """A journal keeps no exception."""
     if outcome.status != "error":
         return None
-    return (ProviderError if outcome.error == "ProviderError" else ToolnexusError)(outcome.text)
+    kinds = {kind.__name__: kind for kind in (ProviderError, ConfigError, UnknownRequest)}
+    return kinds.get(outcome.error or "", ToolnexusError)(outcome.text)
 
 
 def for_caller(name: str, ended: Outcome, spend: AgentState | TaskResult[Any]) -> ToolResult:

@@ -26,6 +26,7 @@ class Spend:
     def add(self, usage: agents.UsageEvent) -> None:
         self.tokens += usage.total_tokens
         self.estimated_tokens += usage.estimated_tokens
+        self.estimated_usd += usage.estimated_usd
         if (usage.total_tokens or usage.cost_usd) and self.cost_usd is not None:
             self.cost_usd = None if usage.cost_usd is None else self.cost_usd + usage.cost_usd
 

@@ -7,6 +7,7 @@ from decimal import Decimal
 import attrs
 
 from .._base import _records as records
+from .._base._inbox import InboxItem
 from .._base._media import text_of
 from .._base._messages import Message
 from .._base._results import Answer, Request, ToolResult
@@ -107,6 +108,7 @@ class StoredHandle:
 
     `messages` is the transcript as the model last saw it. `history` also has the messages that a compactor removed.
     `calls` has the handle's own tool calls by their ids in the transcript, and `tool_calls` counts its subtree's.
+    `inbox` has the mail and steering text that the model has yet to read.
     """
 
     id: str
@@ -137,6 +139,7 @@ class StoredHandle:
     created: float = 0
     error: str | None = None
     calls: Mapping[str, StoredCall] = attrs.field(factory=dict, repr=False)
+    inbox: tuple[InboxItem, ...] = attrs.field(default=(), repr=False)
 
 
 # attrs gives `__init__` a copy of this module's names from before the class, where `get_type_hints` would not find it.
@@ -268,6 +271,7 @@ def _freeze(run_id: str, agent: AgentState, timeline: _Timeline, children: tuple
             )
             for call in timeline.calls
         },
+        inbox=tuple(item for item, _ in agent.inbox),
     )
 
 

@@ -11,7 +11,7 @@ import attrs
 from ... import Answer, Request, agents
 from ...stores import RunView, StoredHandle
 from .._agent_tree import UNDER_WAY, AgentTree, Node, Spend
-from ._entries import Entry, Kind, read_messages, stored_call
+from ._entries import Entry, Kind, inbox_entries, read_messages, stored_call
 from ._markup import Html
 from ._timeline import Bar, Clock, working_time
 
@@ -203,7 +203,7 @@ class Board(AgentTree[PageNode]):
 
 def _restore_work(node: PageNode, handle: StoredHandle, clock: Clock, cut: float | None) -> None:
     node.spawned = clock(handle.created)
-    node.entries = read_messages(handle.history or handle.messages)
+    node.entries = [*read_messages(handle.history or handle.messages), *inbox_entries(handle.inbox)]
     for call in (entry for entry in node.entries if entry.id in handle.calls):
         if stored_call(call, handle.calls[call.id]):
             node.open_calls[call.id] = call

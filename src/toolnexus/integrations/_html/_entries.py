@@ -1,6 +1,7 @@
 """A transcript as a reader sees it: one entry for each thing said, and one for each tool call with its result."""
 
 import html
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +10,7 @@ from typing import Any, Literal
 import attrs
 
 from ... import ToolResult
+from ...agents import InboxItem
 from ...stores import StoredCall
 from .._failures import call_status
 from ._markup import Html
@@ -17,6 +19,7 @@ Kind = Literal["system", "user", "document", "mail", "reasoning", "assistant", "
 
 _DOCUMENT = re.compile(r"(?:\A|\n\n)\[document ([^\n]{1,255}), ([0-9]{1,9}) characters\]\n")
 _INBOX = re.compile(r"(?:\A|\n\n)<inbox>\n(?=<item )")
+_END_OF_INBOX = "</item>\n</inbox>"
 _ITEM = re.compile(r'<item from="([^"]*)" channel="([^"]*)"([^>]*)>(.*)</item>', re.DOTALL)
 
 
@@ -34,6 +37,7 @@ class Entry:
     call_id: str = ""  # and as a request names it
     is_edited: bool = False
     is_deferred: bool = False
+    is_steering: bool = False  # the user's text, which joined a running turn
     html: dict[bool, Html] = attrs.Factory(dict)  # as rendered, without and with errors' texts. A change clears it
 
     @property
@@ -136,23 +140,32 @@ def user_entries(text: str, media: list[Mapping[str, Any]]) -> Iterator[Entry]:
 
 
 def _user_and_mail(text: str, media: list[Mapping[str, Any]]) -> Iterator[Entry]:
-    """Split a user message into the user's text and the inbox items at its end, which include steering text."""
-    found = _INBOX.search(text) if text.endswith("</item>\n</inbox>") else None
-    items = re.split(r"(?<=</item>)\n(?=<item )", text[found.end() :].removesuffix("\n</inbox>")) if found else []
+    """Split a user message into the user's text and the inbox items before or after it, which include steering text."""
+    found, end = _INBOX.search(text), text.rfind(_END_OF_INBOX)
+    if found is None or end < found.end():
+        return user_entries(text, media)
+    before, after = text[: found.start()], text[end + len(_END_OF_INBOX) :]
+    items = re.split(r"(?<=</item>)\n(?=<item )", text[found.end() : end] + "</item>")
     matches = [match for item in items if (match := _ITEM.fullmatch(item))]
-    if not found or len(matches) != len(items):
-        yield from user_entries(text, media)
-        return
-    if found.start():
-        yield from user_entries(text[: found.start()], media)
-        media = []
-    for sender, channel, marks, said in (match.groups() for match in matches):
-        if channel == "result":  # of a deferred call or a background task, which has an entry or a row of its own
-            continue
-        trusted = "untrusted" not in marks
-        kind: Kind = "user" if trusted and sender == "user" else "mail"
-        yield Entry(kind, [said if trusted else html.unescape(said)], media, html.unescape(sender))
-        media = []
+    if len(matches) != len(items) or (after and (before or not after.startswith("\n\n"))):
+        return user_entries(text, media)
+    mail = list(inbox_entries(_item(*match.groups()) for match in matches))
+    if before:
+        return itertools.chain(user_entries(before, media), mail)
+    return itertools.chain(mail, user_entries(after[2:], media) if after or (media and mail) else ())
+
+
+def _item(sender: str, channel: str, marks: str, text: str) -> InboxItem:
+    if "untrusted" in marks:
+        return InboxItem(from_=html.unescape(sender), channel=channel, text=html.unescape(text))
+    return InboxItem(from_=html.unescape(sender), channel=channel, text=text, trusted=True)
+
+
+def inbox_entries(items: Iterable[InboxItem]) -> Iterator[Entry]:
+    for item in items:
+        if item.channel != "result":  # of a deferred call or a background task, which has an entry or a row of its own
+            kind: Kind = "user" if item.trusted and item.from_ == "user" else "mail"
+            yield Entry(kind, [item.text], name=item.from_, is_steering=kind == "user")
 
 
 def _thinking(native: Any) -> Iterator[str]:

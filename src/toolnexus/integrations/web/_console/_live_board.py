@@ -127,7 +127,7 @@ class LiveBoard:
         if len(steered) > MAX_STEERED:
             del steered[next(iter(steered))]
         if is_taken and (top := self.board.top):
-            (top.held if top.streamed else top.entries).append(Entry("user", [text]))
+            (top.held if top.streamed else top.entries).append(Entry("user", [text], is_steering=True))
             self.announce()
         return is_taken
 
@@ -153,11 +153,14 @@ class LiveBoard:
         if self.access.store is not None and self.turns():  # `history` would wait for the turn's lock
             return None, None
         history, board = await self.access.chats.history(self.key), self._state.boards.get(self.key) or Board()
+        view = await self.access.chats.inspect(self.key)
         stamp = len(history), bool(self.turns())
         if (history or board.top) and stamp != self._stamp and not self._followed:
             self._state.boards[self.key], top = board, board.top_named(self.access.agent.name)
             seen = {entry.id: entry for entry in top.entries if entry.id}  # events tell more of a call than its message
-            top.entries = [seen.get(entry.id, entry) for entry in read_messages(history)]
+            steering = [entry for entry in top.entries + top.held if entry.is_steering]
+            unread = steering[-view.inbox :] if view and view.inbox else []
+            top.entries, top.held = [*(seen.get(entry.id, entry) for entry in read_messages(history)), *unread], []
             top.open_calls |= {entry.id: entry for entry in top.entries if entry.status == "waiting"}
             if top.status in UNDER_WAY:
                 top.status = "pending" if top.open_calls or top.status == "pending" else "idle"

@@ -9,7 +9,6 @@ const MAX_BYTES = 20 * 2 ** 20; // of all files together: in base64 they must fi
 const text = $("#text");
 let files = [];
 let draftKey;
-let messageId; // the same until the message changes, so that sending it again after a failure cannot run it twice
 
 function keyOf(name) {
   return `toolnexus draft ${JSON.stringify([location.pathname, caller, name])}`;
@@ -44,14 +43,23 @@ export async function submit(send) {
   const [sentText, sentFiles, key] = [text.value, files, draftKey];
   $("#send").disabled = true;
   try {
-    await send({ text: sentText, files: await Promise.all(files.map(encode)), message_id: messageId });
+    await send({ text: sentText, message_id: idOfDraft(), files: await Promise.all(files.map(encode)) });
   } finally {
     $("#send").disabled = false;
   }
   sessionStorage.removeItem(key);
+  sessionStorage.removeItem(`${key} id`);
   if (key !== draftKey) return saveFiles(key, []);
   if (text.value.startsWith(sentText)) text.value = text.value.slice(sentText.length); // the user may have typed on
   setFiles(files.filter((file) => !sentFiles.includes(file)));
+}
+
+/** The same until the message changes, also after a reload, so that sending it again cannot run it twice. */
+function idOfDraft() {
+  const content = [text.value, ...files.map(({ name, size }) => `${name} ${size}`)].join("\n");
+  const digest = [...content].reduce((sum, char) => (Math.imul(sum, 31) + char.codePointAt(0)) >>> 0, 0);
+  if (!sessionStorage.getItem(`${draftKey} id`)) sessionStorage.setItem(`${draftKey} id`, randomId());
+  return `${sessionStorage.getItem(`${draftKey} id`)}-${digest}`;
 }
 
 /** A new conversation has got its id. */
@@ -96,7 +104,6 @@ export function fit(field) {
 }
 
 function changed() {
-  messageId = randomId();
   fit(text);
   try {
     sessionStorage.setItem(draftKey, text.value);

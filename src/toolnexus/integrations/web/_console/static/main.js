@@ -9,6 +9,7 @@ import * as sidebar from "./sidebar.js";
 
 const LIST_EVERY_MS = 4000;
 const THEME = "toolnexus theme";
+const NEW = `toolnexus new conversation ${location.pathname}`;
 const STATUS_WORDS = { new: "", idle: "", done: "", running: "working", waiting: "waits for you", interrupted: "stopped" };
 
 const body = document.body;
@@ -103,6 +104,12 @@ function showProblem(message) {
 
 // Conversations
 
+/** It outlasts a reload, in case the first message has arrived and its response has not. */
+function idOfNew() {
+  if (!sessionStorage.getItem(NEW)) sessionStorage.setItem(NEW, randomId());
+  return sessionStorage.getItem(NEW);
+}
+
 function open() {
   let id = location.hash.slice(1);
   try {
@@ -110,7 +117,7 @@ function open() {
   } catch {
     // typed by hand, and so meant as it is
   }
-  view = { id: id || randomId() };
+  view = { id: id || idOfNew() };
   for (const name of ["chat", "requests", "tally", "tree"]) clear($(`#${name}`));
   body.classList.remove("menu");
   $("#confirm").close(""); // it asked about another conversation
@@ -130,6 +137,7 @@ function open() {
 async function send(message) {
   const { id } = view;
   await post("send", { conversation: id, ...message });
+  if (sessionStorage.getItem(NEW) === id) sessionStorage.removeItem(NEW);
   if (id !== view.id) return;
   $("#scroller").scrollTop = $("#scroller").scrollHeight;
   if (!location.hash) history.replaceState(null, "", `#${id}`);
@@ -248,7 +256,11 @@ tree.addEventListener("keydown", (event) => {
 // Actions. An element names one with `data-action`.
 
 const actions = {
-  new: () => (location.hash ? (location.hash = "") : open()),
+  new() {
+    sessionStorage.removeItem(NEW);
+    if (location.hash) location.hash = "";
+    else open();
+  },
   older: sidebar.showOlder,
   menu: () => body.classList.toggle("menu"),
   keys: () => $("#keys").showModal(),
