@@ -17,6 +17,9 @@ from web.browser.kit import TEAM, Model
 from toolnexus.testing import open_endpoint
 
 PATIENCE_MS = 60_000
+NO_EMULATION = dict.fromkeys(
+    ("color_scheme", "reduced_motion", "forced_colors", "contrast"), "null"
+)  # Firefox has none
 
 
 @pytest.fixture
@@ -74,10 +77,10 @@ def page(request):
             browser = driver.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
         else:  # this channel drives a stock Firefox, over WebDriver BiDi
             browser = driver.firefox.launch(executable_path=program, channel="moz-firefox")
-        context = browser.new_context(viewport={"width": 1280, "height": 800})
+        context = browser.new_context(viewport={"width": 1280, "height": 800}, **NO_EMULATION)
         context.set_default_timeout(PATIENCE_MS)
         page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
+        page.on("pageerror", faults.append)
         page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
         ours = re.compile(r"(blob:)?http://127\.0\.0\.1:\d+(?!\d|/pixel)|file:|data:")
         page.on("request", lambda request: ours.match(request.url) or faults.append(request.url))
