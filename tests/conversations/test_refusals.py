@@ -41,7 +41,18 @@ async def statuses(chats, *prompts):
     return [(await chats.send("k", prompt)).status for prompt in prompts]
 
 
-@pytest.mark.parametrize(("refusal", "status"), [(FILTERED, 400), ("Flagged.", 403), ("Bad character.", 422)])
+@pytest.mark.parametrize(
+    ("refusal", "status"),
+    [
+        (FILTERED, 400),
+        ("Flagged.", 403),
+        ("Bad character.", 422),
+        ("Not Acceptable", 406),
+        ("The checks failed.", 446),
+        ("ContentPolicyViolationError", 500),
+        ("an HTML page: Access denied", 403),
+    ],
+)
 async def test_a_refused_message_is_not_sent_again(refusal, status):
     model = Model(refusal, status)
     async with open_endpoint(model) as endpoint, open_conversations(PLAIN, llm=endpoint.llm) as chats:
@@ -177,3 +188,17 @@ async def test_a_spawned_handle_goes_on_after_a_refusal():
             rt.wake(handle, prompt)
             found.append((await rt.wait(handle)).status)
     assert found == ["error", "done"]
+
+
+async def test_a_full_window_in_unknown_words_is_overcome_by_the_next_message():
+    window = 100_000
+
+    def model(request):
+        if len(json.dumps(request["messages"])) > window:
+            raise ProviderError("Zu lang.", status=400)
+        return {"content": "word " * 100}
+
+    async with open_conversations(PLAIN, in_process=model) as chats:
+        await statuses(chats, *["Go on."] * 20)
+        window = 9000
+        assert await statuses(chats, "One.", "Two.", "Three.") == ["error", "done", "done"]

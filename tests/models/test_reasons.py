@@ -26,6 +26,9 @@ SAID = {
         (422, "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4097."),
         (500, "the request exceeds the available context size, try increasing it"),
         (413, "Payload Too Large"),
+        (429, "Request too large for m in organization o on tokens per min (TPM): Limit 30000, Requested 45000."),
+        (400, "max_tokens must be at least 1, got -512."),
+        (400, "Invalid 'messages': array too long. Expected an array with maximum length 2048."),
     ],
     "quota": [
         (402, "Pay up"),
@@ -43,6 +46,9 @@ SAID = {
         (404, "No endpoints found that support image input"),
         (400, "The model could not fetch the image: 404 Not Found"),
         (529, "Overloaded"),
+        (503, "Too many tokens in flight"),
+        (403, "Token quota exceeded: too many tokens this month"),
+        (403, "Content violates usage guidelines. API key ID: 1, Failed check: SAFETY_CHECK_TYPE_BIO"),
     ],
 }
 

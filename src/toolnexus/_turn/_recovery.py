@@ -14,7 +14,7 @@ from .._base._records import Delivered, Steered
 from .._base._state import Turn
 from . import _hooks, _refused
 from ._context import TurnContext
-from ._refused import FILTER, HOOK, TOO_LONG
+from ._refused import FILTER, HOOK, INVALID, TOO_LONG
 from ._request import plain_request, prepare
 from ._step import call_model
 
@@ -96,6 +96,9 @@ async def _recover(context: TurnContext, turn: Turn, refusal: _Refusal, follows_
         result = await _ask_with_shorter(context, turn, refusal)
     elif follows_refusal:
         result = await _ask_without_older(context, turn, refusal, whole)
+        if result is refusal and refusal.cause == INVALID:  # it may be too long, in words that we do not know
+            shorter = await _ask(context, turn, 1, refusal)
+            result = shorter if isinstance(shorter, Reply) else refusal
     else:
         result = refusal
     if isinstance(result, Reply):

@@ -23,10 +23,11 @@ _BECAUSE = {
     TOO_LONG: "it is too long",
     INVALID: "the provider refused it",
 }
-_FILTERED = r"content.?(filter|policy|management|risk|exists risk)|usage polic|moderation|flagged|safety|inappropriate"
+_FILTERED = r"moderation|flagged|safety|inappropriate|guardrail"  # weaker signs than those of `Failure.filtered`
 _ABOUT_SETTINGS = r"param|argument supplied|schema|temperature|top_p|max_\w*tokens|tool_choice|\btools\b|billing"
 _ABOUT_MESSAGES = r"\bmessages\b|\binput\b|content|image|\bfile|\bpdf"
-_INVALID_STATUSES = (400, 403, 413, 415, 422, 451)
+# Gateways and firewalls refuse content with statuses of their own, such as 406, 424 and 446.
+_INVALID_STATUSES = frozenset(range(400, 499)) - {401, 402, 404, 405, 407, 408, 409, 421, 423, 425, 429}
 
 
 def cause_of(error: Exception, last: Message) -> str | None:
@@ -46,7 +47,7 @@ def cause_of(error: Exception, last: Message) -> str | None:
     if reason:
         return TOO_LONG if reason == "too_long" else None
     status = getattr(error, "status", None) or getattr(error, "status_code", None)
-    if status in (None, 200, *_INVALID_STATUSES) and re.search(_FILTERED, text, re.IGNORECASE):
+    if failure.filtered or (status in (None, 200, *_INVALID_STATUSES) and re.search(_FILTERED, text, re.IGNORECASE)):
         return FILTER
     if status in (200, 404, 500) and failure.blames_media and has_media(last.get("content")):
         return INVALID  # llama.cpp answers 500 to an image that it cannot take, and OpenRouter 404

@@ -44,11 +44,18 @@ _TOO_LONG = re.compile(
     r"|max(imum)?.(prompt|input|model|sequence).len|prompt exceeds|exceeded model token limit|range of input length"
     r"|reduce the length of the (messages|prompt)|too many tokens|request.(body )?too.large"
     r"|string_above_max_length|tokens_limit_reached|exceeds? the (model's )?(max(imum)? )?(input )?token limit"
-    r"|inputs.{0,40}must (be <=|have less than)",
+    r"|inputs.{0,40}must (be <=|have less than)"
+    r"|messages.{0,20}array too long|max_tokens must be at least 1, got -",
     re.IGNORECASE,
 )
 # A limit on tokens for a span of time is often worded like a full context.
-_THROTTLED = re.compile(r"per.(second|minute|hour|day)|\bTP[MD]\b|rate.?limit|throttl|please wait", re.IGNORECASE)
+_THROTTLED = re.compile(r"per.(second|minute|hour|day)|\bTP[MD]\b|rate.?limit|throttl|please wait|quota", re.I)
+_BUSY = (429, 503, 529)
+# OpenAI answers 429 also to one request that is larger than a whole minute's limit, which no wait will mend.
+_LIMIT_AND_REQUEST = re.compile(r"request too large.{0,200}limit (\d{1,12}), requested (\d{1,12})", re.IGNORECASE)
+_FILTERED = re.compile(
+    r"content.?(filter|policy|management|risk|exists risk)|usage (polic|guideline)|safety.check|_sensitive\b", re.I
+)
 _MEDIA = re.compile(
     r"image|\bpdf|document\b|\bfile(?! not found)|media.type|\bmime|multi.?modal|\bvision", re.IGNORECASE
 )
@@ -92,11 +99,22 @@ class Failure(ProviderError):
         if self.reason == "too_long" or self.status == 413:
             return True
         text = f"{self.said} {self.code}"
-        return self.status != 429 and bool(_TOO_LONG.search(text)) and not _THROTTLED.search(text)
+        if sizes := _LIMIT_AND_REQUEST.search(text):
+            return 0 < int(sizes[1]) < int(sizes[2])
+        return self.status not in _BUSY and bool(_TOO_LONG.search(text)) and not _THROTTLED.search(text)
+
+    @property
+    def filtered(self) -> bool:
+        """Whether it names a content filter. Gateways pass that on under any status."""
+        return self.status not in _BUSY and bool(_FILTERED.search(f"{self.said} {self.code}"))
+
+    @property
+    def is_page(self) -> bool:
+        return self.said.startswith("an HTML page")
 
     @property
     def blames_media(self) -> bool:
-        return self.status == 415 or (bool(_MEDIA.search(self.said)) and not self.said.startswith("an HTML page"))
+        return self.status == 415 or (bool(_MEDIA.search(self.said)) and not self.is_page)
 
     @property
     def diagnosis(self) -> Reason | None:
@@ -110,13 +128,15 @@ class Failure(ProviderError):
             return "api_key"
         if self.too_long:
             return "too_long"
+        if self.filtered or (status == 403 and self.is_page):  # a firewall, too, may object to one prompt
+            return None
         if _NO_MODEL.search(text) and not _GONE.search(text):
             return "model"
         if status == 403 and _NO_ACCESS.search(text):
             return "api_key"
         if status in (404, 405) or 300 <= status < 400:
             return None if status == 404 and (self.blames_media or _GONE.search(text)) else "address"
-        return "address" if status == 200 and self.said.startswith("an HTML page") else None
+        return "address" if status == 200 and self.is_page else None
 
     def advice(self, *, key: str, model: str, address: str) -> str:
         """What to do about it, if that is known. `key` and `address` are the advice on those two."""
@@ -131,7 +151,7 @@ class Failure(ProviderError):
                 return address
             case "api_key" if self.status and (self.status != 403 or _BAD_KEY.search(f"{self.said} {self.code}")):
                 return key
-        if self.status == 403:
+        if self.status == 403 and not self.filtered:
             return f"Check that the key may use the model {model!r}."
         if self.status == 429:
             return (
@@ -211,7 +231,7 @@ def _shown(value: object) -> str:
 
 def _passing(failure: Failure, should_retry: str = "") -> bool:
     """Whether another attempt may succeed. What the body says outranks the header, which outranks the status."""
-    if failure.quota_spent:
+    if failure.quota_spent or (failure.status == 429 and failure.too_long):
         return False
     status = failure.status or 0
     by_status = status in (408, 409, 429) or status >= 500

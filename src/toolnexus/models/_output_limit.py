@@ -35,9 +35,9 @@ class OutputLimit:
 
     def was_refused(self, failure: Failure) -> bool:
         """Whether to ask again without it. Some servers count it towards the length of the context."""
-        if not (self.sent and failure.status in (400, 413, 422)):
+        if not (self.sent and failure.status in (400, 413, 422, 429)):
             return False
-        if failure.too_long or _ABOUT_THE_LIMIT.search(failure.said):
+        if failure.too_long or (failure.status != 429 and _ABOUT_THE_LIMIT.search(failure.said)):
             self._refused = self.sent
         return self._refused == self.sent
 
