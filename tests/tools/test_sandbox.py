@@ -140,7 +140,7 @@ async def test_a_command_leaves_the_sandbox_only_with_approval(root, tmp_path, o
 
 @needs_bwrap
 async def test_credentials_in_the_home_folder_are_hidden(bash, tmp_path, monkeypatch):
-    secrets = ".ssh/id_ed25519 .aws/credentials .config/gh/hosts.yml .netrc kept/key"
+    secrets = ".ssh/id_ed25519 .aws/credentials .config/gh/hosts.yml .netrc .bashrc kept/key"
     on_host(
         f"mkdir home; cd home; mkdir -p bin kept .ssh .aws .config/gh; ln -s kept .kube; echo seen >notes;"
         f"for file in {secrets}; do echo hunter2 >$file; done",
@@ -163,6 +163,12 @@ async def test_secrets_in_the_folder_are_hidden_unless_git_tracks_them(bash, roo
     output = (await bash("git remote -v; git diff --stat; cat .env api/.env.local test.pem; rm .env; mv api b")).output
     assert "git.example" in output and "fixture" in output and "hunter2" not in output and "changed" not in output
     assert (root / ".env").read_text() == (root / "api/.env.local").read_text() == "hunter2\n"
+
+
+@needs_bwrap
+async def test_a_private_key_is_hidden_under_any_name(bash, root):
+    (root / "deploy").write_text("-----BEGIN OPENSSH PRIVATE KEY-----\nhunter2\n")
+    assert (await bash("cat deploy; echo end")).output.split() == ["end"]
 
 
 @needs_bwrap

@@ -29,7 +29,23 @@ async def run(tools, *calls, **options):
 
 
 @pytest.mark.parametrize(
-    "name", [".env", "api/.ENV.local", ".envrc", "prod.env", ".git/config", "id_rsa", "a.pem", ".aws/credentials"]
+    "name",
+    [
+        ".env",
+        "api/.ENV.local",
+        ".envrc",
+        "prod.env",
+        ".git/config",
+        "id_rsa",
+        "a.pem",
+        ".aws/credentials",
+        "id_rsa.bak",
+        "secrets/db_password.txt",
+        "secrets.prod.yaml",
+        "token.json",
+        "prod.tfvars.json",
+        ".flaskenv",
+    ],
 )
 async def test_a_file_of_secrets_is_read_only_after_a_yes(tmp_path, name):
     save(tmp_path / name)
@@ -93,7 +109,9 @@ async def test_the_file_tools_refuse_an_open_store(tmp_path, path):
 
 async def test_a_command_gets_no_credentials_but_those_that_are_passed(tmp_path, monkeypatch):
     names = "DATABASE_URL DB_PASS GITHUB_PAT MYSQL_PWD PGPASSWORD SECRET_KEY_BASE API_KEY_2 SENTRY_DSN TOOLNEXUS_STORE"
-    names += " DBPASS JWT DATABASE_URL_REPLICA"
+    names += (
+        " DBPASS JWT DATABASE_URL_REPLICA DBPWD apiKeyProd BW_SESSION OTEL_EXPORTER_OTLP_HEADERS DOCKER_AUTH_CONFIG"
+    )
     secrets = dict.fromkeys(names.split(), "hunter2") | {
         "BROKER": "amqp://me:hunter2@mq",
         "X": "host=db password=hunter2",
@@ -101,7 +119,7 @@ async def test_a_command_gets_no_credentials_but_those_that_are_passed(tmp_path,
     kept = dict.fromkeys(
         ("SSH_AUTH_SOCK", "MAX_TOKENS", "KEY_FILE", "KEYBOARD", "GIT_AUTHOR_NAME", "NPM_TOKEN"), "fine"
     )
-    kept["SITE"] = "http://localhost:8000/a@b"
+    kept |= {"SITE": "http://localhost:8000/a@b", "VIRTUAL_ENV": "/home/me/sk-learning/.venv"}
     for name, value in (secrets | kept | {"TOOLNEXUS_PASS_ENV": "OTHER, NPM_TOKEN"}).items():
         monkeypatch.setenv(name, value)
     output = (await builtin_tools(tmp_path, ["bash"])[0].execute({"command": "env"})).output
@@ -124,6 +142,15 @@ async def failure(message):
         "403 for https://maps.example/?key={}",
         "host=db password={} user=app",
         "Server=db;Pwd={};",
+        "Server=db; PWD={};",
+        "no route to postgres://me@corp:{}@db/shop",
+        "404 for https://weather.example/?q=Oslo&appid={}",
+        "Incorrect API key provided: {}",
+        "[('user', 'app'), ('password', '{}')]",
+        "<password>{}</password>",
+        r"{{\"password\": \"{}\"}}",
+        "Command 'mysqldump -u root -p{} shop' timed out",
+        "Command '['sshpass', '-p', '{}', 'ssh']' timed out",
         "headers were {{'Authorization': '{}', 'Accept': 'text'}}",
         '{{"client_secret": "{}", "id": 1}}',
         "sent Bearer {} twice",
@@ -146,10 +173,25 @@ async def test_an_exception_has_known_keys_masked(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "message", ["invalid token: expected a name", "no key 'sku' at http://shop:8000/a?by=me@shop", "Basic training"]
+    "message",
+    [
+        "invalid token: expected a name",
+        "no key 'sku' at http://shop:8000/a?by=me@shop",
+        "Basic training",
+        "PWD=/home/me",
+        "no image app:v1@sha256:12ab",
+        "write to mailto:me@shop.example",
+        "missing ['token', 'user']",
+        "no hf_hub_download_with_a_long_name",
+    ],
 )
 async def test_an_ordinary_message_stays_whole(message):
     assert await failure(message) == message
+
+
+async def test_a_huge_message_is_cut_before_it_is_masked():
+    said = await failure("password=hunter2 " * 100_000)
+    assert "hunter" not in said and said.endswith("[the rest is left out]")
 
 
 async def test_a_guardrails_exception_is_masked(tmp_path):
@@ -161,7 +203,15 @@ async def test_a_guardrails_exception_is_masked(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "url", ["https://hooks.slack.com/services/T0/B0/hunter2", "https://api.telegram.org/bot1:hunter2/x"]
+    "url",
+    [
+        "https://hooks.slack.com/services/T0/B0/hunter2",
+        "https://api.telegram.org/bot1:hunter2/x",
+        f"https://{'hunter2' * 3}:@api.example/",
+        "https://a.example/?next=redis%3A%2F%2Fapp%3Ahunter2%40cache",
+        "app:hunter2@db.example:5432",
+        f"https://a.example/hf_{'hunter2' * 5}",
+    ],
 )
 async def test_a_url_that_is_itself_a_credential_is_masked(url):
     assert "hunter2" not in await failure(f"404 for url '{url}'")

@@ -1,6 +1,7 @@
 """What a sandboxed command must not read: the user's credentials, and files of secrets in the working folder."""
 
 import contextlib
+import itertools
 import os
 import pwd
 from collections import deque
@@ -8,12 +9,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ._paths import is_open_store
-from ._secret_files import IN_HOME, has_secret_name
+from ._secret_files import IN_HOME, has_secret_name, holds_secrets
 
 # They are looked for before each command, so a large tree is searched only to this depth.
 _DEPTH = 3
 _MAX_ENTRIES = 10_000  # in a tree that is searched to any depth
+_MAX_OPENED = 500  # the files nearest the top are also opened, to find a private key under any name
 _NOT_ENTERED = {".git", ".venv", "node_modules", "__pycache__"}
+# Keys are often exported here, and a shell that runs one command reads none of them.
+_START_UP_FILES = (".bashrc", ".bash_profile", ".profile", ".zshrc", ".zshenv", ".zprofile", ".config/fish")
 
 
 def hidden_paths(root: Path) -> set[Path]:
@@ -31,14 +35,14 @@ def _in_homes() -> Iterator[Path]:
     with contextlib.suppress(KeyError):  # a container's user may have no entry
         homes.add(pwd.getpwuid(os.getuid()).pw_dir)
     for home in homes:
-        yield from (Path(home, name) for name in IN_HOME)
+        yield from (Path(home, name) for name in (*IN_HOME, *_START_UP_FILES))
         with contextlib.suppress(OSError):
             yield from (path for path in Path(home).iterdir() if has_secret_name(str(path)) and path.is_file())
 
 
 def _in_working_folder(root: Path) -> Iterator[Path]:
     """A file that git tracks is not hidden: `git show` has it anyway, and `git diff` would show it as emptied."""
-    index = b""
+    index, count = b"", itertools.count()
     with contextlib.suppress(OSError):
         if (root / ".git/index").is_file():
             index = (root / ".git/index").read_bytes()
@@ -46,7 +50,8 @@ def _in_working_folder(root: Path) -> Iterator[Path]:
         relative = folder.relative_to(root)
         has_database = any(name.endswith("-shm") for name in names)
         for name in names:
-            if has_secret_name(path := os.path.join(folder, name)):
+            path = os.path.join(folder, name)
+            if holds_secrets(path) if next(count) < _MAX_OPENED else has_secret_name(path):
                 if not _is_tracked(os.fsencode(relative / name), index):
                     yield Path(path)
             elif has_database and is_open_store(Path(path)):

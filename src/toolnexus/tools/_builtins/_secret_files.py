@@ -11,14 +11,27 @@ IN_HOME = (
     *(".local/share/keyrings", ".local/share/toolnexus", ".docker/config.json", ".m2/settings.xml"),
     *(".cargo/credentials", ".cargo/credentials.toml", ".gem/credentials", ".cache/huggingface/token"),
     *(".claude.json", ".claude/.credentials.json", ".codex/auth.json", ".bash_history", ".zsh_history"),
+    *(".psql_history", ".mysql_history", ".python_history", ".local/share/fish/fish_history", ".huggingface"),
+    *(
+        ".kaggle",
+        ".gradle/gradle.properties",
+        ".config/github-copilot",
+        ".config/stripe",
+        ".config/pip",
+        ".config/containers/auth.json",
+    ),
+    *(".gemini/oauth_creds.json", ".config/pypoetry/auth.toml", ".config/wrangler", ".fly"),
 )
 
 _PATH = re.compile(
-    r"/(\.env[^/]*|[^/]+\.env|\.dev\.vars|[._]netrc|\.(npmrc|pypirc|pgpass|my\.cnf|htpasswd|s3cfg|boto|dockercfg)"
-    r"|\.git-credentials|\.vault-token|kubeconfig|id_(rsa|dsa|ecdsa|ed25519)[^/.]*"
-    r"|\.?(secrets?|credentials|client_secret[^/]*|service[-_]account[^/]*)\.(json|ya?ml|toml|ini|env)"
-    r"|[^/]+\.(pem|key|p8|p12|pfx|ppk|jks|keystore|kdbx|tfvars|tfstate(\.backup)?)"
-    r"|\.git/((modules|worktrees)/.+/)?config(\.worktree)?)$"
+    r"/(\.env[^/]*|[^/]+\.env(\.(local|dev|development|staging|prod|production))?|env\.local|\.flaskenv|\.dev\.vars"
+    r"|[._]netrc|\.(npmrc|pypirc|pgpass|my\.cnf|htpasswd|s3cfg|boto|dockercfg|terraformrc|databrickscfg|authinfo)"
+    r"|\.git-credentials|\.vault-token|\.pg_service\.conf|kubeconfig|id_(rsa|dsa|ecdsa|ed25519)[^/.]*"
+    r"|(pip|rclone)\.conf|wp-config\.php|(auth|token|local\.settings)\.json|\.secrets?|credentials"
+    r"|\.?(secrets?|credentials)(\.[^/.]+)?\.(json|ya?ml|toml|ini|env|txt|csv|properties)"
+    r"|(client_secret|service[-_]?account)[^/]*\.(json|ya?ml|toml|ini|env)|\.?secrets/[^/.]+(\.(txt|json|ya?ml))?"
+    r"|[^/]+\.(pem|key|p8|p12|pfx|ppk|jks|keystore|keytab|kdbx|tfvars(\.json)?|tfstate(\.backup)?)"
+    r"|\.hg/hgrc|\.git/((modules|worktrees)/.+/)?config(\.worktree)?)(~|\.(bak|old|orig))?$"
     rf"|/({'|'.join(map(re.escape, IN_HOME))})(/|$)",
     re.IGNORECASE,
 )
@@ -38,7 +51,8 @@ def holds_secrets(path: str) -> bool:
     """Whether a file is named as files with credentials are, or has a private key near its start. This call blocks."""
     if has_secret_name(os.path.abspath(path)):
         return True
-    if not os.path.isfile(path) or os.path.exists(f"{path}-shm"):  # closing an open store would drop its locks
+    database = re.sub(r"-(wal|shm|lock)$", "", os.path.realpath(path))
+    if not os.path.isfile(path) or os.path.exists(f"{database}-shm"):  # closing an open store would drop its locks
         return False
     try:
         with open(path, "rb") as file:
