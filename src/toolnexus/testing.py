@@ -1,4 +1,4 @@
-"""Test agents without a network: a scripted model, and a loopback HTTP endpoint that serves a model."""
+"""Test agents without a network: a scripted model, a loopback HTTP endpoint, and the replay of a saved history."""
 
 import contextlib
 import json
@@ -6,19 +6,25 @@ import os
 import re
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import h11
 import trio
 
 from ._base._callbacks import invoke, on_trio
 from ._base._errors import ConfigError, ProviderError, describe
+from ._base._lazy import lazy_names
 from ._base._tasks import plain_nursery, start_and_wait
 from .models._in_process import USAGE_DETAILS
 from .models._wire._openai import FILLER
 from .tools._compactor import replies_in
 
-__all__ = ["Endpoint", "ScriptedModel", "open_endpoint", "tool_call"]
+if TYPE_CHECKING:
+    from ._conversations._replaying import replay
+else:
+    __getattr__, __dir__ = lazy_names(__name__, {".._conversations._replaying": "replay"})
+
+__all__ = ["Endpoint", "ScriptedModel", "open_endpoint", "replay", "tool_call"]
 
 _USAGE = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
 _ERRORS = {  # OpenAI's status and code for a `ProviderError.reason`

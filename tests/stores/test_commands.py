@@ -14,7 +14,7 @@ from toolnexus import Document, Image, define_tool
 from toolnexus.agents import agent, open_conversations
 from toolnexus.cli import main
 from toolnexus.stores import SqliteStore
-from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
+from toolnexus.testing import ScriptedModel, open_endpoint, replay, tool_call
 
 GIF = b"GIF89a\x01\x00\x01\x00\x00\x00\x00;"
 
@@ -84,6 +84,21 @@ async def test_a_conversation_is_shown_whole_with_its_title_cost_and_media(store
     assert shown.count("30 tokens, $0.02") == shown.count("Seen.") == 2 and "Tell me." in shown
     assert "[image: image/gif, 14 bytes]" in shown and "https://files.test/a.pdf]" in shown
     assert not any(text in shown for text in ("base64", "hunter2", "\x1b"))
+
+
+async def test_a_run_shown_as_json_can_be_replayed(store, command):
+    shop = Shop()
+    async with open_conversations(shop.clerk, in_process=shop.model, store=store) as chats:
+        results = [await chats.send("k", prompt) for prompt in ("ask hello \x1b[2J", "pay 5")]
+        history = await chats.history("k")
+    printed = (await command("show", "k", "--json")).stdout
+    shown = json.loads(printed)
+    assert (shown["history"], shown["status"], shown["cost_usd"]) == (history, "pending", "0.04")
+    assert [(each["agent"], len(each["requests"])) for each in shown["handles"]] == [("clerk", 1), ("teller", 0)]
+    for given in shown, shown["history"]:
+        again = await replay(shop.clerk, given)
+        assert [(each.status, each.text) for each in again] == [(each.status, each.text) for each in results]
+    assert "\x1b" not in printed and (await command("show", "k", "--json", "--html")).exit_code == 2
 
 
 async def test_a_background_child_is_marked(store, command):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from stores.format_2.shop import ITEMS, Shop, described
+from support.shop import assert_valid
 
 from toolnexus import Answer
 from toolnexus.agents import AgentRuntime, Budget, open_conversations
@@ -107,6 +108,31 @@ async def test_a_repeated_message_returns_its_old_result(store, shop):
         assert "paid 5" in (await chats.result("chat/settled", "m7")).text  # it was deferred
         assert (await chats.result("chat/open", "m2")).status == "pending"
     assert shop.asked == []
+
+
+async def test_an_old_conversation_has_a_dialogue_and_can_be_rewound(store, shop):
+    async with conversations(shop, store) as chats:
+        lines = [(line["message_id"], line["content"]) for line in await chats.dialogue("chat/long")]
+        await chats.rewind("chat/long", before="m3")
+        at = lines.index(("m3", "look 2"))
+        assert [line["content"] for line in await chats.dialogue("chat/long")] == [text for _, text in lines[:at]]
+        assert await chats.result("chat/long", "m14") is None
+        assert (await chats.send("chat/long", "say edited", message_id="m3")).text == "Done: say edited"
+    assert (lines[at + 1], shop.effects) == (("m3", "Done: found 2"), [])
+
+
+async def test_every_old_conversation_can_be_forked_and_the_fork_rewound_to_each_message(store, shop):
+    async with conversations(shop, store) as chats:
+        for key in (key for key in EXPECTED if key.startswith("chat/")):
+            await chats.fork(key, copy := f"copy/{key}")
+            dialogue = await chats.dialogue(copy)
+            assert dialogue == await chats.dialogue(key) != [] and "<inbox>" not in dialogue[0]["content"], key
+            assert (await chats.history(copy))[: len(stored_history(key))] == stored_history(key), key
+            for id in [line["message_id"] for line in dialogue if line["role"] == "user"][::-1][:3]:
+                assert_valid((await chats.send(copy, "say more")).messages)
+                if id is not None:
+                    await chats.rewind(copy, before=id)
+        assert (await chats.pending(prefix="copy/"), shop.effects) == ([], [])
 
 
 OPEN = "open", "child-open", "deferred-open", "deferred-child-open", "background-open", "background-deferred-open"

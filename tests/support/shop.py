@@ -37,6 +37,10 @@ def said(history, role="user"):
     return [message["content"] for message in history if message["role"] == role]
 
 
+async def shown(chats, key="k"):
+    return [line["content"] for line in await chats.dialogue(key)]
+
+
 def serve(shop, options):
     return open_conversations(shop.clerk, in_process=shop.model, **options)
 

@@ -51,7 +51,7 @@ class Rewound(Record, tag="rewound"):
         history = agent.history or []
         said = history[first_said(history) :][: self.place]
         _start_from(agent, assembled(self.transcript, agent.messages), self.soul, said)
-        agent.outcome, agent.inbox = self.outcome, self.inbox
+        _stand_as(agent, self.outcome, self.inbox)
         _note_receipts(agent, dict.fromkeys(self.forgotten))
 
 
@@ -71,7 +71,7 @@ class Forked(Record, tag="forked"):
 
     def apply(self, agent: AgentState) -> None:
         _start_from(agent, *transcript_at(self.checkpoints, self.said), self.said)
-        agent.outcome, agent.inbox = self.checkpoints[-1].outcome, self.checkpoints[-1].inbox
+        _stand_as(agent, self.checkpoints[-1].outcome, self.checkpoints[-1].inbox)
         agent.prompt, agent.turns, agent.own_tokens = self.prompt, self.turns, self.own_tokens
         _note_receipts(agent, self.receipts)
 
@@ -82,6 +82,11 @@ def _start_from(agent: AgentState, transcript: list[Message], soul: str | None, 
     if agent.history is not None:
         agent.history = [*with_soul([], None, soul or ""), *said]
     _forget_latest_turn(agent)
+
+
+def _stand_as(agent: AgentState, outcome: Outcome | None, inbox: Sequence[Letter]) -> None:
+    agent.outcome, agent.inbox = outcome, inbox
+    agent.run.last_status = outcome.status if outcome and outcome.status != "pending" else "idle"
 
 
 def _forget_latest_turn(agent: AgentState) -> None:

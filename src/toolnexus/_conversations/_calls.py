@@ -47,7 +47,7 @@ async def send_on(
     cell = held.agent_or_new()
     receipt = held.storage.receipt if held.storage else None
     with held.turn(cell, given):
-        wake = m.Wake(content, origin=caller.origin(cell, id, digest), body=body)
+        wake = m.Wake(content, origin=caller.origin(cell, id, digest, isinstance(prompt, InboxItem)), body=body)
         if_pending = given.get("if_pending", "defer")
         return await _turns.run_message(cell, wake, receipt, caller, if_pending, held.was_interrupted)
 

@@ -29,6 +29,7 @@ from .._runtime._supervisor import extend
 from .._runtime._tree import Cell, ModelPool, Tree
 from .._turn._definition import FINAL_RESULT, AgentDef, Callback
 from ..tools import Tool
+from ._log import Log
 from ._storage import Storage, new_root, wake_of
 
 
@@ -106,7 +107,7 @@ class Conversation:
                 await revive_all(tree, needs_tools=False)
             self.tree = tree
         elif not is_current:
-            tree = self._plant(self.tree.root.agent if self.tree else new_root(with_history=True))
+            tree = self._plant(self.tree.root.agent if self.tree else _root_in_memory())
             await uninterrupted(revive_all, tree, None, False)
             self.tree = tree
 
@@ -201,3 +202,10 @@ class Conversation:
                 await storage.journal.delete()
         finally:
             self.tree = None
+
+
+def _root_in_memory() -> AgentState:
+    """With no journal to replay later, it keeps its history and its log as it goes."""
+    root = new_root(with_history=True)
+    root.run.log = Log()
+    return root

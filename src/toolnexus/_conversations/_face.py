@@ -32,19 +32,19 @@ from ..stores._views import OpenRequest
 from . import _calls, _turns
 from ._conversation import Resumer, Shared
 from ._directory import Directory
+from ._editing import Editing
 from ._if_busy import hold_for_message
 from ._interrupting import end_turn
 from ._options import CALL_OPTIONS, MESSAGE_OPTIONS, CallOptions, MessageOptions
 from ._reading import read_history, read_message, read_requests, read_view
 from ._repeats import recorded, stored_id
-from ._submitting import Submitting
 from ._turns import Attach
 
 Run = Callable[[Attach], Coroutine[Any, Any, TaskResult[OutputT]]]
 
 
 @ki_protected
-class Conversations(Submitting[OutputT]):
+class Conversations(Editing[OutputT]):
     """Any number of conversations with one agent, from `open_conversations`.
 
     Each conversation is named by a key, which is any text of 1 to 1,024 characters. A new key needs no setup.
@@ -186,8 +186,7 @@ class Conversations(Submitting[OutputT]):
         if agent and agent.origin.message_id == id and agent.is_active and not agent.parked:
             raise ConversationBusy(f"the message {message_id!r} of {key!r} has no result yet")
         if not (agent and receipt):
-            has_mail = self._keeps_mail or self._directory.mailbox
-            return await self._mailbox.result(key, message_id) if has_mail else None
+            return await self._mailbox.result(key, message_id) if self._may_have_mail else None
         return recorded(Resumer(self, key), key, agent, self._shared.definition, receipt)
 
     @one_shot

@@ -32,7 +32,7 @@ class Log(Mutable):
 
     def note(self, agent: AgentState, record: records.Record, at: float | None = None) -> None:
         """Take in a record that has just been applied."""
-        if (handler := _HANDLERS.get(type(record))) and agent.kind == "spawned":
+        if (handler := _HANDLERS.get(type(record))) and agent.parent and agent.parent.kind == "root":
             self._now = at or time.time()
             handler(self, agent, record)
 

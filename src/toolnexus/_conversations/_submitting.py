@@ -25,6 +25,11 @@ if TYPE_CHECKING:
 @ki_protected
 class Submitting(Generic[OutputT]):
     _directory: Directory
+    _keeps_mail: bool  # its store has a mailbox
+
+    @property
+    def _may_have_mail(self) -> bool:
+        return self._keeps_mail or self._directory.mailbox is not None
 
     @functools.cached_property
     def _mailbox(self) -> "Mailbox":

@@ -16,7 +16,7 @@ from ..stores import OpenRequest, PostgresStore, RunView, SqliteStore, open_stor
 from ._board import Board, short_id
 from ._flags import json_option, store_option
 from ._saved import saved_conversations
-from ._stored import calls, only_under, rows_by_request, run_status, summary, transcript, when
+from ._stored import as_data, calls, only_under, rows_by_request, run_status, summary, transcript, when
 from ._terminal import describe_request, note, open_console, print_json
 from ._text import clean, one_line
 
@@ -117,15 +117,23 @@ def pending(store: str | None, run_id: str | None, as_json: bool, **page: Any) -
     metavar="[PATH]",
     help="Write a page with a timeline.  [default: RUN_ID.html]",
 )
-def show(run_id: str, key: str | None, store: str | None, html: str | None) -> None:
-    """Show a stored run: its tree of agents, what they spent, and their transcripts."""
+@json_option
+def show(run_id: str, key: str | None, store: str | None, html: str | None, as_json: bool) -> None:
+    """Show a stored run: its tree of agents, what they spent, and their transcripts.
+
+    What --json prints is a history for toolnexus.testing.replay.
+    """
+    if as_json and html is not None:
+        raise click.UsageError("Give --json or --html, not both.")
     if key is not None:
         run = _read_row(run_id, key, store)
     elif _exists(store):
         run = _query(store, lambda opened: opened.read(run_id))
     else:
         raise SystemExit(1)
-    if html is None:
+    if as_json:
+        print_json(as_data(run))
+    elif html is None:
         _print_run(run)
     elif html == "-":
         click.echo(render_document(run).encode())

@@ -1,4 +1,4 @@
-"""Describes a stored run as text."""
+"""Describes a stored run as text, or as data for JSON."""
 
 import time
 from collections.abc import Collection, Iterator
@@ -9,6 +9,9 @@ import attrs
 
 from ..stores import RunInfo, RunView, StoredHandle
 from ._text import count, one_line, tokens
+
+_SPEND = "total_tokens", "estimated_tokens", "cost_usd", "tool_calls"
+_OF_A_HANDLE = "id", "agent", "kind", "key", "status", "limit", "text", "turns", "history"
 
 
 def when(seconds: float) -> str:
@@ -41,6 +44,21 @@ def summary(run: RunView) -> str:
     return f"{run_status(run)} · {when(run.created)} · {duration(run.updated - run.created)} · {spend}"
 
 
+def as_data(run: RunView) -> dict[str, Any]:
+    """`history` is that of the run's top agent, or `None` if it has several."""
+    tops = [handle for handle in run.root.children if handle.kind != "map"]
+    return {
+        **{field.name: getattr(run, field.name) for field in attrs.fields(RunInfo)},
+        **{name: getattr(run.root, name) for name in _SPEND},
+        "history": tops[0].history if len(tops) == 1 else None,
+        "handles": [
+            {name: getattr(handle, name) for name in (*_OF_A_HANDLE, *_SPEND)}
+            | {"requests": list(map(attrs.asdict, handle.requests))}
+            for handle in run.handles
+        ],
+    }
+
+
 def only_under(run: RunView, ids: Collection[str]) -> RunView:
     """The run as if it had only these handles, and those under them."""
     tops = tuple(handle for handle in run.handles if handle.id in ids)
@@ -50,6 +68,7 @@ def only_under(run: RunView, ids: Collection[str]) -> RunView:
         children=tops,
         total_tokens=sum(top.total_tokens for top in tops),
         estimated_tokens=sum(top.estimated_tokens for top in tops),
+        tool_calls=sum(top.tool_calls for top in tops),
         cost_usd=sum(costs, Decimal(0)) if len(costs) == len(tops) else None,
     )
     return attrs.evolve(run, root=root, handles=tuple(handle for top in tops for handle in _subtree(top)))

@@ -6,7 +6,7 @@
 
 `due` is when a worker has to look at the row: to run it, or once it has ended, to deliver its result. After that it is
 null, which takes the row out of every index but the primary key. The row stays, without its content, so that the same
-id is not taken for a new message.
+id is not taken for a new message. A rewind deletes it, and a later row with that id has another `number`.
 
 Every write has its conversation's guard, so two writes to the mail of one conversation never overlap.
 """
@@ -81,6 +81,7 @@ class Due(NamedTuple):
     id: str
     kind: Kind
     state: int
+    number: int
 
 
 class Wake(NamedTuple):
@@ -162,7 +163,7 @@ def add(mail: Mail, inbox_cap: int, is_known_request: bool, db: Connection) -> T
         return InboxFull(f"{mail.key!r} has {scheduled:,} scheduled messages, which is the most: cancel one")
     if mail.kind == "reminder" and reminders >= MAX_REMINDERS:
         return InboxFull(f"there are {reminders} reminders already, which is the most: cancel one")
-    mail.number = (number or 0) + 1
+    mail.number = max((number or 0) + 1, int(now * 1e6))
     if mail.kind not in SCHEDULED:
         mail.due = max(now, latest or 0)  # so that it stays behind the mail of a replica whose clock is ahead
     elif earlier and earlier.state == WAITING and mail.body.cron and _has_same_times(mail.body, earlier.body):
@@ -281,27 +282,28 @@ def cancel(key: str, id: str, db: Connection) -> int | None:
     return mail.state
 
 
-def take_delivery(key: str, id: str, until: float, db: Connection) -> Mail | None:
+def take_delivery(key: str, id: str, number: int, until: float, db: Connection) -> Mail | None:
     """Keep other replicas from delivering this result before `until`. Return `None` if one of them was quicker."""
-    sql = f"UPDATE toolnexus_mail SET due = ?, deliveries = deliveries + 1 WHERE {_THIS} AND due <= ?"
-    return get(key, id, db) if db.execute(sql, (until, *_place(key, id), time.time())).rowcount else None
+    sql = f"UPDATE toolnexus_mail SET due = ?, deliveries = deliveries + 1 WHERE {_THIS} AND number = ? AND due <= ?"
+    return get(key, id, db) if db.execute(sql, (until, *_place(key, id), number, time.time())).rowcount else None
 
 
-def deliver_at(key: str, id: str, due: float | None, db: Connection) -> None:
+def deliver_at(key: str, id: str, number: int, due: float | None, db: Connection) -> None:
     """`None` says that the result has been delivered."""
-    db.execute(f"UPDATE toolnexus_mail SET due = ? WHERE {_THIS} AND due IS NOT NULL", (due, *_place(key, id)))
+    sql = f"UPDATE toolnexus_mail SET due = ? WHERE {_THIS} AND number = ? AND due IS NOT NULL"
+    db.execute(sql, (due, *_place(key, id), number))
 
 
 def due(worker: Worker, until: float, after: tuple[float, bytes] | None, limit: int, db: Connection) -> list[Due]:
     """The rows that are due by `until`: the oldest ones after a place, or with no place the newest ones."""
-    sql = "SELECT due, run, run_id, message_id, kind, state FROM toolnexus_mail WHERE agent = ? AND due <= ?"
+    sql = "SELECT due, run, run_id, message_id, kind, state, number FROM toolnexus_mail WHERE agent = ? AND due <= ?"
     if not worker.has_setup:
         sql += f" AND (needs_setup = 0 OR state >= {STOPPING})"
     if not worker.delivers:
         sql += f" AND state < {ENDED}"
     sql += " AND (due, run) > (?, ?) ORDER BY due, run" if after else " ORDER BY due DESC, run DESC"
     rows = db.execute(f"{sql} LIMIT {limit}", (worker.agent, until, *(after or ()))).fetchall()
-    return [Due(at, run, _text(key), _text(id), kind, state) for at, run, key, id, kind, state in rows]
+    return [Due(at, run, _text(key), _text(id), *rest) for at, run, key, id, *rest in rows]
 
 
 def reminders(key: str, db: Connection) -> list[Mail]:
@@ -315,6 +317,12 @@ def has_any(db: Connection) -> bool:
 
 def count_open(db: Connection) -> int:
     return int(db.execute("SELECT count(*) FROM toolnexus_mail WHERE due IS NOT NULL").fetchone()[0])
+
+
+def delete_messages(key: str, ids: Sequence[str], db: Connection) -> None:
+    """Those that still wait stay, since they have yet to come to the conversation."""
+    for id in ids:
+        db.execute(f"DELETE FROM toolnexus_mail WHERE {_THIS} AND state > {WAITING}", _place(key, id))
 
 
 def delete(key: str, db: Connection) -> None:

@@ -22,7 +22,7 @@ from .._repeats import check_key, recorded, stored_id
 from ._cursor import Cursor
 from ._feed import Feed
 from ._mailbox import Mailbox
-from ._replay import Replay
+from ._replay import Replay, after_rewind
 from ._results import stored_result
 
 POLL_SECONDS = 0.15  # between two reads of the store
@@ -58,9 +58,11 @@ class Attachment(Stream[OutputT]):
 
     async def check(self) -> None:
         """Raise `ConfigError` if there is nothing to follow."""
-        if self._mailbox.feeds.get(self._key, self._id):
+        if (feed := self._mailbox.feeds.get(self._key, self._id)) and not feed.is_over:
             return
         mail = await self._mailbox.table.read(functools.partial(_mail.get, self._key, self._id))
+        if feed and not (mail and mail.number == feed.number):  # some replica has rewound or deleted that message
+            self._mailbox.feeds.drop((self._key, self._id))
         if mail and mail.recurs:
             raise ConfigError(
                 f"{self._id!r} is a schedule: attach to one of its messages, whose ids add '@' and a time"
@@ -129,7 +131,8 @@ class Attachment(Stream[OutputT]):
             skipped = len(table.records(db, key, 0, cursor.batch)[0]) if cursor.batch else 0
             if mail is None or mail.body.is_message:
                 lines, end = table.records(db, key, self._batch)
-                return mail, skipped, [(lines, stored_id(self._id))], end
+                start = after_rewind(lines, id := stored_id(self._id))
+                return mail, skipped, [(lines[:start], False), (lines[start:], id)], end
             parts: list[tuple[list[bytes], str | bool]] = []
             end = self._batch
             own_end = mail.body.last_batch if mail.state >= _mail.ENDED else None
@@ -169,7 +172,7 @@ class Attachment(Stream[OutputT]):
         elif mail:
             result = stored_result(directory.shared, mail, agent)
         else:
-            raise HandleStateError(f"the conversation {self._key!r} has been deleted")
+            raise HandleStateError(f"the conversation {self._key!r} has been deleted, or rewound past this message")
         top = (agent.id, agent.name) if agent else ("", directory.shared.definition.name)
         if directory.store is None and self._feed is None and not self._cursor.is_done:
             self._make_up_for_lost_events(result, *top)

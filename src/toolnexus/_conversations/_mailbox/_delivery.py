@@ -25,11 +25,13 @@ LEASE = 3.0  # seconds
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 3600.0  # seconds before the next try
 MOST_AT_ONCE = 1000
 
+Row = tuple[str, str, int]  # a message's key, id and number
+
 
 class Deliveries:
     def __init__(self, directory: Directory, table: MailTable, tasks: Tasks, on_result: Callback | None) -> None:
         self._directory, self._table, self._tasks, self._on_result = directory, table, tasks, on_result
-        self._leases: dict[tuple[str, str], float] = {}  # when each ends, by key and message id
+        self._leases: dict[Row, float] = {}  # when each ends
 
     def due_for(self, mail: Mail, has_result: bool) -> float | None:
         """The `due` of mail that ends now. With `has_result`, `start` must follow."""
@@ -37,31 +39,29 @@ class Deliveries:
             return time.time() if mail.body.must_deliver else None
         return time.time() + (LEASE if has_result else 0)
 
-    def start(self, key: str, id: str, result: TaskResult[Any] | None = None) -> None:
+    def start(self, row: Row, result: TaskResult[Any] | None = None) -> None:
         """Deliver the result of a turn that has just ended here, or with no `result` that of a row that is due."""
-        if self._on_result and (key, id) not in self._leases and len(self._leases) < MOST_AT_ONCE:
-            self._leases[key, id] = time.time() + LEASE
-            self._tasks.start(self._deliver, key, id, result)
+        if self._on_result and row not in self._leases and len(self._leases) < MOST_AT_ONCE:
+            self._leases[row] = time.time() + LEASE
+            self._tasks.start(self._deliver, row, result)
 
     def renew_leases(self) -> None:
         now = time.time()
-        for name, end in self._leases.items():
+        for row, end in self._leases.items():
             if end - now < LEASE * 2 / 3:
-                self._leases[name] = now + LEASE
-                self._tasks.start(self._renew, *name)
+                self._leases[row] = now + LEASE
+                self._tasks.start(self._renew, row)
 
-    async def _renew(self, key: str, id: str) -> None:
-        if end := self._leases.get((key, id)):
-            await self._set_due(key, id, end)
+    async def _renew(self, row: Row) -> None:
+        if end := self._leases.get(row):
+            await self._set_due(row, end)
 
-    async def _deliver(self, key: str, id: str, result: TaskResult[Any] | None) -> None:
+    async def _deliver(self, row: Row, result: TaskResult[Any] | None) -> None:
         assert self._on_result is not None
-        tries, due = 0, None
+        (key, id, _), tries, due = row, 0, None
         try:
             if result is None:
-                mail = await self._table.write(
-                    key, functools.partial(_mail.take_delivery, key, id, time.time() + LEASE)
-                )
+                mail = await self._table.write(key, functools.partial(_mail.take_delivery, *row, time.time() + LEASE))
                 if mail is None:
                     return
                 tries = mail.deliveries
@@ -73,9 +73,9 @@ class Deliveries:
             logger.exception("could not deliver the result of %r in %r, and will try again in %g s", id, key, pause)
             due = time.time() + pause
         finally:
-            del self._leases[key, id]
-        await self._set_due(key, id, due)
+            del self._leases[row]
+        await self._set_due(row, due)
 
-    async def _set_due(self, key: str, id: str, due: float | None) -> None:
+    async def _set_due(self, row: Row, due: float | None) -> None:
         with contextlib.suppress(StoreError):  # then the lease runs out, and the result is delivered again
-            await self._table.write(key, functools.partial(_mail.deliver_at, key, id, due))
+            await self._table.write(row[0], functools.partial(_mail.deliver_at, *row, due))

@@ -36,8 +36,9 @@ class Feed(Events):
     _cell: Cell | None = None
     _changed: trio.Event | None = None
 
-    def __init__(self, writer: Writer | None, batch: int, is_first_try: bool) -> None:
-        """`batch` is the last one in the journal."""
+    def __init__(self, writer: Writer | None, batch: int, number: int, is_first_try: bool) -> None:
+        """`batch` is the last one in the journal, and `number` is the mail's."""
+        self.number = number
         self.name, self.batch, self._is_first_try = os.urandom(6).hex(), batch, is_first_try
         self.entries: list[Entry] = []
         self._dropped = 0
@@ -122,7 +123,7 @@ class Feeds:
         return self._running.get((key, id)) or self._ended.get((key, id))
 
     def add(self, key: str, id: str, feed: Feed) -> None:
-        self._drop((key, id))
+        self.drop((key, id))
         self._running[key, id] = feed
         self.notify(key)
 
@@ -133,7 +134,7 @@ class Feeds:
             self._ended[key, id] = feed
             self._events += len(feed.entries)
         while len(self._ended) > self._most or self._events > MAX_WAITING:
-            self._drop(next(iter(self._ended)))
+            self.drop(next(iter(self._ended)))
 
     @contextlib.contextmanager
     def watching(self, key: str) -> Iterator[trio.Event]:
@@ -153,8 +154,8 @@ class Feeds:
 
     def forget(self, key: str) -> None:
         for name in [name for name in self._ended if name[0] == key]:
-            self._drop(name)
+            self.drop(name)
 
-    def _drop(self, name: tuple[str, str]) -> None:
+    def drop(self, name: tuple[str, str]) -> None:
         if feed := self._ended.pop(name, None):
             self._events -= len(feed.entries)

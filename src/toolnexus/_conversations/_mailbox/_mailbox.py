@@ -185,6 +185,11 @@ class Mailbox:
         self.feeds.forget(key)
         self.feeds.notify(key)
 
+    async def forget_messages(self, key: str, ids: Sequence[str]) -> None:
+        """These messages are being rewound, so their ids can be submitted again."""
+        await self._runner.write(key, functools.partial(_mail.delete_messages, key, ids))
+        self.feeds.notify(key)
+
     def set_wake(self, key: str, wake: Wake) -> None:
         """For conversations in memory. A store sets the wake in the transaction that changes it."""
         assert isinstance(self.table, MemoryMail)

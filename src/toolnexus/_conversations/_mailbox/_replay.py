@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+import msgspec
+
 from ..._base import _records as records
 from ..._base._errors import ToolnexusError
 from ..._base._state import AgentState, Call
@@ -11,6 +13,17 @@ from ...stores._codec import replay
 from .._conversation import Resumer, Shared
 from .._storage import new_root
 from ._cursor import Cursor, crc_of
+
+
+class _Forgets(msgspec.Struct):
+    forgotten: list[str] = []  # only the record of a rewind has any
+
+
+def after_rewind(lines: Sequence[bytes], id: str) -> int:
+    """The number of records up to the last that rewound this id. What they have of it was an earlier message."""
+    decode = msgspec.json.Decoder(tuple[float, str, _Forgets]).decode
+    found = (at for at, line in enumerate(lines, 1) if b'"rewound"' in line and id in decode(line)[2].forgotten)
+    return max(found, default=0)
 
 
 class Replay:

@@ -65,7 +65,7 @@ class Runner:
             if held.was_interrupted:  # that concerns no stored mail, but whoever did it is waiting behind this task
                 return id, True
             interrupts, batch = held.interrupts, _last_batch(held)
-            mail = await self._write(key, functools.partial(_mail.start_next, key, id, self._worker, batch))
+            mail = await self.write(key, functools.partial(_mail.start_next, key, id, self._worker, batch))
             if mail is None or mail.id != id:
                 return mail.id if mail else None, False
             if mail.kind == "wake" and mail.needs_setup:
@@ -134,13 +134,13 @@ class Runner:
         id = f"{name}@{in_words(schedule.due, exact=not body.cron)}"
         body = msgspec.structs.replace(body, cron=None, timezone=None)
         firing = msgspec.structs.replace(schedule, id=id, kind="message", body=body)
-        await self._write(schedule.key, functools.partial(_mail.fire, schedule, firing, next_due))
+        await self.write(schedule.key, functools.partial(_mail.fire, schedule, firing, next_due))
         return id
 
     async def _run(self, held: Conversation, mail: Mail, interrupts: int) -> str | None:
         if mail.body.outcome:  # it is damaged
             return await self._end(mail, Body(outcome=mail.body.outcome))
-        feed, result = Feed(held.writer, _last_batch(held), mail.state == _mail.WAITING), None
+        feed, result = Feed(held.writer, _last_batch(held), mail.number, mail.state == _mail.WAITING), None
         running = self.running[held.key] = Running(mail, held, mail.state == _mail.STOPPING)
         self.feeds.add(mail.key, mail.id, feed)
         try:
@@ -173,7 +173,7 @@ class Runner:
             raise NotNow(may_give_up=False) from HandleStateError("it needs deps, and setup has given none")
         return _with_allowances(given, mail.body)
 
-    def _write(self, key: str, work: Callable[[Connection], T]) -> Awaitable[T]:
+    def write(self, key: str, work: Callable[[Connection], T]) -> Awaitable[T]:
         """If this replica has the conversation's lock, write as its owner, in one commit with the journals' appends."""
         held = self._directory.busy.get(key)
         return self._table.write(key, work, held.storage.journal if held and held.writer and held.storage else None)
@@ -192,9 +192,9 @@ class Runner:
         ending.digest, ending.is_message = mail.body.digest, mail.body.is_message
         mail.due = None if ending.joined else self._deliveries.due_for(mail, result is not None)
         mail.body = ending
-        following = await self._write(mail.key, functools.partial(_mail.end, mail))
+        following = await self.write(mail.key, functools.partial(_mail.end, mail))
         if mail.due is not None:
-            self._deliveries.start(mail.key, mail.id, result)
+            self._deliveries.start((mail.key, mail.id, mail.number), result)
         self.feeds.notify(mail.key)
         return following
 

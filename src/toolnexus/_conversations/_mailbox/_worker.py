@@ -151,7 +151,7 @@ class Dispatcher:
         """Return whether the row needs no new task for its conversation."""
         if row.state == _mail.ENDED:
             if self._directory.is_open:
-                self._deliveries.start(row.key, row.id)
+                self._deliveries.start((row.key, row.id, row.number))
             return True
         if row.state == _mail.STOPPING:
             self._runner.cancel(row.key, row.id)
