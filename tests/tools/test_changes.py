@@ -40,6 +40,13 @@ async def test_write_refuses_a_file_that_changed_after_it_was_read(file):
     assert "has changed since" in refused and seen == "own" and written.startswith("wrote")
 
 
+async def test_write_refuses_a_file_that_appeared_after_a_read_found_none(tmp_path):
+    model = ScriptedModel([READ, after_saving(tmp_path / "a.txt", WRITE), READ, WRITE, "Done."])
+    await worker(tmp_path, approval=()).run("Go.", in_process=model)
+    _, refused, seen, written = results(model)
+    assert "has appeared since" in refused and seen == "own" and written.startswith("wrote")
+
+
 async def test_an_edit_does_not_count_as_reading_what_others_changed(file):
     edit = tool_call("edit", path="a.txt", old_string="o", new_string="O")
     model = ScriptedModel([READ, after_saving(file, edit), WRITE, "Done."])

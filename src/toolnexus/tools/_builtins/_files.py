@@ -64,6 +64,8 @@ class Files:
         column: Annotated[Positive, "Where to start in the first line."] = 1,
     ) -> str | Image | Document | ToolResult:
         """Read a text file, an image or a PDF. Long text comes in pages, and a note says how to get the next."""
+        if not (wanted_file := inside(self._root, path)).exists():
+            _versions.note_read(ctx, wanted_file)  # the model may now take the name for free
         target = self._existing(path)
         is_secret = has_secret_name(os.path.abspath(self._root / path)) or holds_secrets(str(target))
         if is_secret and not (ctx.answer and ctx.answer.ok):

@@ -59,7 +59,7 @@ def check_unchanged(ctx: ToolContext, file: Path, path: str, approved: str | Non
         return
     read = None if now == ABSENT else own or _seen.get((_ANYONE, file))
     if approved not in (None, now) or read not in (None, now):
-        how = "appeared" if approved == ABSENT else "been deleted" if now == ABSENT else "changed"
+        how = "appeared" if ABSENT in (approved, read) else "been deleted" if now == ABSENT else "changed"
         raise ToolnexusError(
             f"{path!r} has {how} since it was read or this write was proposed, so nothing was written; "
             "read it again, and keep what others have changed"
