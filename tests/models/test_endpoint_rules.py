@@ -33,10 +33,17 @@ async def test_a_limit_on_the_rate_of_tokens_is_no_full_context(status, words):
 
 
 @pytest.mark.parametrize(("model", "status"), [("gemma-3-27b", None), ("local", 400), ("local", 500)])
-async def test_a_template_that_wants_alternating_roles_gets_both_messages_after_a_failed_turn(model, status):
+@pytest.mark.parametrize(
+    "words",
+    [
+        "Conversation roles must alternate user/assistant/user/assistant/...",
+        "user or tool message(s) should alternate with assistant message(s).",
+    ],
+)
+async def test_a_template_that_wants_alternating_roles_gets_both_messages_after_a_failed_turn(model, status, words):
     def template(payload):
         if [message["role"] for message in payload["messages"]][-2:] == ["user", "user"]:
-            return failing(status, "Conversation roles must alternate user/assistant/user/assistant/...")
+            return failing(status, words)
         return answer("openai", payload, "ok")
 
     script = Script(failing(503), template)

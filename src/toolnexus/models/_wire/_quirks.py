@@ -59,7 +59,8 @@ SIGNED_CALLS = Quirk(
 ALTERNATING_ROLES = Quirk(
     "user and assistant messages strictly in turn",
     guess=r"(mis|mix|magis|codes|devs|minis|pix)tral|gemma",
-    on=r"roles?.{0,40}(must|should) alternate|successive user or assistant|system message must be at the beginning",
+    on=r"(role|user|message|conversation).{0,60}\balternat(e|ing)\b"
+    r"|successive user or assistant|system message must be at the beginning",
 )
 PDF_AS_IMAGE = Quirk(
     "a PDF in an image_url part",
