@@ -18,30 +18,31 @@ import msgspec
 import prometheus_client
 import trio
 from starlette.applications import Starlette
+from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
-from support import PER_MESSAGE, cancel_on_hangup, clerk, log, open_requests, read_command_line, server_sent, summary
+from support import clerk, log, open_requests, outcome, read_command_line, server_sent
 
 from toolnexus import Answer, ConfigError, UnknownRequest
-from toolnexus.agents import open_conversations
-from toolnexus.stores import RunLocked
+from toolnexus.agents import InboxFull, open_conversations
 
 Question = msgspec.defstruct("Question", [("prompt", str), ("id", str | None, None)])
 Decision = msgspec.defstruct("Decision", [("ok", bool), ("reason", str | None, None)])
 
 
 async def ask(request):
+    """A client that has lost its connection sends the same `id` again, with the header Last-Event-ID."""
     question, user = await read_body(request, Question), request.headers.get("x-user", "guest")
-    turn = app.state.chats.stream(user, question.prompt, deps=user, budget=PER_MESSAGE, message_id=question.id)
+    id = await app.state.chats.submit(user, question.prompt, message_id=question.id)
+    events = server_sent(app.state.chats, user, id, request.headers.get("last-event-id"))
+    close = BackgroundTask(events.aclose)  # trio wants a generator closed, also if its client has gone
+    return StreamingResponse(events, media_type="text/event-stream", background=close)
 
-    # The block is around the response, and not in its generator: trio allows no `yield` inside a nursery.
-    async def respond(scope, receive, send):
-        async with turn as events:
-            await StreamingResponse(server_sent(events), media_type="text/event-stream")(scope, receive, send)
 
-    return respond
+async def stop(request):
+    user = request.headers.get("x-user", "guest")
+    return JSONResponse({"stopped": await app.state.chats.cancel(user, request.path_params["id"])})
 
 
 async def approvals(request):
@@ -52,8 +53,8 @@ async def decide(request):
     decision, id = await read_body(request, Decision), request.path_params["id"]
     if not (asked := (await open_requests(app.state.chats)).get(id)):
         raise HTTPException(404, "no such request is open")
-    answer = Answer(id, decision.ok, reason=decision.reason)
-    return JSONResponse(summary(await app.state.chats.resume(asked["user"], answer, deps=asked["user"])))
+    id = await app.state.chats.submit(asked["user"], Answer(id, decision.ok, reason=decision.reason))
+    return JSONResponse(await outcome(app.state.chats, asked["user"], id))
 
 
 async def metrics(request):
@@ -72,18 +73,18 @@ async def read_body(request, kind):
 
 
 async def refuse(request, error):
-    return Response(str(error), {ConfigError: 400, UnknownRequest: 404}.get(type(error), 409), media_type="text/plain")
+    return Response(str(error), {ConfigError: 400, UnknownRequest: 404}.get(type(error), 429), media_type="text/plain")
 
 
 app = Starlette(
     routes=[
         Route("/ask", ask, methods=["POST"]),
+        Route("/ask/{id}", stop, methods=["DELETE"]),
         Route("/approvals", approvals),
         Route("/approvals/{id}", decide, methods=["POST"]),
         Route("/metrics", metrics),
     ],
-    middleware=[Middleware(cancel_on_hangup)],
-    exception_handlers=dict.fromkeys((ConfigError, UnknownRequest, RunLocked), refuse),
+    exception_handlers=dict.fromkeys((ConfigError, UnknownRequest, InboxFull), refuse),
     max_body_size=1_000_000,
 )
 
@@ -91,7 +92,7 @@ app = Starlette(
 async def serve(flags, options):
     config = hypercorn.Config.from_mapping(bind=[f"127.0.0.1:{flags.port}"], graceful_timeout=flags.grace, errorlog=log)
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        # The server is inside the block, so requests end first: in their own time, or cancelled after the grace.
+        # The server is inside the block, so requests end first. The next replica finishes the turns that remain.
         async with open_conversations(clerk, **options) as app.state.chats:
             await hypercorn.trio.serve(app, config, shutdown_trigger=functools.partial(anext, signals))
 

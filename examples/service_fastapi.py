@@ -11,14 +11,13 @@ from typing import Annotated
 
 import prometheus_client
 import uvicorn
-from fastapi import Depends, FastAPI, Header, HTTPException
+from fastapi import FastAPI, Header, HTTPException
 from fastapi.responses import PlainTextResponse, Response, StreamingResponse
 from pydantic import BaseModel, StrictBool
-from support import PER_MESSAGE, cancel_on_hangup, clerk, open_requests, read_command_line, server_sent, summary
+from support import clerk, open_requests, outcome, read_command_line, server_sent
 
 from toolnexus import Answer, ConfigError, UnknownRequest
-from toolnexus.agents import Stream, open_conversations
-from toolnexus.stores import RunLocked
+from toolnexus.agents import InboxFull, open_conversations
 
 
 class Question(BaseModel):
@@ -38,19 +37,20 @@ async def lifespan(app):
 
 
 app = FastAPI(lifespan=lifespan)
-app.add_middleware(cancel_on_hangup)
-
-
-async def turn(question: Question, x_user: Annotated[str, Header()] = "guest"):
-    """FastAPI keeps a dependency open until the response has ended, and then closes it, which stops the turn."""
-    chats, prompt = app.state.chats, question.prompt
-    async with chats.stream(x_user, prompt, deps=x_user, budget=PER_MESSAGE, message_id=question.id) as events:
-        yield events
+User = Annotated[str, Header(alias="X-User")]
 
 
 @app.post("/ask")
-async def ask(events: Annotated[Stream, Depends(turn)]):
-    return StreamingResponse(server_sent(events), media_type="text/event-stream")
+async def ask(question: Question, user: User = "guest", last_event_id: Annotated[str | None, Header()] = None):
+    """A client that has lost its connection sends the same `id` again, with the header Last-Event-ID."""
+    id = await app.state.chats.submit(user, question.prompt, message_id=question.id)
+    events = server_sent(app.state.chats, user, id, last_event_id)
+    return StreamingResponse(events, media_type="text/event-stream")
+
+
+@app.delete("/ask/{id}")
+async def stop(id: str, user: User = "guest"):
+    return {"stopped": await app.state.chats.cancel(user, id)}
 
 
 @app.get("/approvals")
@@ -62,8 +62,8 @@ async def approvals():
 async def decide(id: str, decision: Decision):
     if not (asked := (await open_requests(app.state.chats)).get(id)):
         raise HTTPException(404, "no such request is open")
-    answer = Answer(id, decision.ok, reason=decision.reason)
-    return summary(await app.state.chats.resume(asked["user"], answer, deps=asked["user"]))
+    id = await app.state.chats.submit(asked["user"], Answer(id, decision.ok, reason=decision.reason))
+    return await outcome(app.state.chats, asked["user"], id)
 
 
 @app.get("/metrics")
@@ -73,9 +73,9 @@ async def metrics():
 
 @app.exception_handler(ConfigError)
 @app.exception_handler(UnknownRequest)
-@app.exception_handler(RunLocked)
+@app.exception_handler(InboxFull)
 async def refuse(request, error):
-    return PlainTextResponse(str(error), {ConfigError: 400, UnknownRequest: 404}.get(type(error), 409))
+    return PlainTextResponse(str(error), {ConfigError: 400, UnknownRequest: 404}.get(type(error), 429))
 
 
 if __name__ == "__main__":

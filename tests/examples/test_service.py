@@ -9,7 +9,7 @@ import trio
 from httpx_sse import aconnect_sse
 from support.example_processes import read_until, running
 
-from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
+from toolnexus.testing import ScriptedModel, open_endpoint
 
 
 @pytest.fixture(params=["service.py", "service_fastapi.py"])
@@ -85,54 +85,39 @@ async def test_a_refund_waits_through_other_messages_and_a_kill_and_runs_once(se
 
 
 @pytest.mark.slow
-async def test_a_hangup_on_any_route_cancels_its_own_turn_and_no_other(service):
-    asked, cut = trio.Event(), trio.Event()
-
-    async def model(request):
-        last = request["messages"][-1]
-        if last["content"] == "Refund.":
-            return {"tool_calls": [tool_call("refund", order=1, amount=2)]}
-        if last["role"] == "tool":
-            asked.set()
-            try:
-                await trio.sleep_forever()
-            finally:
-                cut.set()
-        return words(request)
-
+async def test_a_turn_outlives_its_client_and_ends_when_it_is_stopped(service):
+    model = ScriptedModel([words])
     async with open_endpoint(model, chunk_delay_ms=20) as endpoint, service(endpoint=endpoint) as (process, client):
-        async with asking(client, "30") as staying:
-            await anext(staying)
-            async with hanging_up_after(client, "/ask", {"prompt": "10000"}, "bob") as stream:
-                await read_until(stream, lambda text: "word" in text)
-            assert await last(staying) == {"status": "done", "text": "word " * 30, "limit": None, "requests": []}
-
-        # This waits for bob's first turn, which would go on for minutes.
-        [request] = (await ask(client, "Refund.", "bob"))["requests"]
-        async with hanging_up_after(client, f"/approvals/{request['id']}", {"ok": True}, "manager"):
-            await asked.wait()
-        await cut.wait()
-        assert (await ask(client, "1", "bob"))["text"] == "word "
+        async with hanging_up_after(client, "/ask", {"prompt": "10000", "id": "m1"}, "ada") as stream:
+            await read_until(stream, lambda text: "word" in text)
+        async with asking(client, "10000", id="m1") as again:
+            await anext(again)
+            assert (await client.delete("/ask/m1", headers={"X-User": "bob"})).json() == {"stopped": False}
+            assert (await client.delete("/ask/m1", headers={"X-User": "ada"})).json() == {"stopped": True}
+            assert (await last(again))["status"] == "interrupted"
+        assert len(model.requests) == 1
         metrics = (await client.get("/metrics")).text
-        assert 'toolnexus_run_seconds_count{agent="clerk",limit="",status="interrupted"} 2.0' in metrics
+        assert 'toolnexus_run_seconds_count{agent="clerk",limit="",status="interrupted"} 1.0' in metrics
         process.terminate()
         assert "Traceback" not in await read_until(process.stderr)
 
 
 @pytest.mark.slow
-async def test_sigterm_lets_an_answer_finish_and_cuts_one_that_outlasts_the_grace(service):
-    async with (
-        open_endpoint(ScriptedModel([words]), chunk_delay_ms=20) as endpoint,
-        service("--grace=3", endpoint=endpoint) as (process, client),
-        asking(client, "10000", "ada") as endless,
-        asking(client, "20", "bob") as short,
-    ):
-        await anext(endless)
-        await anext(short)
-        process.terminate()
-        assert (await last(short))["text"] == "word " * 20
-        assert await process.wait() in (0, -signal.SIGTERM)  # uvicorn raises the signal again when it is done
-        await endpoint.wait_until_disconnected()
-        with contextlib.suppress(httpx.RemoteProtocolError, httpx.ReadError):
-            async for event in endless:
-                assert event.event != "done" or event.json()["status"] == "interrupted"
+async def test_sigterm_lets_an_answer_finish_and_leaves_a_long_one_to_the_next_replica(service, tmp_path):
+    store = f"--store={tmp_path / 'support.db'}"
+    model = ScriptedModel([lambda request: words(request) if len(model.requests) < 3 else "At last."])
+    async with open_endpoint(model, chunk_delay_ms=20) as endpoint:
+        async with (
+            service(store, "--grace=2", endpoint=endpoint) as (process, client),
+            asking(client, "10000", "ada", id="m1") as endless,
+            asking(client, "20", "bob") as short,
+        ):
+            await anext(endless)
+            await anext(short)
+            process.terminate()
+            assert (await last(short))["text"] == "word " * 20
+            assert await process.wait() in (0, -signal.SIGTERM)  # uvicorn raises the signal again when it is done
+            with contextlib.suppress(httpx.TransportError):
+                assert "done" not in [event.event async for event in endless]
+        async with service(store, endpoint=endpoint) as (_, client):
+            assert (await ask(client, "10000", "ada", id="m1"))["text"] == "At last."

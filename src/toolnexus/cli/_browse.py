@@ -1,4 +1,4 @@
-"""`toolnexus runs`, `pending` and `show`. They only read, so they work while another process has the run."""
+"""`toolnexus runs`, `pending` and `show`. They take no lock, so they work while another process has the run."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -16,6 +16,7 @@ from ..stores import OpenRequest, PostgresStore, RunView, SqliteStore, open_stor
 from ._board import Board, short_id
 from ._flags import json_option, store_option
 from ._saved import saved_conversations
+from ._scheduled import SOONEST, print_scheduled, print_soonest
 from ._stored import as_data, calls, only_under, rows_by_request, run_status, summary, transcript, when
 from ._terminal import describe_request, note, open_console, print_json
 from ._text import clean, one_line
@@ -51,14 +52,32 @@ _limit_option = click.option("--limit", type=click.IntRange(0), metavar="N", hel
 @_limit_option
 @click.option("--after", metavar="RUN_ID", help="Start after this run, which ended the page before.")
 @click.option("--newest-first", is_flag=True, help="Start with the run whose last step is the newest.")
+@click.option("--scheduled", is_flag=True, help="List the messages that have not started, soonest first.")
+@click.option("--cancel", nargs=2, metavar="CONVERSATION MESSAGE", help="Cancel that message or schedule.")
 @json_option
-def runs(store: str | None, as_json: bool, **page: Any) -> None:
+def runs(store: str | None, as_json: bool, scheduled: bool, cancel: tuple[str, str] | None, **page: Any) -> None:
     """List the runs in a store, oldest first. A run that is "cut off" has lost its process, and can be continued.
 
     With no --store, list the conversations that `toolnexus chat` has saved.
     """
     if not _exists(store):
         return
+    if cancel:
+        if not _query(store, lambda opened: opened.cancel(*cancel)):
+            raise click.ClickException(f"{cancel[0]!r} has no message {cancel[1]!r} that waits or runs.")
+        note("Cancelled.")
+    elif scheduled:
+        if page["after"] or page["newest_first"]:
+            raise click.UsageError("--after and --newest-first are for runs, and do not go with --scheduled.")
+        entries = _query(store, lambda opened: opened.scheduled(prefix=page["prefix"], limit=page["limit"]))
+        print_scheduled(entries, as_json)
+    else:
+        _list_runs(store, as_json, page)
+        if not (as_json or page["after"] or page["limit"] is not None):
+            print_soonest(_query(store, lambda opened: opened.scheduled(prefix=page["prefix"], limit=SOONEST + 1)))
+
+
+def _list_runs(store: str | None, as_json: bool, page: dict[str, Any]) -> None:
     found = _query(store, lambda opened: opened.runs(**page, titles=True))
     if as_json:
         for run in found:

@@ -27,6 +27,7 @@ from ..integrations.web import Caller, create_app
 from ._flags import allow_open_files
 
 TOKEN_VARIABLE = "TOOLNEXUS_SERVE_TOKEN"
+CALLER = "local"  # everyone who has the token
 STALLED_CLIENT_MS = 60_000
 LAST_WRITE_SECONDS = 1
 MAX_OPEN_FILES = 65_536
@@ -45,7 +46,7 @@ async def serve_until_signal(
     async def authenticate(request: Request) -> Caller | None:
         scheme, _, sent = request.headers.get("authorization", "").partition(" ")
         is_right = hmac.compare_digest(sent.strip().encode("latin-1"), os.fsencode(token))
-        return Caller("local", operator=True) if scheme.lower() == "bearer" and is_right else None
+        return Caller(CALLER, operator=True) if scheme.lower() == "bearer" and is_right else None
 
     named = [host] if ":" not in host and host else []
     options["allowed_hosts"] = [*named, *options.get("allowed_hosts", ())]

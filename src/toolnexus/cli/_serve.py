@@ -10,7 +10,7 @@ import click
 from .. import ConfigError
 from ._exit import run_to_exit
 from ._flags import Flags, grace_option, shared_flags
-from ._team import load_team
+from ._team import load_team, store_schedules
 from ._text import clean
 
 DEFAULT_STORE = "toolnexus.sqlite"
@@ -44,7 +44,7 @@ def serve(
     grace_ms: int,
     flags: Flags,
 ) -> None:
-    """Serve TEAM over AG-UI, A2A and MCP, with a console. The caps apply to each message.
+    """Serve TEAM over AG-UI, A2A and MCP, with a console, and run its schedules. The caps apply to each message.
 
     Clients send the bearer token in TOOLNEXUS_SERVE_TOKEN. If that is not set, one is made and printed in the address.
     Without --store, conversations are kept in toolnexus.sqlite, in the current folder.
@@ -52,7 +52,7 @@ def serve(
     if flags.run_id:
         raise click.UsageError("serve takes no --run-id: each conversation is a run of its own.")
     try:
-        from ._http_server import serve_until_signal
+        from ._http_server import CALLER, serve_until_signal
     except ImportError as error:
         raise ConfigError("serve needs an extra: pip install 'toolnexus-trio[serve]'") from error
     loaded = load_team(team)
@@ -61,6 +61,7 @@ def serve(
 
     async def work() -> int:
         async with flags.open(loaded) as (agent, options):
+            await store_schedules(agent, options["store"], loaded.schedules, f"{CALLER}/")
 
             def announce(address: str) -> None:
                 click.echo(f"Serving {agent.name} at {address}")

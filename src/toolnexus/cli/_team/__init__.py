@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from ...agents import Agent
 from ._file import COMPACTS_AT as COMPACTS_AT
 from ._file import TeamFile
 from ._imports import import_object
+from ._schedules import Schedule
+from ._schedules import store_schedules as store_schedules
 
 INVALID_OUTPUTS = 3
 
@@ -29,6 +31,7 @@ class Team:
     llm: LLM = attrs.Factory(LLM)
     ask_before_bash: frozenset[str] = frozenset()
     compacts_at: int | None = None
+    schedules: Sequence[Schedule] = ()
 
     @classmethod
     def of(cls, agent: Agent[Any]) -> "Team":
@@ -52,7 +55,7 @@ def load_team(spec: str, *, sandbox: bool = False, attended: bool = False) -> Te
         if path.suffix == ".py" or Path(f"{spec}.py").is_file():
             raise ConfigError(f"name the agent too, as in {spec}:lead")
         file = TeamFile(path, always_sandbox=sandbox, attended=attended)
-    return Team(file.open, file.llm, file.ask_before_bash, file.compacts_at)
+    return Team(file.open, file.llm, file.ask_before_bash, file.compacts_at, file.schedules)
 
 
 def cap_invalid_outputs(first: Agent[Any]) -> None:

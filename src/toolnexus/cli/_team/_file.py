@@ -16,6 +16,7 @@ from ...agents import Agent
 from .._text import plain_key
 from ._imports import import_object
 from ._output import output_of
+from ._schedules import Schedule, as_schedule
 from ._values import as_budget, as_flag, as_llm, as_names, as_number, as_string, as_table, known, read_text, read_toml
 
 COMPACTS_AT = 100_000  # tokens, where nothing says otherwise
@@ -23,7 +24,7 @@ COMPACTS_AT = 100_000  # tokens, where nothing says otherwise
 _FOR_ALL_KEYS = ("sandbox", "compact")  # at the top of the file, these are the default for every agent
 _AGENT_KEYS = (
     *("does", "soul", "soul_file", "model", "team", "background", "tools", "skills", "ask", "allow", "guardrails"),
-    *("budget", "output", "max_invalid_outputs", *_FOR_ALL_KEYS),
+    *("budget", "output", "max_invalid_outputs", "reminders", *_FOR_ALL_KEYS),
 )
 _SERVER_KEYS = ("command", "args", "env", "cwd", "url", "headers", "include_tools", "exclude_tools")
 _REMOTE_KEYS = ("url", "description", "headers", "approval", "timeout_ms")
@@ -52,7 +53,7 @@ class TeamFile:
     def __init__(self, path: Path, *, always_sandbox: bool, attended: bool) -> None:
         self._path, self._always_sandbox, self._attended = path, always_sandbox, attended
         with self._at(""):
-            top = as_table(read_toml(path), ("entry", "llm", "mcp", "a2a", "agents", *_FOR_ALL_KEYS))
+            top = as_table(read_toml(path), ("entry", "llm", "mcp", "a2a", "agents", "schedules", *_FOR_ALL_KEYS))
         with self._at("llm"):
             self.llm = as_llm(top.get("llm", {}))
         with self._at("sandbox"):
@@ -83,6 +84,13 @@ class TeamFile:
             if "entry" not in top and len(tables) > 1:
                 raise ConfigError(f'say at the top which agent gets the prompt, as in entry = "{next(iter(tables))}"')
             self._entry = self._agent(as_string(top.get("entry", next(iter(tables)))).strip()).name
+        with self._at("schedules"):
+            if not isinstance(schedules := top.get("schedules", []), list):
+                raise ConfigError("write each schedule under a heading [[schedules]], with two pairs of brackets")
+        self.schedules: list[Schedule] = []
+        for number, table in enumerate(schedules, 1):
+            with self._at(where := f"schedule {number}"):
+                self.schedules.append(as_schedule(table, f"{path}: {where}"))
         self.compacts_at = self._members[self._entry].compacts_at
         self.ask_before_bash = frozenset(
             name for name, each in self._members.items() if "bash" in map(plain_key, each.ask)
@@ -161,7 +169,7 @@ class TeamFile:
             **dict.fromkeys(("team", "ask", "allow"), as_names),
             "soul_file": lambda value: read_text(self._beside(as_string(value)), named=True),
             "model": lambda value: value.strip() if isinstance(value, str) else as_llm(value),
-            **dict.fromkeys(("background", "sandbox"), as_flag),
+            **dict.fromkeys(("background", "reminders", "sandbox"), as_flag),
             "budget": as_budget,
             "compact": _compaction,
             "output": lambda value: output_of(value, self._path.parent),
@@ -192,6 +200,7 @@ class TeamFile:
             guardrails=read.get("guardrails"),
             hooks=_compacting_hooks(read["compact"]),
             background=read.get("background", False),
+            reminders=read.get("reminders", False),
             output=read.get("output"),
             max_invalid_outputs=read.get("max_invalid_outputs"),
         )
