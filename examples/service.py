@@ -35,7 +35,7 @@ async def ask(request):
     """A client that has lost its connection sends the same `id` again, with the header Last-Event-ID."""
     question, user = await read_body(request, Question), request.headers.get("x-user", "guest")
     id = await app.state.chats.submit(user, question.prompt, message_id=question.id)
-    events = server_sent(app.state.chats, user, id, request.headers.get("last-event-id"))
+    events = server_sent(app.state.chats.attach(user, id, after=request.headers.get("last-event-id")))
     close = BackgroundTask(events.aclose)  # trio wants a generator closed, also if its client has gone
     return StreamingResponse(events, media_type="text/event-stream", background=close)
 

@@ -44,7 +44,7 @@ User = Annotated[str, Header(alias="X-User")]
 async def ask(question: Question, user: User = "guest", last_event_id: Annotated[str | None, Header()] = None):
     """A client that has lost its connection sends the same `id` again, with the header Last-Event-ID."""
     id = await app.state.chats.submit(user, question.prompt, message_id=question.id)
-    events = server_sent(app.state.chats, user, id, last_event_id)
+    events = server_sent(app.state.chats.attach(user, id, after=last_event_id))
     return StreamingResponse(events, media_type="text/event-stream")
 
 

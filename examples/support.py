@@ -53,9 +53,9 @@ def read_command_line(about):
     return flags, options | model
 
 
-async def server_sent(chats, user, id, after):
-    """A message's events. A client that reconnects sends the last event's id, which is its cursor, as `after`."""
-    async with chats.attach(user, id, after=after) as events:
+async def server_sent(attachment):
+    """A message's events. Each one's id is its cursor, which a client sends back when it reconnects."""
+    async with attachment as events:
         async for event in events:
             match event:
                 case TextEvent():

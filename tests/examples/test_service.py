@@ -73,6 +73,7 @@ async def test_a_refund_waits_through_other_messages_and_a_kill_and_runs_once(se
             await client.post(ada, json={"ok": "yes"}),
             await client.post(ada, content='{"ok": true}'),
             await client.post("/ask", json={"prompt": "Hello."}, headers={"X-User": "x" * 2000}),
+            await client.post("/ask", json={"prompt": "Hello."}, headers={"Last-Event-ID": "no cursor"}),
         ):
             assert refused.status_code in (400, 415, 422)
         assert (await client.post(bob, json={"ok": False, "reason": "too late"})).json()["text"].endswith("too late")
