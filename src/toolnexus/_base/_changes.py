@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from ._budget import Budget, tighter
+from ._budget import Budget, fields_set, tighter
 from ._inbox import InboxItem, render, result_item
 from ._json import to_storable
 from ._messages import Message
@@ -23,6 +23,21 @@ def turn_of(agent: AgentState) -> Turn:
 def set_budget(agent: AgentState, given: Budget, defined: Budget) -> None:
     agent.given_budget, agent.defined_budget = given, defined
     agent.budget = tighter(tighter(given, defined), agent.message_budget)
+    if (speaker := agent.speaker) and speaker.budget and speaker.start:
+        spent = fields_set(speaker.start)
+        caps = {name: cap + spent.get(name, 0) for name, cap in fields_set(speaker.budget).items()}
+        agent.budget = tighter(agent.budget, Budget(**caps))
+
+
+def spent_so_far(agent: AgentState) -> Budget:
+    """What counts against each of the caps that last longer than a turn."""
+    return Budget(
+        max_tokens=agent.total_tokens + agent.estimated_tokens,
+        max_cost_usd=agent.priced_usd + agent.estimated_usd,
+        max_tool_calls=agent.tool_calls,
+        max_wall_ms=agent.wall_ms,
+        max_children=agent.spawned,
+    )
 
 
 def with_soul(messages: list[Message], old: str | None, new: str) -> list[Message]:

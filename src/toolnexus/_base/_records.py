@@ -26,6 +26,7 @@ from ._changes import (
     say_unread,
     set_budget,
     settle_wakes,
+    spent_so_far,
     turn_of,
     vetted,
     with_soul,
@@ -110,7 +111,8 @@ class Spawned(Record, tag="child"):
         if self.detached:
             call.detached_id = id = child.id.rpartition("/")[2]
             arguments = msgspec.json.encode({"agent": self.name, "prompt": ""}).decode()
-            call = Call(call.number, call.index, id, self.detached, arguments, admitted=True, vetted=True, started=True)
+            call = Call(call.number, call.index, id, self.detached, arguments, call.agent)
+            call.admitted = call.vetted = call.started = True
             call.held_by, call.keeps_child, call.ready, call.max_result_chars = (
                 "turn",
                 True,
@@ -455,10 +457,11 @@ class Replied(Record, tag="replied"):
             turn.cut = self.stop
         if made:
             calls: list[Call] = []
+            by = agent.speaker.name if agent.speaker else ""
             for call in made:
                 agent.numbered += 1
                 function = call["function"]
-                calls.append(Call(agent.numbered, len(calls), call["id"], function["name"], function["arguments"]))
+                calls.append(Call(agent.numbered, len(calls), call["id"], function["name"], function["arguments"], by))
             turn.calls, turn.ready, turn.unfinished, turn.offered = calls, calls.copy(), len(calls), self.offered
 
 
@@ -720,15 +723,7 @@ class Budgeted(Record, tag="budgeted"):
         lasting = {
             name: getattr(agent.extra, name) for name in fields_set(tighter(agent.given_budget, agent.defined_budget))
         }
-        spent: dict[str, Any] = {
-            "max_tokens": agent.total_tokens + agent.estimated_tokens,
-            "max_cost_usd": agent.priced_usd + agent.estimated_usd,
-            "max_tool_calls": agent.tool_calls,
-            "max_wall_ms": agent.wall_ms,
-            "max_children": agent.spawned,
-        }
-        if self.again and agent.budget_start:
-            spent = fields_set(agent.budget_start)
+        spent = fields_set((self.again and agent.budget_start) or spent_so_far(agent))
         caps = fields_set(self.budget)
         for name in caps.keys() & spent.keys():
             caps[name] = max(caps[name] + spent[name] - (lasting.get(name) or 0), 0)

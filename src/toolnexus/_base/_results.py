@@ -57,8 +57,8 @@ def fit(result: ToolResult, limit: int) -> ToolResult:
 class Request:
     """A question to a person, for which one tool call waits.
 
-    The runtime sets `id`, `path`, `tool`, `args` and `call_id`. `path` is the id of the asking handle, split at "/".
-    `expires_at` is in seconds since the epoch.
+    The runtime sets `id`, `path`, `agent`, `tool`, `args` and `call_id`. `path` is the id of the asking handle, split
+    at "/". `expires_at` is in seconds since the epoch.
     """
 
     id: str = ""
@@ -71,6 +71,7 @@ class Request:
     tool: str = ""
     args: dict[str, Any] = attrs.Factory(dict)
     call_id: str = ""
+    agent: str = ""
 
 
 def for_host(request: Request) -> Request:

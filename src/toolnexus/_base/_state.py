@@ -16,6 +16,7 @@ from ._messages import Message, Usage, size
 from ._results import Answer, Request, ToolResult, for_host
 
 ZERO = Decimal(0)
+BLOCKED = "blocked"  # the limit of a text that a check has refused
 
 State = Literal["idle", "queued", "running", "suspended", "closed"]
 Status = Literal["done", "pending", "incomplete", "interrupted", "closed", "timeout", "error"]
@@ -45,12 +46,13 @@ class Mutable(msgspec.Struct, eq=False):
 
 
 class Outcome(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """How a wake ended. `error` is the name of the exception's type."""
+    """How a wake ended. `error` is the name of the exception's type. `agent` is set once there are handoffs."""
 
     status: Status
     text: str = ""
     limit: str | None = None
     error: str | None = None
+    agent: str = ""
 
     def for_caller(self) -> str:
         """As the model that delegated reads it."""
@@ -89,6 +91,16 @@ class Progress(msgspec.Struct, frozen=True, gc=False):
     text: str
 
 
+class Speaker(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The agent that has a handle after a handoff."""
+
+    name: str
+    earlier: tuple[str, ...] = ()  # those that have had it, and may get it back
+    start: Budget | None = None  # what the handle had spent when this one took over
+    budget: Budget | None = None  # this agent's own, counted from there
+    successor: tuple[str, str] | None = None  # who is to take over before the next model call, and why
+
+
 class Call(Mutable):
     """One tool call, from the reply that made it to its result."""
 
@@ -97,6 +109,7 @@ class Call(Mutable):
     id: str
     name: str
     arguments: str
+    agent: str = ""  # that made it, if its handle has had a handoff. The call stays with that agent
 
     admitted: bool = False  # counted against `max_tool_calls`
     vetted: bool = False  # `before_tool` has run, which it does only once
@@ -297,8 +310,9 @@ class AgentState(Mutable):
     children: dict[str, Self] = {}
     messages: list[Message] = []
 
+    speaker: Speaker | None = None
     soul: str | None = None  # as it stands in `messages`; `None` if the host brought a system message
-    budget: Budget = NO_BUDGET  # the tightest of the next three
+    budget: Budget = NO_BUDGET  # the tightest of the next three and its speaker's
     given_budget: Budget = NO_BUDGET  # by the host, for this handle
     defined_budget: Budget = NO_BUDGET  # by the code, which a deploy may change
     message_budget: Budget = NO_BUDGET  # by the host, for a conversation's latest message
@@ -364,6 +378,20 @@ class AgentState(Mutable):
         return self.origins[0] if self.origins else NO_ORIGIN
 
     @property
+    def speaker_name(self) -> str:
+        return self.speaker.name if self.speaker else self.name
+
+    @property
+    def next_speaker_name(self) -> str:
+        return self.speaker.successor[0] if self.speaker and self.speaker.successor else self.speaker_name
+
+    @property
+    def acting_name(self) -> str:
+        """Whose definition its turn needs now. That is its speaker's, unless it has another agent's calls to finish."""
+        calls = (*self.turn.ready, *self.turn.calls) if self.turn else ()
+        return next((call.agent or self.name for call in calls if call.result is None), self.speaker_name)
+
+    @property
     def is_agent(self) -> bool:
         return self.kind not in GROUPS
 
@@ -391,7 +419,10 @@ class AgentState(Mutable):
     def receipt(self, digest: str = "", left_out: bool = False) -> Receipt:
         requests = [asking.request.id for asking in self.turn.requests] if self.turn else []
         counts = self.turns, self.own_tokens, self.estimated_tokens
-        return Receipt(self.outcome or Outcome("interrupted"), requests, *counts, self.usage(), digest, left_out)
+        outcome = self.outcome or Outcome("interrupted")
+        if self.speaker and not outcome.agent:
+            outcome = msgspec.structs.replace(outcome, agent=self.speaker.name)
+        return Receipt(outcome, requests, *counts, self.usage(), digest, left_out)
 
     def steps_to_take_up(self) -> list[Call]:
         """The detached steps that wait for no answer any more."""

@@ -8,13 +8,15 @@ from .._base._callbacks import invoke
 from .._base._errors import ConfigError, HandleStateError
 from .._base._inbox import InboxItem, render
 from .._base._results import Answer
-from .._base._state import Content, digest_of
+from .._base._state import AgentState, Content, Outcome, digest_of
 from .._runtime import _messages as m
 from .._runtime._actor import unknown_request
 from .._runtime._result import TaskResult
 from . import _turns
+from ._checking import check_message, has_checks, next_speaker
 from ._conversation import Conversation, Shared
 from ._options import CALL_OPTIONS
+from ._repeats import is_forgotten
 from ._turns import Attach, Caller
 
 Given = Mapping[str, Any]  # a call's options, checked
@@ -37,11 +39,18 @@ def caller_of(given: Given, attach: Attach) -> Caller:
 async def send_on(
     held: Conversation,
     id: str | None,
-    prompt: Content | InboxItem | None,
+    prompt: Content | InboxItem | Outcome | None,
     given: Given,
     attach: Attach,
     body: str | None = None,
+    checked_for: str | None = None,
 ) -> TaskResult[Any]:
+    """Submitted mail has been `checked_for` an agent already. If that refused it, the prompt is the outcome."""
+    held.check_model(given)
+    if isinstance(prompt, str | list | InboxItem) and has_checks(held.shared, prompt):
+        prompt = await _checked(held, id, prompt, given, checked_for)
+    if isinstance(prompt, Outcome):
+        return _turns.at_once(cell := held.agent_or_new(), cell.make_result(prompt), attach)
     content = render([prompt]) if isinstance(prompt, InboxItem) else prompt
     caller, digest = caller_of(given, attach), "" if id is None or content is None else digest_of(content)
     cell = held.agent_or_new()
@@ -50,6 +59,27 @@ async def send_on(
         wake = m.Wake(content, origin=caller.origin(cell, id, digest, isinstance(prompt, InboxItem)), body=body)
         if_pending = given.get("if_pending", "defer")
         return await _turns.run_message(cell, wake, receipt, caller, if_pending, held.was_interrupted)
+
+
+async def _checked(
+    held: Conversation, id: str | None, prompt: Content | InboxItem, given: Given, checked_for: str | None
+) -> Content | InboxItem | Outcome | None:
+    shared, cell, interrupts = held.shared, held.agent(), held.interrupts
+    if cell and cell.agent.speaker and id is not None and _has_had(held, cell.agent, id):
+        return None  # it stands for what it said then, which another agent may have checked
+    directory, checked = shared.face._directory, None
+    with directory.until_closing():
+        speaker = next_speaker(shared, cell.agent if cell else None)
+        checked = await check_message(shared, held.key, speaker, prompt, given, checked_for)
+    directory.check_open(held.key)
+    held.was_interrupted |= held.interrupts != interrupts
+    return checked
+
+
+def _has_had(held: Conversation, agent: AgentState, id: str) -> bool:
+    if receipt := (agent.run.receipts or {}).get(id, held.storage.receipt if held.storage else None):
+        return not is_forgotten(receipt)
+    return agent.is_active and any(origin.message_id == id for origin in agent.origins)
 
 
 async def resume_on(held: Conversation, answers: Sequence[Answer], given: Given, attach: Attach) -> TaskResult[Any]:

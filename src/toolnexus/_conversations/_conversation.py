@@ -21,13 +21,14 @@ from .._runtime import _messages as m
 from .._runtime._hosting import wait_closed
 from .._runtime._journal import Writer
 from .._runtime._lifetime import wait_until_quiet
-from .._runtime._options import NO_OPTIONS, Options
+from .._runtime._options import NO_OPTIONS, Options, for_subtree
 from .._runtime._restoring import revive_all
 from .._runtime._runner import EFFECTS
-from .._runtime._spawning import resolve_model, spawn
+from .._runtime._spawning import spawn
 from .._runtime._supervisor import extend
 from .._runtime._tree import Cell, ModelPool, Tree
 from .._turn._definition import FINAL_RESULT, AgentDef, Callback
+from ..models._llm import as_llm
 from ..tools import Tool
 from ._log import Log
 from ._storage import Storage, new_root, wake_of
@@ -58,16 +59,19 @@ class Shared(msgspec.Struct):
         tools = given.get("tools", ())
         if not (isinstance(tools, Sequence) and all(isinstance(tool, Tool) for tool in tools)):
             raise ConfigError(f"tools must be a list of Tool objects, not {tools!r:.80}")
-        for tool in tools:
-            if tool.name in self.definition.tools or tool.name == FINAL_RESULT:
-                raise ConfigError(f"the agent {self.definition.name!r} has a tool {tool.name!r} already")
+        for agent in self.definition.family().values() if tools else ():
+            for tool in tools:
+                if tool.name in agent.tools or tool.name == FINAL_RESULT:
+                    raise ConfigError(f"the agent {agent.name!r} has a tool {tool.name!r} already")
+        if "llm" in given:
+            given["llm"] = as_llm(given["llm"])
         return given
 
 
 class Resumer:
     """A result's `runtime`, so that `result.runtime.resume(answer)` works as it does for any other run.
 
-    It passes on the deps, allowances and tools of the call that gave the result.
+    It passes on the deps, allowances, tools and llm of the call that gave the result.
     """
 
     def __init__(self, face: Any, key: str, given: Mapping[str, Any] = NO_OPTIONS) -> None:
@@ -88,7 +92,7 @@ class Conversation:
     _due: float | None = None  # with no store: that of its wake in the mailbox
 
     def __init__(self, shared: Shared, key: str) -> None:
-        self._shared, self.key = shared, key
+        self.shared, self.key = shared, key
         self.line = trio.Lock()  # first come, first served
         self.calls: list[str | None] = []  # those that run a turn or wait to, with a message's id
         self.storage = Storage(shared.options.store, key) if shared.options.store else None
@@ -96,7 +100,7 @@ class Conversation:
     async def take(self, message_id: str | None, wait_ms: float, stop_owner: bool) -> None:
         """Take the key's lock, and bring the tree up to date. `release` must follow, also if this raises."""
         storage = self.storage
-        is_current = self.tree is not None and self.tree.registry is self._shared.registry
+        is_current = self.tree is not None and self.tree.registry is self.shared.registry
         if storage:
             earlier, self.tree = self.tree, None  # until it is whole again
             changed = await storage.take(message_id, wait_ms, stop_owner=stop_owner)
@@ -118,7 +122,7 @@ class Conversation:
             self.last_held = trio.current_time()
         elif self.tree and self.storage is None and (due := self.tree.root.agent.run.due) != self._due:
             self._due = due
-            self._shared.face._set_wake(self.key, wake_of(self.tree.root.agent))
+            self.shared.face._set_wake(self.key, wake_of(self.tree.root.agent))
         if (self.tree and self.tree.jobs) or (writer and not writer.closes_at_once):
             await uninterrupted(self._give_back, writer)
         elif self.storage:
@@ -140,7 +144,7 @@ class Conversation:
                 await storage.aclose()
 
     def _plant(self, root: AgentState) -> Tree:
-        shared = self._shared
+        shared = self.shared
         runtime = Resumer(shared.face, self.key)
         tree = Tree(runtime, shared.registry, shared.options, EFFECTS, "conversation", self.key, shared.pool, root)
         tree.thread = threading.get_ident()
@@ -165,11 +169,18 @@ class Conversation:
             return False
         return message_id is None or message_id != cell.agent.origin.message_id
 
+    def check_model(self, given: Mapping[str, Any]) -> None:
+        """A missing model raises `ConfigError`, as it is the host's mistake."""
+        shared = self.shared
+        options = for_subtree(shared.options, {"llm": given["llm"]}) if "llm" in given else shared.options
+        shared.pool.models.resolve(
+            shared.definition.model, llm=options.llm, in_process=options.in_process, transport=options.transport
+        )
+
     def agent_or_new(self) -> Cell:
-        """The agent, spawned if need be. A missing model raises `ConfigError`, as it is the host's mistake."""
+        """The agent, spawned if need be."""
         assert self.tree is not None
-        definition, budget = self._shared.definition, self._shared.budget
-        resolve_model(self.tree.root, definition)
+        definition, budget = self.shared.definition, self.shared.budget
         cell = self.agent() or spawn(self.tree.root, definition, "spawned", nonce=f":{os.urandom(6).hex()}")
         if budget is not NO_BUDGET and budget != cell.agent.given_budget:
             extend(cell, budget, replace=True)
@@ -178,17 +189,19 @@ class Conversation:
     @contextlib.contextmanager
     def turn(self, cell: Cell, given: Mapping[str, Any]) -> Iterator[None]:
         """Apply one call's options to the agent, for the duration of that call."""
-        shared, settings = self._shared, cell.actor.settings
+        shared, settings = self.shared, cell.actor.settings
         self.running, cell.deps, cell.lacks_deps = cell, given.get("deps", shared.options.deps), False
+        definition, own = shared.definition, {"llm": given["llm"]} if "llm" in given else NO_OPTIONS
         if tools := {tool.name: tool for tool in given.get("tools", ())}:
-            definition = attrs.evolve(shared.definition, tools=shared.definition.tools | tools)
-            cell.send(m.Become(cell.tree.root.actor.settings.for_child(definition)))
+            definition = attrs.evolve(definition, tools=definition.tools | tools, call_tools=tools)
+        if tools or own:
+            cell.send(m.Become(cell.tree.root.actor.settings.for_child(definition, own).as_acting(cell.agent)))
         try:
             yield
         finally:
             self.running, cell.deps, cell.allowances, cell.result = None, None, (), None
-            if tools:
-                cell.send(m.Become(settings))
+            if tools or own:
+                cell.send(m.Become(settings.as_acting(cell.agent)))
 
     async def delete(self) -> None:
         tree, storage = self.tree, self.storage

@@ -12,10 +12,11 @@ import msgspec
 from .._base._budget import NO_BUDGET, Budget, check_budget
 from .._base._either_loop import on_either_loop, one_shot
 from .._base._errors import ConfigError, ConversationBusy, RunLocked, StoreError, refuse_unknown
+from .._base._handoff_records import HandedOff, HandoffAsked
 from .._base._inbox import InboxItem
 from .._base._media import Prompt, to_content
 from .._base._results import Answer
-from .._base._state import Content
+from .._base._state import Content, Outcome
 from .._base._tasks import ki_protected, protected_context, uninterrupted
 from .._runtime import _messages as m
 from .._runtime import _supervisor
@@ -30,6 +31,7 @@ from .._turn._definition import check_callback
 from ..models import LLM
 from ..stores._views import OpenRequest
 from . import _calls, _turns
+from ._checking import check_message, has_checks, next_speaker
 from ._conversation import Resumer, Shared
 from ._directory import Directory
 from ._editing import Editing
@@ -98,13 +100,23 @@ class Conversations(Editing[OutputT]):
     async def steer(self, key: str, text: str) -> bool:
         """Send the user's text to the running turn. The model reads the text before its next call or its answer.
 
-        Returns true once the text is stored, and false if this replica is not running a turn of the conversation; use
-        `send` then. Raises `InboxFull` if the inbox has no room.
+        Returns true once the text is stored, and false if this replica is not running a turn of the conversation, or if
+        a check refuses the text; use `send` then. Raises `InboxFull` if the inbox has no room.
         """
         cell = self._directory.running(key)
         if not (cell and _turns.takes_steering(cell)):
             return False
-        cell.send(m.Post(InboxItem(from_="user", text=text, trusted=True), steer=True))
+        item, shared = InboxItem(from_="user", text=text, trusted=True), self._shared
+        if has_checks(shared, item):
+            checked = await check_message(shared, key, next_speaker(shared, cell.agent), item, {"deps": cell.deps})
+            if (
+                isinstance(checked, Outcome)
+                or cell is not self._directory.running(key)
+                or not _turns.takes_steering(cell)
+            ):
+                return False
+            item = checked
+        cell.send(m.Post(item, steer=True))
         if cell.tree.writer:
             await cell.tree.writer.flush()
         return True
@@ -139,6 +151,18 @@ class Conversations(Editing[OutputT]):
             return await cell.tree.writer.flush() if cell.tree.writer else None
         async with self._directory.holding(key) as conversation:
             _supervisor.extend(conversation.agent_or_new(), budget)
+
+    @one_shot
+    async def handoff(self, key: str, name: str) -> None:
+        """Give the conversation to the first agent, or to any that its handoffs lead to. No model is called.
+
+        It waits for a running turn. Open requests stay with the agents that made them.
+        """
+        refuse_unknown("agent", [name], self._shared.definition.family())
+        async with self._directory.holding(key) as conversation:
+            agent = (cell := conversation.agent_or_new()).agent
+            if name != agent.next_speaker_name:
+                cell.record(HandoffAsked(name) if agent.turn else HandedOff(agent.speaker_name, name))
 
     @one_shot
     async def reload(self, agent: AgentLike[OutputT], *, llm: LLM | dict[str, Any] | None = None) -> None:

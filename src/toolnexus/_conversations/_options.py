@@ -1,16 +1,19 @@
 """The options of the calls on a conversation."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from .._base._allowance import Allowance
 from .._base._budget import Budget
+from ..models import LLM
 from ..tools import Tool
 from ._turns import IfPending
 
 
 class CallOptions(TypedDict, total=False):
     """The options of one call on a conversation. `tools` are added to the agent's own tools.
+
+    `llm` takes the place of the `llm` or `in_process` that the conversations were opened with.
 
     `budget` caps the turn that the call starts. If the call continues a parked turn, that turn keeps its own budget.
     """
@@ -19,6 +22,7 @@ class CallOptions(TypedDict, total=False):
     deps: Any
     allowances: Sequence[Allowance]
     tools: Sequence[Tool]
+    llm: LLM | Mapping[str, Any] | None
 
 
 class MessageOptions(CallOptions, total=False):

@@ -111,11 +111,11 @@ def file_answers(tree: Tree, answers: Iterable[Answer]) -> list[Handle]:
         cell = tree.cells[asking.agent.id]
         cell.actor.check_answer(answer.id)
         check_deps(cell)
-        record = answered(asking.request, answer)
-        if record.answer.ok and cell.definition and asking.call.name not in cell.definition.tools:
+        record, definition = answered(asking.request, answer), cell.definition_of(asking.call.agent)
+        if record.answer.ok and definition and asking.call.name not in definition.tools:
             raise missing_tool(cell, asking.call)
-        if record.answer.ok and cell.definition and record.answer.args not in (None, asking.request.args):
-            _check_edit(cell.definition, asking.call.name, record.answer.args)
+        if record.answer.ok and definition and record.answer.args not in (None, asking.request.args):
+            _check_edit(definition, asking.call.name, record.answer.args)
         mail[answer.id] = cell, m.Answer(record)
         tops.append(cell.top())
     if not tops:
@@ -147,7 +147,7 @@ def take_up_steps(cell: Cell) -> bool:
 
 def detach(cell: Cell) -> None:
     """End a turn that waits, and keep the steps that it waits for."""
-    turn, definition = cell.agent.turn, cell.definition
+    turn, definition = cell.agent.turn, cell.definition_of(cell.agent.acting_name)
     order = order_of(definition.tools, turn.calls) if turn and definition else None
     cell.send(m.Detach(Detached(order.indexes() if order else [])))
 

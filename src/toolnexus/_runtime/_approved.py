@@ -16,7 +16,7 @@ def approved_calls(cell: Cell, calls: Iterable[Call] | None = None) -> Iterator[
             continue
         answers = [answer for answer in (call.gate_answer, call.own_answer) if answer]
         if answers and all(answer.ok for answer in answers) and not call.request:
-            tool = cell.definition and cell.definition.tools.get(call.name)
+            tool = (definition := cell.definition_of(call.agent)) and definition.tools.get(call.name)
             if not call.started or (tool and (tool.idempotent or tool._delegates)):
                 yield call
         for child in call.children:

@@ -17,11 +17,12 @@ from .._base._errors import InboxFull, SpawnError
 from .._base._inbox import InboxItem
 from .._base._json import to_json
 from .._base._results import ToolResult, fit
-from .._base._state import AgentState, Call, Turn
+from .._base._state import AgentState, Call, Outcome, Turn
 from .._base._tasks import ki_protected
 from .._base._text import encodable
 from ._delegation import resume_child
 from ._hosting import run_as_caller, start_in_caller, wait_until
+from ._inputs import check_delegated
 from ._messages import Close, Interrupt, Post, Wake
 from ._spawning import spawn
 from ._tree import Cell
@@ -51,8 +52,8 @@ class Background:
         for task in ready:
             task.ready, [child] = False, task.children
             if child.is_active and (cell := self._cell.tree.cells[child.id]) not in self._running:
-                assert self._cell.definition is not None
-                if definition := self._cell.definition.team.get(child.name):
+                starter = self._cell.definition_of(task.agent)
+                if definition := starter and starter.team.get(child.name):
                     resume_child(cell, definition, {}, self._can_park())
                     self._lend_a_task(cell)
                 else:  # a deploy has taken it from the team
@@ -72,13 +73,15 @@ class Background:
         if agent not in team:
             return ToolResult(f"{agent!r:.80} is not in your team: {', '.join(sorted(team))}", True)
         if call.detached_id is None:  # else the process died before this call had its result
+            if isinstance(checked := await check_delegated(self._cell, team[agent], prompt, self._cell.deps), Outcome):
+                return ToolResult(checked.for_caller(), True)
             try:
                 cell = spawn(
                     self._cell, team[agent], "delegated", call=call, detached="task", can_park=self._can_park()
                 )
             except SpawnError as error:
                 return ToolResult(f"{agent} was not started: {error}", True)
-            start_in_caller(cell, Wake(encodable(prompt)))
+            start_in_caller(cell, Wake(encodable(checked)))
             self._lend_a_task(cell)
         return ToolResult(f'{{"id":"{call.detached_id}"}}')
 
@@ -104,9 +107,13 @@ class Background:
         return self._report(call, asked)
 
     async def message_task(self, call: Call, id: str, text: str) -> ToolResult:
+        definition = (cell := self._open_cell(id)) and cell.definition
+        checked = await check_delegated(self._cell, definition, text, self._cell.deps) if definition else text
+        if isinstance(checked, Outcome):
+            return ToolResult(checked.for_caller(), True)
         if (cell := self._open_cell(id)) is None:
             return self._unknown(id)
-        child, text = cell.agent, encodable(text)
+        child, text = cell.agent, encodable(checked)
         try:
             if child.is_active and not (child.turn and child.turn.stop):
                 cell.send(Post(InboxItem(from_=self._cell.agent.name, channel="task", text=text, trusted=True), True))

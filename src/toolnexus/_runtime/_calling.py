@@ -10,21 +10,31 @@ from typing import Any, Generic
 
 import trio
 
+from .._base._check_records import Blocked
 from .._base._either_loop import on_either_loop, one_shot
 from .._base._errors import HandleStateError
+from .._base._state import Outcome
 from .._base._tasks import in_context, ki_protected, plain_nursery, protected_context, start_and_wait
 from ._events import DoneEvent, Event, SpawnedEvent, StateEvent
 from ._expiry import decline_expired
 from ._hosting import run_as_caller, start_in_caller
 from ._listener import Events
-from ._messages import INTERRUPTED, KEPT, Resume, Wake
+from ._messages import INTERRUPTED, KEPT, Close, Resume, Wake
 from ._result import OutputT, TaskResult
 from ._tree import Cell
 
 
-def begin_call(cell: Cell, start: Wake | Resume) -> None:
-    """Start or continue a called agent's turn. `finish_call` must follow, in the task that is to run the turn."""
+def begin_call(cell: Cell, start: Wake | Resume | Outcome) -> None:
+    """Start or continue a called agent's turn. `finish_call` must follow, in the task that is to run the turn.
+
+    An outcome is that of a check that has refused the prompt. The agent then closes without a turn.
+    """
     cell.context = contextvars.copy_context()
+    if isinstance(start, Outcome):
+        cell.record(Blocked(start))
+        if cell.tree.listeners:
+            cell.emit(DoneEvent(cell.agent.id, cell.agent.name, cell.make_result(start)))
+        return start_in_caller(cell, Close(inherited=True))
     if isinstance(start, Wake):
         start.arrival = next(cell.tree.arrivals)
     else:
@@ -43,7 +53,7 @@ def result_for_caller(cell: Cell) -> TaskResult[Any]:
     return cell.make_result(KEPT) if cell.actor.next_wake else cell.last_result() or cell.make_result(INTERRUPTED)
 
 
-def call(cell: Cell, start: Wake | Resume) -> Awaitable[TaskResult[Any]]:
+def call(cell: Cell, start: Wake | Resume | Outcome) -> Awaitable[TaskResult[Any]]:
     """Run a called agent in this task. What its tools do to contextvars stays with it."""
     begin_call(cell, start)
     assert cell.context is not None
@@ -149,7 +159,7 @@ async def _streaming(run: Streamable) -> AsyncIterator[Stream[Any]]:
             for cell in cells:
                 stop_listening(cell, stream)
         stream._result = result
-        Events._put(stream, DoneEvent(cells[0].agent.id, cells[0].agent.name, result))
+        Events._put(stream, DoneEvent(cells[0].agent.id, cells[0].agent.speaker_name, result))
         stream._end()
 
     async with plain_nursery() as nursery:

@@ -9,7 +9,7 @@ import trio
 from .._base._budget import NO_BUDGET
 from .._base._errors import SpawnError
 from .._base._results import ToolResult
-from .._base._state import AgentState, Call
+from .._base._state import AgentState, Call, Outcome
 from .._base._tasks import ki_protected
 from .._base._text import check_length, encodable
 from .._turn._definition import NO_HOOKS, AgentDef
@@ -17,6 +17,7 @@ from ..tools import Tool
 from ._approved import approved_calls
 from ._events import ProgressEvent
 from ._hosting import run_as_caller, start_in_caller
+from ._inputs import check_delegated
 from ._messages import INTERRUPTED, Resume, Wake
 from ._result import for_caller
 from ._spawning import spawn, update_budget
@@ -34,7 +35,7 @@ def resume_child(cell: Cell, definition: AgentDef, options: Mapping[str, Any], c
         attach_limits(cell)
     cell.deps, cell.lacks_deps = options.get("deps", cell.parent.deps), False
     cell.draw_on(options.get("allowances", ()))
-    start_in_caller(cell, Resume(settings=settings))
+    start_in_caller(cell, Resume(settings=settings.as_acting(cell.agent)))
 
 
 class Delegation:
@@ -63,6 +64,11 @@ class Delegation:
             return ToolResult("this ToolContext's call has ended; delegate before the tool returns", True)
         check_length("the prompt", len(prompt))
         prompt = encodable(prompt)
+        if definition.on_input and not (self._unclaimed and self._tool and self._tool._delegates):
+            checked = await check_delegated(self._cell, definition, prompt, options.get("deps", self._cell.deps))
+            if isinstance(checked, Outcome):
+                return ToolResult(checked.for_caller(), True)
+            prompt = checked
         child = self._claim(definition.name, prompt) if self._unclaimed else None
         if child is None or child.is_active:
             try:
@@ -109,7 +115,11 @@ class Delegation:
     def _emit_progress(self, text: str) -> None:
         cell, call = self._cell, self._call
         if call and call.result is None:
-            cell.emit(ProgressEvent(cell.agent.id, cell.agent.name, call.name, text, call.id, cell.call_id(call)))
+            cell.emit(
+                ProgressEvent(
+                    cell.agent.id, call.agent or cell.agent.name, call.name, text, call.id, cell.call_id(call)
+                )
+            )
 
     def _start(self, child: AgentState | None, definition: AgentDef, prompt: str, options: Mapping[str, Any]) -> Cell:
         """Wake a new child, or continue a child from an earlier entry."""

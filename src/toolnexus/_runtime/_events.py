@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 import attrs
 
+from .._base._handoff_records import HandedOff
 from .._base._messages import Usage
 from .._base._records import Asked, Finished, NestedWork, Record, Replied, Spent
 from .._base._results import Request, ToolResult, for_host
@@ -107,6 +108,15 @@ class PendingEvent(_Event):
 
 
 @attrs.frozen
+class HandoffEvent(_Event):
+    """`agent` has handed the handle over to the agent `to`, which its later events name."""
+
+    type: ClassVar[Literal["handoff"]] = "handoff"
+    to: str
+    reason: str
+
+
+@attrs.frozen
 class UsageEvent(_Event):
     """The tokens and cost charged for one attempt at a model call."""
 
@@ -148,6 +158,7 @@ Event = (
     | ProgressEvent
     | ToolResultEvent
     | PendingEvent
+    | HandoffEvent
     | UsageEvent
     | RetryEvent
     | DoneEvent
@@ -158,7 +169,7 @@ def events_of(
     record: Record, calls: Sequence[Call], agent: AgentState, definition: AgentDef | None, run_id: str
 ) -> Iterator[Event]:
     """The events that a record stands for, once it is applied. `calls` were the turn's before that."""
-    who = agent.id, agent.name
+    who = agent.id, agent.speaker_name
     match record:
         case Spent() | NestedWork() if type(record) is Spent or record.usage or record.estimated:
             usage = record.usage or Usage()
@@ -176,8 +187,10 @@ def events_of(
                 yield ToolCallEvent(*who, call.name, shown(call), call.id, call.unique_id(run_id, agent))
         case Finished():
             yield from result_events([calls[record.call]], agent, definition, run_id)
+        case HandedOff() if record.by != record.to:
+            yield HandoffEvent(agent.id, record.by, record.to, record.reason)
         case Asked():
-            yield PendingEvent(*who, for_host(record.request))
+            yield PendingEvent(agent.id, calls[record.call].agent or agent.name, for_host(record.request))
 
 
 def result_events(
@@ -185,8 +198,13 @@ def result_events(
 ) -> Iterator[Event]:
     for call in _tool_calls(finished, definition):
         assert call.result is not None
-        yield ToolResultEvent(agent.id, agent.name, call.name, call.result, call.id, call.unique_id(run_id, agent))
+        by = call.agent or agent.name
+        yield ToolResultEvent(agent.id, by, call.name, call.result, call.id, call.unique_id(run_id, agent))
 
 
 def _tool_calls(calls: Sequence[Call], definition: AgentDef | None) -> Sequence[Call]:
-    return [call for call in calls if call.name != FINAL_RESULT] if definition and definition.output else calls
+    return [
+        call
+        for call in calls
+        if call.name != FINAL_RESULT or not (definition and definition.as_agent(call.agent).output)
+    ]

@@ -89,6 +89,7 @@ class Ticket:
 class HandleView:
     """A snapshot of a handle, from `AgentRuntime.inspect` or `AgentRuntime.list`.
 
+    `agent` is the agent that has the handle now, which a handoff changes.
     `tokens`, `cost_usd` and `tool_calls` count the handle's subtree. `status` is the status of its last result.
     `budget` has the caps that are set on this handle itself, including extensions.
     """
@@ -115,7 +116,7 @@ def view_of(cell: Cell) -> HandleView:
 def view_of_state(agent: AgentState, state: State) -> HandleView:
     return HandleView(
         id=agent.id,
-        agent=agent.name,
+        agent=agent.next_speaker_name,
         parent_id=agent.parent.id if agent.parent else None,
         state=state,
         status=agent.outcome.status if agent.outcome else None,

@@ -29,6 +29,7 @@ from . import _map_items as items
 from ._actor import IDLE, OPEN, UNLOADING
 from ._calling import begin_call, finish_call, result_for_caller
 from ._hosting import run_as_caller, start_in_caller, wait_closed, wait_until
+from ._inputs import input_checks
 from ._ledger import cap, turn_cap_under
 from ._map_items import END, KeyFunction, MapItem, Prompts, Source
 from ._messages import INTERRUPTED, Close, Interrupt, Resume, Wake
@@ -120,9 +121,9 @@ async def open_recall(tree: Tree, plan: Plan) -> AsyncIterator[MapResults[Any]]:
                 index = 0
                 while (given := await items.next_prompt(source)) is not END:
                     key = items.name_of(given, index, plan.key, earlier) if plan.key else index
-                    tries = earlier.take(prompt := to_content(given), key)
+                    shown, prompt, _ = await _read_prompt(tree.root, plan, given)
+                    tries = earlier.take(prompt, key)
                     if answer := items.best_answer(tries, plan.definition, plan.keep_stale):
-                        shown = prompt if isinstance(prompt, str) else given
                         await send.send(
                             items.recorded_item(index, shown, answer, tries, tree.runtime, tree.run_id, plan.definition)
                         )
@@ -171,6 +172,14 @@ def _find_or_spawn(tree: Tree, budget: Budget, job: str | None) -> Cell:
     elif budget != agent.budget:  # an item that was answered holds on to the caps that it has
         raise HandleStateError(f"an item of the job {job!r} is running: wait for it before changing the budget")
     return cell
+
+
+async def _read_prompt(cell: Cell, plan: Plan, given: Prompt) -> tuple[Prompt, Content, Outcome | None]:
+    """The prompt as its item shows it, and as the checks leave it. One that they refuse is stored as empty."""
+    prompt = to_content(given)
+    checks = input_checks(cell.options.on_input, plan.definition, cell.tree.run_id, cell.deps)
+    shown, checked = prompt if isinstance(prompt, str) else given, await checks.run(prompt) if checks else prompt
+    return (shown, "", checked) if isinstance(checked, Outcome) else (shown, checked, None)
 
 
 def _earlier(tree: Tree) -> "Earlier":
@@ -293,10 +302,9 @@ class _Reader:
             return False
         if self._cell.actor.phase > OPEN or (given := await items.next_prompt(source)) is END:
             return False
-        prompt = to_content(given)
-        shown = prompt if isinstance(prompt, str) else given
+        shown, prompt, refusal = await _read_prompt(self._cell, plan, given)
         key = items.name_of(given, index, plan.key, earlier) if plan.key and earlier else index
-        again = bool(plan.again and call_unprotected(plan.again, given))
+        again = bool(refusal) or bool(plan.again and call_unprotected(plan.again, given))
         tries = earlier.take(prompt, key) if earlier and may_be_known else []
         if may_be_known:
             await self._close_changed(key, tries)
@@ -317,7 +325,7 @@ class _Reader:
                 key = tries[-1].key if tries else self._cell.agent.spawned
             history = list(last.messages) if last and last.receipt and items.can_be_continued(last) else None
             try:
-                cell, is_ours = self._spawn(key, prompt, history), True
+                cell, is_ours = self._spawn(key, prompt, history, refusal), True
             except SpawnError as error:
                 self.results.limit = error.limit
                 return False
@@ -359,8 +367,10 @@ class _Reader:
             return "maxChildren"
         return await limit_reached(self._cell)
 
-    def _spawn(self, key: "Key | None", prompt: Content, history: list[Message] | None = None) -> Cell:
-        first_prompt = prompt if history else None
+    def _spawn(
+        self, key: "Key | None", prompt: Content, history: list[Message] | None = None, refusal: Outcome | None = None
+    ) -> Cell:
+        first_prompt = prompt if history or refusal else None
         cell = spawn(
             self._cell,
             self._plan.definition,
@@ -370,7 +380,7 @@ class _Reader:
             prompt=first_prompt,
             terms=self._terms,
         )
-        begin_call(cell, Wake(None if history else prompt, self._plan.retries))
+        begin_call(cell, refusal or Wake(None if history else prompt, self._plan.retries))
         return cell
 
     async def _run_item(self, index: int, prompt: Prompt, item: Cell, is_ours: bool, invalid: list[Receipt]) -> None:

@@ -89,8 +89,8 @@ def best_answer(tries: Sequence["Try"], definition: AgentDef, keep_stale: bool) 
 def _fits(answer: "Try", definition: AgentDef) -> bool:
     assert answer.receipt is not None
     try:
-        if definition.output:
-            definition.output.value(answer.receipt.outcome.text)
+        if output := definition.as_agent(answer.receipt.outcome.agent).output:
+            output.value(answer.receipt.outcome.text)
     except Exception:  # whatever the type's own validators raise
         return False
     return True
@@ -104,7 +104,7 @@ def is_worth_another_try(last: "Try", definition: AgentDef, terms: Terms) -> boo
             return last.terms is None or last.terms.max_turns != terms.max_turns
         case "maxOutputTokens":
             return last.terms is None or last.terms.max_output_tokens != terms.max_output_tokens
-        case "completion" | "contentFilter":
+        case "completion" | "contentFilter" | "blocked":
             return False
         case str() if limit in _OWN_CAPS and last.used_own_cap:
             return bool(getattr(last.budget, _OWN_CAPS[limit]) != getattr(definition.budget, _OWN_CAPS[limit]))

@@ -116,6 +116,10 @@ async def run_tool(cell: Cell, run: Callable[..., Awaitable[T]], *args: Any, cal
         outer_call.reset(before)
 
 
+def call_back(cell: Cell, callback: Callable[[Any], Any], argument: object) -> Awaitable[Any]:
+    return run_tool(cell, invoke, callback, argument, callback=callback)
+
+
 def enclosing_call() -> OuterCall | None:
     """A task that a tool has left behind keeps the tool's context, but is no longer inside the tool."""
     call: OuterCall | None = outer_call.get()

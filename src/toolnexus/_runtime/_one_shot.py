@@ -10,11 +10,12 @@ from .._base._errors import ConfigError
 from .._base._media import Prompt, to_content
 from .._base._messages import Message
 from .._base._results import Answer
-from .._base._state import Content
+from .._base._state import Content, Outcome
 from .._base._tasks import ki_protected, uninterrupted
 from .._turn._definition import AgentDef
 from ._admission import check_deps
 from ._calling import call
+from ._inputs import input_checks
 from ._lifetime import let_ctrl_c_out, shut, wait_until_quiet
 from ._messages import Close, Resume, Wake
 from ._nesting import OuterCall, enclosing_call, nested_in
@@ -66,11 +67,13 @@ async def run_once(
     tree = runtime._tree
     tree.pool.outer_call = outer_call
     await trio.lowlevel.checkpoint_if_cancelled()
+    checks = input_checks(tree.options.on_input, definition, tree.run_id, tree.options.deps)
+    checked = await checks.run(content) if checks else content
     try:
         if tree.options.store:
             await restore(tree)
-        cell = _recorded(tree, name, content) if tree.root.agent.spawned else None
-        start = Resume() if cell else Wake(content)
+        cell = _recorded(tree, name, checked) if tree.root.agent.spawned else None
+        start = Resume() if cell else checked if isinstance(checked, Outcome) else Wake(checked)
         # A missing model is the host's mistake, and so raises here.
         model = resolve_model(tree.root, definition) if cell is None or cell.actor.next_wake else None
         if cell is None:
@@ -135,12 +138,12 @@ def _tighten(cell: Cell, budget: Budget) -> None:
         extend(cell, met, replace=True)
 
 
-def _recorded(tree: Tree, name: str, prompt: Content) -> Cell:
+def _recorded(tree: Tree, name: str, prompt: Content | Outcome) -> Cell:
     """The agent of a run that a journal holds already."""
     agent = next(iter(tree.root.agent.children.values()), None)
     if agent is None or tree.root.agent.spawned > 1 or not tree.cells[agent.id].actor.owner.is_call:
         raise ConfigError(f"run {tree.run_id!r} belongs to an AgentRuntime: open it with one, or use another run_id")
-    if (agent.name, agent.prompt) != (name, prompt):
+    if (agent.name, agent.prompt) != (name, None if isinstance(prompt, Outcome) else prompt):
         what = "another prompt" if agent.name == name else f"the agent {agent.name!r}"
         raise ConfigError(f"run {tree.run_id!r} was started with {what}: use another run_id")
     return tree.cells[agent.id]

@@ -10,7 +10,7 @@ from .._base._allowance import Allowance, check_allowances, check_store_keeps_al
 from .._base._budget import NO_BUDGET, Budget, check_budget
 from .._base._errors import ConfigError, refuse_unknown
 from .._base._results import Request
-from .._turn._definition import Callback, Hooks, check_callback, check_guardrails, check_hooks
+from .._turn._definition import Callback, Hooks, check_callback, check_functions, check_hooks
 from ..models import LLM
 from ..models._llm import as_llm
 from ..models._resolve import check_transport
@@ -33,6 +33,8 @@ class RunOptions(TypedDict, total=False):
     on_metric: Callable[[dict[str, Any]], Any] | None
     wait_for: Callable[[Request], Any] | None
     guardrails: Sequence[Callable[[dict[str, Any]], Any]] | None
+    on_input: Sequence[Callable[[dict[str, Any]], Any]] | None
+    on_output: Sequence[Callable[[dict[str, Any]], Any]] | None
     on_budget: Callable[[dict[str, Any]], Any] | None
     budget: Budget | None
     allowances: Sequence[Allowance] | None
@@ -54,6 +56,8 @@ class Options(msgspec.Struct, frozen=True):
     on_metric: Callback | None = None
     wait_for: Callback | None = None
     guardrails: tuple[Callback, ...] = ()
+    on_input: tuple[Callback, ...] = ()
+    on_output: tuple[Callback, ...] = ()
     on_budget: Callback | None = None
     budget: Budget = NO_BUDGET
     allowances: tuple[Allowance, ...] | None = None  # with `None`, a stored run keeps those that it had
@@ -68,7 +72,7 @@ class Options(msgspec.Struct, frozen=True):
 
 
 NO_OPTIONS: Mapping[str, Any] = {}
-_WHOLE_RUNTIME = ("store", "run_id", "max_concurrent_turns", "shutdown_ms", "keep_closed")
+_WHOLE_RUNTIME = ("store", "run_id", "max_concurrent_turns", "shutdown_ms", "keep_closed", "on_input", "on_output")
 
 
 def check_count(name: str, value: Any, least: int = 0) -> Any:
@@ -109,10 +113,10 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("in_process", "on_metric", "wait_for", "on_budget"), check_callback),
     **dict.fromkeys(("inbox_cap", "shutdown_ms", "keep_closed"), check_count),
     **dict.fromkeys(("max_concurrent_turns", "max_tool_output_chars"), functools.partial(check_count, least=1)),
+    **dict.fromkeys(("guardrails", "on_input", "on_output"), check_functions),
     "llm": lambda _, llm: as_llm(llm),
     "transport": lambda _, transport: check_transport(transport),
     "hooks": lambda _, hooks: check_hooks(hooks),
-    "guardrails": lambda _, guardrails: check_guardrails(guardrails),
     "budget": lambda _, budget: check_budget(budget),
     "allowances": lambda _, allowances: check_allowances(allowances),
     "deps": lambda _, deps: deps,

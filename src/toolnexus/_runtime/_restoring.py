@@ -156,12 +156,17 @@ def _revive(tree: Tree, agent: AgentState, earlier: Cell | None, needs_tools: bo
     cell.context = earlier.context if earlier else None
     for call in agent.turn.calls if agent.turn and definition and needs_tools else ():
         can_do_without = call.result or call.request or refusal(call)  # a no needs no tool
-        if call.vetted and not can_do_without and definition and call.name not in definition.tools:
+        if (
+            call.vetted
+            and not can_do_without
+            and definition
+            and call.name not in definition.as_agent(call.agent, agent.speaker).tools
+        ):
             raise missing_tool(cell, call)
 
 
 def missing_tool(cell: Cell, call: Call) -> StoreError:
-    needs = f"an open call to the tool {call.name!r}, which the agent {cell.agent.name!r} no longer has"
+    needs = f"an open call to the tool {call.name!r}, which the agent {call.agent or cell.agent.name!r} no longer has"
     return _missing(cell.tree, cell.agent, needs)
 
 
@@ -170,9 +175,9 @@ def _definition(agent: AgentState, parent: Cell, needs_team: bool) -> AgentDef |
     definition: AgentDef | None
     if agent.call is None:
         definition = parent.tree.registry.get(agent.name)
-    elif parent.definition is None:
+    elif (caller := parent.definition_of(agent.call.agent)) is None:
         return None
-    elif (tool := parent.definition.tools.get(agent.call.name)) and tool._team:
+    elif (tool := caller.tools.get(agent.call.name)) and tool._team:
         definition = tool._team.get(agent.name)
     else:
         return getattr(tool, "_definition", None)

@@ -42,7 +42,7 @@ class TaskResult(Generic[OutputT]):
 
     `output` is set when an agent with an output type is `done`. `limit` is set when the status is `incomplete`, `error`
     when it is `error`, and `requests` when it is `pending`. `runtime` is the `AgentRuntime`, on which you can call
-    `resume`.
+    `resume`. `agent` is the agent that gave the result, which after a handoff is not the one that was asked.
 
     The counts cover the handle's whole life. They include its subtree, except for `turns` and `own_tokens`. `cost_usd`
     is `None` if any call had no price.
@@ -60,6 +60,7 @@ class TaskResult(Generic[OutputT]):
     estimated_tokens: int
     runtime: Any = attrs.field(repr=False, eq=False)
     run_id: str
+    agent: str = ""
     cost_usd: Decimal | None = None
     usage: TokenUsage = attrs.Factory(TokenUsage)
     _messages: Sequence[dict[str, Any]] = attrs.field(default=(), alias="_messages", repr=False, eq=False)
@@ -88,6 +89,7 @@ def make_result(
     outcome: Outcome,
     error: BaseException | None = None,
 ) -> TaskResult[Any]:
+    name = outcome.agent or agent.speaker_name
     is_parked = outcome.status == "pending" and agent.turn
     requests = [asking.for_results() for asking in agent.turn.requests] if is_parked and agent.turn else []
     return TaskResult(
@@ -95,7 +97,8 @@ def make_result(
         status=outcome.status,
         limit=outcome.limit,
         error=error or _stored_error(outcome),
-        output=_output(definition, outcome),
+        output=_output(definition, name, outcome),
+        agent=name,
         requests=requests,
         turns=agent.turns,
         total_tokens=agent.total_tokens,
@@ -129,7 +132,8 @@ def recorded_result(
         status=outcome.status,
         limit=outcome.limit,
         error=_stored_error(outcome),
-        output=_output(definition, outcome),
+        output=_output(definition, outcome.agent, outcome),
+        agent=outcome.agent or (definition.as_agent("").name if definition else ""),
         requests=list(requests),
         turns=receipt.turns,
         total_tokens=usage.total_tokens,
@@ -149,9 +153,10 @@ def recorded_result(
     )
 
 
-def _output(definition: AgentDef | None, outcome: Outcome) -> Any:
-    if definition and definition.output and outcome.status == "done" and outcome.text:  # a compaction has no text
-        return definition.output.value(outcome.text)
+def _output(definition: AgentDef | None, name: str, outcome: Outcome) -> Any:
+    output = definition and definition.as_agent(name).output
+    if output and outcome.status == "done" and outcome.text:  # a compaction has no text
+        return output.value(outcome.text)
     return None
 
 

@@ -30,6 +30,7 @@ from ._expiry import set_timers
 from ._handle import handle_of
 from ._hosting import Inside, abort, end_job, let_abort_arrive, start_task, wait_closed, wait_until
 from ._spawning import resolve_model
+from ._speakers import take_over
 from ._tree import Cell
 from ._turn_context import CellContext
 
@@ -77,18 +78,22 @@ async def _run_turn(cell: Cell, wake: m.Wake) -> None:
     with _surroundings(cell, context) if cell.tree.thread or context.setup.span else _NOTHING:
         try:
             with scope:
-                await trio.lowlevel.checkpoint_if_cancelled()  # if it was stopped already, no user code runs
-                setup, context.began = context.setup, True
-                context.model = setup.model = setup.model or resolve_model(cell, setup.definition)
-                if turn.crashes >= MAX_CRASHES:
-                    raise ToolnexusError(
-                        f"the process has died {turn.crashes} times in this turn, which is not tried again"
-                    )
-                definition = setup.definition
-                if cell.meter or definition.background or (definition.on_spawn and not cell.agent.on_spawn_done):
-                    outcome = await _run_with_side_tasks(cell, context, turn)
-                else:
-                    outcome = await run_turn(context, turn)
+                while outcome is None:  # once more after each handoff
+                    await trio.lowlevel.checkpoint_if_cancelled()  # if it was stopped already, no user code runs
+                    if cell.agent.speaker:
+                        take_over(cell)
+                        context.read_settings()
+                    setup, context.began = context.setup, True
+                    context.model = setup.model = setup.model or resolve_model(cell, setup.definition)
+                    if turn.crashes >= MAX_CRASHES:
+                        raise ToolnexusError(
+                            f"the process has died {turn.crashes} times in this turn, which is not tried again"
+                        )
+                    definition = setup.definition
+                    if cell.meter or definition.background or (definition.on_spawn and not cell.agent.on_spawn_done):
+                        outcome = await _run_with_side_tasks(cell, context, turn)
+                    else:
+                        outcome = await run_turn(context, turn)
         except Exception as raised:
             wake.error = _first(raised)
             outcome = _failure(wake.error, for_a_model=cell.actor.owner.is_turn)
@@ -148,7 +153,7 @@ async def _end_and_report(cell: Cell, context: CellContext, wake: m.Wake, own: O
         end_job(tree)
 
 
-async def _run_with_side_tasks(cell: Cell, context: CellContext, turn: Turn) -> Outcome:
+async def _run_with_side_tasks(cell: Cell, context: CellContext, turn: Turn) -> Outcome | None:
     """In a nursery for the turn's timers and background tasks."""
     async with plain_nursery() as nursery:
         for clock in cell.limits.clocks:
@@ -268,7 +273,7 @@ def _resolve(cell: Cell, effect: m.Resolve) -> None:
     if outcome is not m.KEPT:
         cell.result = result
         if cell.tree.listeners and cell.agent.is_agent:
-            cell.emit(DoneEvent(cell.agent.id, cell.agent.name, result))
+            cell.emit(DoneEvent(cell.agent.id, cell.agent.speaker_name, result))
     if cell.actor.owner.is_host and not cell.agent.turn:
         cell.context = None
         if cell.account:  # the model may have a price by the next wake
@@ -277,7 +282,7 @@ def _resolve(cell: Cell, effect: m.Resolve) -> None:
 
 def _announce_state(cell: Cell, effect: m.StateChanged) -> None:
     if cell.tree.listeners:
-        cell.emit(StateEvent(cell.agent.id, cell.agent.name, effect.old, effect.new))
+        cell.emit(StateEvent(cell.agent.id, cell.agent.speaker_name, effect.old, effect.new))
         for listener in cell.listeners if effect.new == "closed" else ():
             listener._end()
 

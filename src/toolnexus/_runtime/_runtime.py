@@ -9,6 +9,7 @@ from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Any, Self, Unpack
 
+import attrs
 import msgspec
 import trio
 
@@ -42,6 +43,7 @@ from ._calling import Stream, call, listen, open_stream, stop_listening
 from ._expiry import decline_expired
 from ._handle import Handle, HandleView, Ticket, handle_of, view_of
 from ._hosting import Inside, open_nursery, result_of, wait_closed
+from ._inputs import checks_of, input_checks, or_raise
 from ._ledger import DEFAULT_CONCURRENT
 from ._lifetime import running
 from ._listener import Events
@@ -165,12 +167,16 @@ class AgentRuntime:
     def post(self, handle: Handle, item: InboxItem | str, *, steer: bool = False) -> None:
         """Put an item in the handle's inbox, for its next turn. Raises `InboxFull` if there is no room.
 
-        With `steer`, a running turn reads the item before its next model call.
+        With `steer`, a running turn reads the item before its next model call. Text that steers, or is from "user",
+        passes `on_input`, and a refusal raises `ConfigError`.
         """
         cell = open_cell(self._tree, handle)
         check_is_open_agent(cell)
         from_on_spawn = cell.actor.phase == STARTING and cell in Inside.cells()  # it is for the first model call
-        cell.send(m.Post(item if isinstance(item, InboxItem) else InboxItem(text=item), bool(steer) or from_on_spawn))
+        item = item if isinstance(item, InboxItem) else InboxItem(text=item)
+        if (steer or item.from_ == "user") and (checks := checks_of(cell)):
+            item = attrs.evolve(item, text=or_raise(checks.run_now(item.text, "post")))
+        cell.send(m.Post(item, bool(steer) or from_on_spawn))
 
     def wake(self, handle: Handle, prompt: Prompt | None = None) -> Ticket:
         """Start a turn, or queue it behind earlier turns, and return a ticket for `wait`.
@@ -184,6 +190,11 @@ class AgentRuntime:
         if not cell.actor.owner.is_host:
             raise HandleStateError(f"{cell.agent.id} belongs to a call, and cannot be woken")
         check_deps(cell)
+        if wake.prompt is not None and (checks := checks_of(cell)):
+            if isinstance(checked := checks.run_now(wake.prompt, "wake"), Outcome):
+                cell.result = cell.make_result(checked)
+                return Ticket(cell, m.Wake(result=cell.result))
+            wake.prompt = checked
         decline_expired(cell)
         cell.send(wake)
         return Ticket(cell, wake)
@@ -426,11 +437,14 @@ class AgentRuntime:
         root = open_cell(self._tree, self.root)
         content, definition = to_content(prompt), definition_of(self._tree, agent)
         resolve_model(root, definition)
-        earlier = None if history is None else check_history(history, bool(definition.soul))
-        cell = spawn(root, definition, "called", check_options(given), history=earlier)
+        earlier = None if history is None else check_history(history, bool(definition.soul or definition.soul_for))
+        options = check_options(given)
+        checks = input_checks(root.options.on_input, definition, self.run_id, options.get("deps", root.deps))
+        checked = await checks.run(content) if checks else content
+        cell = spawn(root, definition, "called", options, history=earlier)
         if attach:
             attach(cell)
-        return await call(cell, m.Wake(content))
+        return await call(cell, checked if isinstance(checked, Outcome) else m.Wake(checked))
 
     async def _resume(self, answers: Iterable[Answer]) -> TaskResult[Any]:
         """Resume in a runtime that exits afterwards. All the work that the answers start gets to finish."""

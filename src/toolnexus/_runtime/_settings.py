@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from .._base._state import AgentState
 from .._turn._definition import NO_HOOKS, AgentDef, Callback, Setup
 from ._options import NO_OPTIONS, Options, for_subtree
 
@@ -16,6 +17,28 @@ class Settings(Struct):
     setup: Setup | None = None  # `None` for the root, a map, and a restored agent whose definition is not known yet
     latest_child: "Settings | None" = None  # cached, so that identical children of a fan-out share one object
     children_compact: bool = False  # by default; their own children do not inherit this
+    first: "Settings | None" = None  # after a handoff, those of the handle's first agent
+
+    def as_acting(self, agent: AgentState) -> "Settings":
+        """The same handle's settings, with the definition that its turn needs now."""
+        first = self.first or self
+        if agent.speaker is None or first.setup is None:
+            return first
+        definition, options = first.setup.definition.as_agent(agent.acting_name, agent.speaker), first.options
+        guardrails = first.guardrails + definition.guardrails[len(first.setup.definition.guardrails) :]
+        settings = Settings(options, guardrails, definition.wait_for or first.wait_for, first=first)
+        on_metric = definition.on_metric or options.on_metric
+        settings.setup = structs.replace(
+            first.setup,
+            definition=definition,
+            hooks=definition.hooks or options.hooks or NO_HOOKS,
+            guardrails=guardrails,
+            wait_for=settings.wait_for or options.wait_for,
+            on_metric=on_metric,
+            span=getattr(on_metric, "span", None),
+            model=None,
+        )
+        return settings
 
     def for_child(
         self, definition: AgentDef | None, given: Mapping[str, Any] = NO_OPTIONS, can_park: bool = True

@@ -58,7 +58,7 @@ def spawn(
 
 def update_budget(cell: Cell, definition: AgentDef, given: Mapping[str, Any] = NO_OPTIONS) -> bool:
     """Give a continued agent the budget that the current code defines. Return whether the budget changed."""
-    budget = tighter(definition.budget, given.get("budget", NO_BUDGET))
+    budget = tighter((definition.first or definition).budget, given.get("budget", NO_BUDGET))
     if changed := budget != cell.agent.defined_budget:
         cell.record(Redefined(budget=budget))
     return changed

@@ -149,7 +149,7 @@ class Spending:
         return holds
 
     def _histories(self, model: str) -> list[CostHistory]:
-        name, options = self._cell.agent.name, self._cell.options
+        name, options = self._cell.agent.speaker_name, self._cell.options
         caller = name, model, getattr(options.in_process, "__qualname__", None), options.llm and options.llm.base_url
         found = [history for drawer in self._drawers for history in drawer.histories(caller)]
         for payer in self._payers:

@@ -217,7 +217,7 @@ async def _negotiate(owner: Cell, limit: str, spent: float, most: float, waiter:
             await account.negotiation.wait()
         else:
             agent = owner.agent
-            await _ask(owner, limit, {"handle_id": agent.id, "agent": agent.name, "spent": spent, "cap": most})
+            await _ask(owner, limit, {"handle_id": agent.id, "agent": agent.speaker_name, "spent": spent, "cap": most})
     finally:
         if waiter:
             waiter.busy(+1)

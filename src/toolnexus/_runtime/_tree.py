@@ -127,6 +127,10 @@ class Cell(Mutable):
         setup = self.actor.settings.setup
         return setup.definition if setup else None
 
+    def definition_of(self, name: str) -> AgentDef | None:
+        """Its definition as one of the agents that handoffs lead to, such as the one that made a call."""
+        return (definition := self.definition) and definition.as_agent(name, self.agent.speaker)
+
     @property
     def options(self) -> Options:
         return self.actor.settings.options
@@ -236,6 +240,7 @@ class Tree(Mutable):
     def add_cell(self, parent: Cell | None, agent: AgentState, settings: Settings, deps: Any) -> Cell:
         owner = owner_of(agent, self.kind, self.options.store is not None)
         limits = parent.limits if parent else NO_LIMITS
+        settings = settings.as_acting(agent) if agent.speaker else settings
         cell = self.cells[agent.id] = Cell(self, parent, agent, Actor(agent, owner, settings), deps, limits)
         if agent.budget is not NO_BUDGET:
             cell.limits = limits.under(agent, cell.record)

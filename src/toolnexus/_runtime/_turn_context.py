@@ -7,7 +7,6 @@ from typing import Any
 import trio
 
 from .._base._budget import Estimate
-from .._base._callbacks import invoke
 from .._base._context import ToolContext
 from .._base._errors import ToolnexusError
 from .._base._messages import Model, ModelCall, Reply, Usage
@@ -46,25 +45,33 @@ class CellContext:
             "failure",
             "background",
             "needs_price",
+            "on_output",
         ),
         *("failure", "reserves", "capped", "turn_cap", "_cell", "_started", "_spending", "_asking"),
     )
     model: Model
 
     def __init__(self, cell: Cell, turn: Turn) -> None:
-        setup = cell.actor.settings.setup
-        assert setup is not None
-        self.agent, self.turn, self.setup = cell.agent, turn, setup
-        self.record = cell.record
+        self.agent, self.turn = cell.agent, turn
         self.durable = cell.tree.journal is not None
         self.deltas: list[str] = []
         self.began = False  # a turn that was stopped before that sends no metric
         self._cell = cell
-        self._started = trio.current_time() if setup.on_metric else 0.0
-        self.capped = cell.limits is not NO_LIMITS
-        self.turn_cap = turn_cap(cell.agent)
         self._asking = 0
         self.failure: Exception | None = None
+        self.read_settings()
+        self._started = trio.current_time() if self.setup.on_metric or self.setup.definition.handoffs else 0.0
+
+    def read_settings(self) -> None:
+        """At the start of the turn, and again after a handoff."""
+        cell, turn, settings = self._cell, self.turn, self._cell.actor.settings
+        assert settings.setup is not None
+        self.setup, self.record = settings.setup, cell.record
+        self.on_output = self.setup.definition.on_output
+        if settings.options.on_output and cell.agent.call is None:  # a delegated child does not speak to the user
+            self.on_output = settings.options.on_output + self.on_output
+        self.capped = cell.limits is not NO_LIMITS
+        self.turn_cap = turn_cap(cell.agent)
         self.background: Background | None = None
         self._spending: Spending | None = None
         self.reserves = self.needs_price = False
@@ -93,13 +100,13 @@ class CellContext:
         await self._cell.tree.journal.flush()
 
     def emit_text(self, delta: str) -> None:
-        self._cell.emit(TextEvent(self.agent.id, self.agent.name, delta))
+        self._cell.emit(TextEvent(self.agent.id, self.agent.speaker_name, delta))
 
     def emit_reasoning(self, delta: str) -> None:
-        self._cell.emit(ReasoningEvent(self.agent.id, self.agent.name, delta))
+        self._cell.emit(ReasoningEvent(self.agent.id, self.agent.speaker_name, delta))
 
     def emit_retry(self, error: Exception, delay: float) -> None:
-        self._cell.emit(RetryEvent(self.agent.id, self.agent.name, error, delay * 1000))
+        self._cell.emit(RetryEvent(self.agent.id, self.agent.speaker_name, error, delay * 1000))
 
     async def admit_step(self) -> None:
         if self._spending:
@@ -112,7 +119,7 @@ class CellContext:
     async def acquire(self, demand: Demand | None, cut_text: str, batched: bool) -> int:
         cell = self._cell
         if demand and self._spending:
-            return await self._spending.acquire(self.model.name, demand, cut_text, batched)
+            return await self._spending.acquire(self.model.name, demand, "" if self.on_output else cut_text, batched)
         if batched:
             return 0
         while True:
@@ -160,7 +167,10 @@ class CellContext:
     def context_for_hook(self) -> ToolContext:
         cell = self._cell
         return ToolContext(
-            deps=cell.deps, agent=self.agent.name, handle_id=self.agent.id, _delegator=Delegation(cell, None, None)
+            deps=cell.deps,
+            agent=self.setup.definition.name,
+            handle_id=self.agent.id,
+            _delegator=Delegation(cell, None, None),
         )
 
     def parent_call_id(self) -> str | None:
@@ -184,7 +194,7 @@ class CellContext:
         return _nesting.run_tool(self._cell, tool._run, prepared, _NO_CONTEXT)
 
     def call_back(self, callback: Callable[[Any], Any], argument: object) -> Awaitable[Any]:
-        return _nesting.run_tool(self._cell, invoke, callback, argument, callback=callback)
+        return _nesting.call_back(self._cell, callback, argument)
 
     async def _run_with_context(self, call: Call, tool: Tool, prepared: dict[str, Any]) -> ToolResult | None:
         cell, agent = self._cell, self.agent
@@ -193,7 +203,7 @@ class CellContext:
             answer=call.own_answer,
             approval=call.gate_answer,
             deps=cell.deps,
-            agent=agent.name,
+            agent=self.setup.definition.name,
             handle_id=agent.id,
             call_id=cell.call_id(call),
             _delegator=entry,
@@ -220,7 +230,7 @@ class CellContext:
         await uninterrupted(wait_closed, *cells)
 
     def label(self) -> dict[str, Any]:
-        return {"agent": self.agent.name, "handle_id": self.agent.id, "run_id": self._cell.tree.run_id}
+        return {"agent": self.setup.definition.name, "handle_id": self.agent.id, "run_id": self._cell.tree.run_id}
 
     def call_id(self, call: Call) -> str:
         return self._cell.call_id(call)

@@ -17,8 +17,9 @@ from .._base._results import Pending, Request, ToolResult, fit
 from .._base._state import Call, Turn
 from .._base._tasks import ki_protected, plain_nursery
 from ..tools import Tool
+from ..tools._handoff import HANDOFF
 from ..tools._tool import invalid
-from . import _approval, _hooks
+from . import _approval, _handoffs, _hooks
 from ._arguments import decode
 from ._context import TurnContext, ms_since, report, span
 from ._definition import FINAL_RESULT, Output
@@ -32,7 +33,7 @@ NOT_RUN = ToolResult("not run: the budget of tool calls is spent (maxToolCalls)"
 
 
 async def run_calls(context: TurnContext, turn: Turn) -> bool:
-    """Run the open calls as far as possible. Return false if any of them parks."""
+    """Run the open calls as far as possible. Return false if any of them parks, or is another agent's."""
     new = [call for call in turn.ready if not call.admitted and call.result is None]
     if context.capped:
         await context.admit_calls(len(new))
@@ -48,6 +49,8 @@ async def run_calls(context: TurnContext, turn: Turn) -> bool:
             await _run_next(context, turn, iter(calls), order, None)
         elif calls:
             await _run_together(context, turn, calls, order)
+        else:
+            break
     if context.failure:
         raise context.failure
     return not turn.calls
@@ -58,9 +61,13 @@ def _take_ready(context: TurnContext, turn: Turn, running: Collection[Call]) -> 
     tools = context.setup.definition.tools
     calls, turn.ready = [call for call in turn.ready if call.result is None], ()
     is_in_order = any(is_built_in(tools, call) for call in running)
-    if later := [call for call in calls if call in running or (is_in_order and is_built_in(tools, call))]:
+    own = _handoffs.own_calls(context, turn) if turn.late and context.agent.speaker else turn.calls
+    later = [call for call in calls if call in running or (is_in_order and is_built_in(tools, call))]
+    if own is not turn.calls:
+        later += [call for call in calls if call not in own and call not in later]
+    if later:
         calls, turn.ready = [call for call in calls if call not in later], later
-    order = order_of(tools, turn.calls) if len(turn.calls) > 1 and not is_in_order else None
+    order = order_of(tools, own) if len(own) > 1 and not is_in_order else None
     if order and (calls or not running):
         calls = list({call.index: call for call in (*calls, *order.without_request())}.values())
     return calls, order
@@ -147,6 +154,7 @@ async def run_call(context: TurnContext, turn: Turn, call: Call, tool: Tool | No
             raise
         if result is not None:
             children = call.children
+            result = _handoffs.accept(context, call, tool, result) if call.name == HANDOFF else result
             result = _approval.with_edit_noted(call, result) if call.edited else result
             context.record(Finished(call.index, fit(result, setup.max_tool_output_chars), None, call.collects))
             if children and not all(child.closed for child in children):

@@ -17,7 +17,7 @@ from .._base._records import Record
 from .._base._results import Request, ToolResult
 from .._base._state import AgentState, Call
 from ..tools import Tool
-from ._definition import Setup
+from ._definition import Callback, Setup
 
 
 class TurnContext(Protocol):
@@ -31,6 +31,7 @@ class TurnContext(Protocol):
     reserves: bool  # a cap or an allowance binds its model calls
     needs_price: bool  # a cap in dollars binds it
     failure: Exception | None  # it ends the turn once the calls under way have ended
+    on_output: tuple[Callback, ...]  # the checks of its replies
     deltas: list[str]  # of the reply that is being streamed
 
     @property

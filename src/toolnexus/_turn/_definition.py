@@ -1,21 +1,24 @@
 """What an agent is, checked and ready to run."""
 
 from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import attrs
 import msgspec
 
-from .._base._budget import Budget
+from .._base._budget import NO_BUDGET, Budget
 from .._base._errors import ConfigError, refuse_unknown
 from .._base._messages import Model, ToolSpec
-from .._base._state import Turn
+from .._base._state import Speaker, Turn
 from ..models import LLM
 from ..tools import Tool
+from ..tools._handoff import HANDOFF, HandoffTool
 
 Callback = Callable[..., Any]
 
 FINAL_RESULT = "final_result"
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
 class Output(Protocol):
@@ -96,11 +99,11 @@ def check_hooks(hooks: object) -> Hooks | None:
     return Hooks(**{name: check_callback(name, hook) for name, hook in found.items()})
 
 
-def check_guardrails(guardrails: object) -> tuple[Callback, ...]:
-    if guardrails is None:
+def check_functions(name: str, functions: object) -> tuple[Callback, ...]:
+    if functions is None:
         return ()
-    if not isinstance(guardrails, Iterable) or not all(map(callable, checked := tuple(guardrails))):
-        raise ConfigError("guardrails must be a list of functions")
+    if not isinstance(functions, Iterable) or not all(map(callable, checked := tuple(functions))):
+        raise ConfigError(f"{name} must be a list of functions")
     return checked
 
 
@@ -126,6 +129,13 @@ class AgentDef:
     source: object = None  # the Agent
     background: bool = False
     max_invalid_outputs: int | None = None
+    soul_for: Callback | None = None  # it makes the soul from the deps, for each turn
+    on_input: tuple[Callback, ...] = ()
+    on_output: tuple[Callback, ...] = ()
+    handoffs: Mapping[str, "AgentDef"] = _NOTHING
+    call_tools: Mapping[str, Tool] = _NOTHING  # those of its `tools` that came with a call, and outlast a handoff
+    first: "AgentDef | None" = None  # of the handle that runs this definition after a handoff
+    _speakers: dict[tuple[str, tuple[str, ...]], "AgentDef"] | None = attrs.field(default=None, init=False)
     _offer: tuple[list[ToolSpec], int] | None = attrs.field(default=None, init=False)
 
     def __repr__(self) -> str:
@@ -142,6 +152,46 @@ class AgentDef:
             encoded = msgspec.json.encode(specs)
             self._offer = msgspec.json.decode(encoded), len(encoded)  # a copy, so no model can edit a tool's schema
         return self._offer
+
+    def family(self) -> dict[str, "AgentDef"]:
+        """Itself, and every agent that its handoffs lead to."""
+        found, members = {self.name: self}, [self]
+        for member in members:  # it grows
+            new = {name: each for name, each in member.handoffs.items() if name not in found}
+            found |= new
+            members += new.values()
+        return found
+
+    def as_agent(self, name: str, speaker: Speaker | None = None) -> "AgentDef":
+        """What its handle runs as the agent `name`. With no name, that is the first agent."""
+        first, earlier = self.first or self, speaker.earlier if speaker else ()
+        name = name or first.name
+        if name == first.name and not earlier:
+            return first
+        known = first._speakers = first._speakers or {}
+        if (name, earlier) not in known:
+            known[name, earlier] = first._after_handoff(name, earlier)
+        return known[name, earlier]
+
+    def _after_handoff(self, name: str, earlier: tuple[str, ...]) -> "AgentDef":
+        """An agent that a deploy has removed has no tools, so that no other agent's tool runs in place of one."""
+        family, empty = self.family(), AgentDef(name, "", None, self.model, NO_BUDGET, {}, {})
+        own = family.get(name, empty)
+        inherited, tools = empty if own is self else self, {**own.tools, **self.call_tools}
+        if name in family and (targets := {*own.handoffs, *(family.keys() & earlier)} - {name}):
+            tools[HANDOFF] = HandoffTool({each: family[each].does for each in targets})
+        return attrs.evolve(
+            own,
+            tools=tools,
+            guardrails=inherited.guardrails + own.guardrails,
+            on_input=inherited.on_input + own.on_input,
+            on_output=inherited.on_output + own.on_output,
+            wait_for=own.wait_for or self.wait_for,
+            on_metric=own.on_metric or self.on_metric,
+            on_spawn=self.on_spawn,
+            on_close=self.on_close,
+            first=self,
+        )
 
     def is_answered(self, turn: Turn) -> bool:
         """Whether the turn has an answer that nothing can send back."""

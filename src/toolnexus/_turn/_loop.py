@@ -10,6 +10,7 @@ from ._arguments import summary
 from ._calls import run_calls
 from ._context import TurnContext
 from ._definition import FINAL_RESULT, Attempt, Verdict
+from ._handoffs import hand_over, must_change
 from ._recovery import compact, take_step
 
 # A model and tools that never block must not starve other tasks, but a checkpoint at every step would cost every
@@ -22,10 +23,16 @@ NOT_ACCEPTED = "Your answer was not accepted:"
 FEEDBACK = (ASK_AGAIN, NOT_TEXT, NOT_ACCEPTED)  # how each message starts that the loop says in the user's role
 
 
-async def run_turn(context: TurnContext, turn: Turn) -> Outcome:
-    """Run until the turn has an outcome. Exceptions from a hook, the model or the store propagate."""
-    if context.agent.soul not in (soul := context.setup.definition.soul or "", None):  # it was restored under new code
-        context.record(Redefined(soul))
+async def run_turn(context: TurnContext, turn: Turn) -> Outcome | None:
+    """Run until the turn has an outcome, or with `None` until it needs another agent's definition.
+
+    Exceptions from a hook, the model or the store propagate.
+    """
+    agent, definition = context.agent, context.setup.definition
+    if not (agent.speaker and must_change(context)) and not (definition.soul_for and turn.body):
+        soul = await _soul_for_caller(context) if definition.soul_for else definition.soul or ""
+        if agent.soul not in (soul, None):  # after a handoff, for other deps, or under new code
+            context.record(Redefined(soul))
     if turn.body == "compact":
         await compact(context, turn)
         return Outcome("done")
@@ -33,6 +40,8 @@ async def run_turn(context: TurnContext, turn: Turn) -> Outcome:
         if turn.cut:
             return Outcome("incomplete", turn.text, turn.cut)
         if turn.calls and not await run_calls(context, turn):
+            if agent.speaker and turn.ready:
+                return None
             if turn.tasks and await context.wait_for_tasks():
                 continue
             return Outcome("pending", turn.text)
@@ -52,7 +61,22 @@ async def run_turn(context: TurnContext, turn: Turn) -> Outcome:
                 return outcome
         if turn.steps and not turn.steps % STEPS_PER_CHECKPOINT:
             await trio.lowlevel.checkpoint()
-        await take_step(context, turn)
+        if not (agent.speaker and must_change(context)):
+            await take_step(context, turn)
+        elif turn.active_tasks and not await context.wait_for_tasks():
+            return Outcome("pending", turn.text)
+        else:
+            hand_over(context)
+            return None
+
+
+async def _soul_for_caller(context: TurnContext) -> str:
+    definition = context.setup.definition
+    assert definition.soul_for is not None
+    soul = await context.call_back(definition.soul_for, context.deps)
+    if not isinstance(soul, str):
+        raise ConfigError(f"the soul function of {definition.name!r} must return a string, not {type(soul).__name__}")
+    return encodable(soul)
 
 
 def _has_mail_to_read(context: TurnContext) -> bool:

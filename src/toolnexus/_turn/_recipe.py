@@ -1,8 +1,9 @@
 """An agent's recipe: a digest of all that shapes its answers.
 
 That is its soul, its model with the request parameters, its output's schema, its tools as the model is told of them,
-and the recipes of the agents that it can delegate to. Addresses, keys, prices, retries, fallbacks and limits are left
-out: they decide whether there is an answer, and not what it says. So is code, such as a hook or a tool's body.
+the names of its checks, and the recipes of the agents that it can delegate or hand off to.
+Addresses, keys, prices, retries, fallbacks and limits are left out: they decide whether there is an answer, and not
+what it says. So are deps, and code such as a hook or a tool's body. Of a soul that is a function, its strings count.
 
 Stored answers are found by this digest. Whatever changes it for an unchanged agent makes users pay for them again.
 """
@@ -17,7 +18,7 @@ import msgspec
 
 from ..models import LLM
 from ..tools import Tool
-from ._definition import AgentDef
+from ._definition import AgentDef, Callback
 
 _HOSTED_TOOL_LISTS = ("tools", "mcp_servers")  # request parameters whose entries can hold a key
 _KEY_FIELDS = ("authorization", "authorization_token", "headers")
@@ -45,7 +46,23 @@ def recipe(definition: AgentDef, llm: LLM | None = None) -> str:
                 tools[name] += [member.does, place_of(member, own or inherited)]
         output = agent.output and _unordered(agent.output.schema)
         described.append([agent.soul or "", _describe_model(agent, inherited), output, tools, team])
+        rarer = {
+            "handoffs": {name: [each.does, place_of(each, inherited)] for name, each in sorted(agent.handoffs.items())},
+            "on_input": list(map(_name_of, agent.on_input)),
+            "on_output": list(map(_name_of, agent.on_output)),
+            "soul": agent.soul_for and [_name_of(agent.soul_for), *_strings_in(agent.soul_for)],
+        }
+        described[-1] += [[key, value] for key, value in rarer.items() if value]
     return hashlib.sha256(json.dumps(msgspec.to_builtins(described), sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _name_of(function: Callback) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _strings_in(function: Callback) -> list[str]:
+    constants = function.__code__.co_consts if hasattr(function, "__code__") else ()
+    return sorted(each for each in constants if isinstance(each, str) and each != function.__doc__)
 
 
 def _describe_model(agent: AgentDef, inherited: LLM | None) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import trio
@@ -15,22 +16,31 @@ from ._model_call import MeteredCall
 from ._request import ModelRequest
 
 
+class _SilentCall(MeteredCall):
+    """Its reply has yet to be checked. A provider may stream although nobody has asked, and that text goes nowhere."""
+
+    def on_text(self, delta: str) -> None:
+        pass
+
+
 async def call_model(context: TurnContext, turn: Turn, request: ModelRequest) -> Reply:
     setup, offered = context.setup, request.offered
     if context.durable:
         await context.flush()
-    call = MeteredCall(
+    call = (_SilentCall if context.on_output else MeteredCall)(
         context,
         request.messages,
         request.tools,
         request.model,
-        context.listening,
+        context.listening and not context.on_output,
         context.needs_price,
         request.prompt_tokens,
     )
     try:
-        if setup.on_metric:
-            reply = await _ask_and_report(context, turn, call, offered)
+        if context.on_output:
+            reply = await _ask_and_check(context, turn, call, offered)
+        elif setup.on_metric:
+            reply = await _ask_and_report(context, call, functools.partial(_keep, context, turn, call, offered))
         elif context.reserves:
             reply = await call.complete(functools.partial(_keep, context, turn, call, offered))
         else:
@@ -55,12 +65,30 @@ def _is_flushed_next(context: TurnContext, turn: Turn) -> bool:
     return all(call.name in tools and not tools[call.name]._delegates for call in turn.calls)
 
 
-async def _ask_and_report(context: TurnContext, turn: Turn, call: MeteredCall, offered: list[str] | None) -> Reply:
+async def _ask_and_check(context: TurnContext, turn: Turn, call: MeteredCall, offered: list[str] | None) -> Reply:
+    """The reply is kept only as its checks leave it. If the turn is cut meanwhile, the reply is paid for and lost."""
+    from .._base._check_records import Withheld
+    from ._checks import check_reply
+
+    def hold_back(reply: Reply) -> None:
+        if context.needs_price and call.lacks_price(reply):
+            context.note_no_price()
+
+    reply = await (_ask_and_report(context, call, hold_back) if context.setup.on_metric else call.complete(hold_back))
+    context.enforce()
+    if isinstance(checked := await check_reply(context, reply), Reply):
+        _keep(context, turn, call, offered, checked)
+        return checked
+    context.record(Withheld(checked.text, reply.usage is None))
+    return Reply(context.agent.messages[-1], reply.model, reply.usage)
+
+
+async def _ask_and_report(context: TurnContext, call: MeteredCall, keep: Callable[[Reply], None]) -> Reply:
     started, name = trio.current_time(), call.model or context.model.name
     start = context.setup.span and {"event": "llm", "model": name, "provider": context.model.provider}
     with span(context, start) if start else NO_SPAN:
         try:
-            reply = await call.complete(functools.partial(_keep, context, turn, call, offered))
+            reply = await call.complete(keep)
         except (Exception, trio.Cancelled) as error:
             context.enforce()
             cancelled = isinstance(error, trio.Cancelled)

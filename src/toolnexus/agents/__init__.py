@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .._runtime._events import (
         DoneEvent,
         Event,
+        HandoffEvent,
         PendingEvent,
         ProgressEvent,
         ReasoningEvent,
@@ -40,7 +41,7 @@ else:
         {
             ".._conversations._face": "Conversations open_conversations",
             ".._runtime._calling": "Stream",
-            ".._runtime._events": "DoneEvent Event PendingEvent ProgressEvent ReasoningEvent RetryEvent "
+            ".._runtime._events": "DoneEvent Event HandoffEvent PendingEvent ProgressEvent ReasoningEvent RetryEvent "
             "SpawnedEvent StateEvent TextEvent ToolCallEvent ToolResultEvent UsageEvent",
             ".._runtime._handle": "Handle HandleView Ticket",
             ".._runtime._map": "MapResults",
@@ -65,6 +66,7 @@ __all__ = [
     "Handle",
     "HandleStateError",
     "HandleView",
+    "HandoffEvent",
     "InboxFull",
     "InboxItem",
     "ListenerLagged",

@@ -15,7 +15,7 @@ from .._base._results import Answer, Request
 from .._base._text import check_name
 from .._runtime._options import RunOptions, check_count, check_options
 from .._runtime._result import OutputT, TaskResult
-from .._turn._definition import AgentDef, Completion, check_callback, check_guardrails, check_hooks
+from .._turn._definition import AgentDef, Completion, check_callback, check_functions, check_hooks
 from .._turn._history import History, check_history
 from .._turn._recipe import recipe
 from ..models import LLM
@@ -29,8 +29,8 @@ class Agent(Generic[OutputT]):
     """The definition of an agent. It holds no state, and can run many times at once.
 
     `does` tells a delegating model what the agent is for. The agent has only the tools in `uses={"tools": [...]}`, plus
-    `task` if it has a `team`. `soul` is the system prompt; `soul_file` overrides it with a file's text. docs/api.md
-    describes the other arguments.
+    `task` if it has a `team` and `handoff` if it has `handoffs`. `soul` is the system prompt, or a function that makes
+    it from the deps; `soul_file` overrides it with a file's text. docs/api.md describes the other arguments.
     """
 
     def __init__(
@@ -39,9 +39,10 @@ class Agent(Generic[OutputT]):
         *,
         does: str,
         uses: Mapping[str, Iterable[Tool]] | None = None,
-        soul: str | None = None,
+        soul: str | Callable[[Any], Any] | None = None,
         soul_file: str | os.PathLike[str] | None = None,
         team: Iterable["Agent[Any]"] | None = None,
+        handoffs: Iterable["Agent[Any]"] | None = None,
         budget: Budget | None = None,
         model: str | LLM | Mapping[str, Any] | None = None,
         wait_for: Callable[[Request], Any] | None = None,
@@ -50,6 +51,8 @@ class Agent(Generic[OutputT]):
         hooks: Any = None,
         on_metric: Callable[[dict[str, Any]], Any] | None = None,
         guardrails: Sequence[Callable[[dict[str, Any]], Any]] | None = None,
+        on_input: Sequence[Callable[[dict[str, Any]], Any]] | None = None,
+        on_output: Sequence[Callable[[dict[str, Any]], Any]] | None = None,
         completion: Completion | None = None,
         output: type[OutputT] | None = None,
         max_invalid_outputs: int | None = None,
@@ -58,12 +61,14 @@ class Agent(Generic[OutputT]):
     ) -> None:
         self.name = check_name("agent", name)
         self.does: str = _typed("does", does, str)
-        self.soul: str | None = _typed("soul", soul, str, None)
+        self.soul: str | Callable[[Any], Any] | None = _typed("soul", soul, str, Callable, None)
         self.soul_file = _typed("soul_file", soul_file, str, os.PathLike, None)
         refuse_unknown("key in uses", _typed("uses", uses, Mapping, None) or (), ["tools"])
         self.uses = {key: list(tools) if isinstance(tools, Iterator) else tools for key, tools in (uses or {}).items()}
         members = _typed("team", team, Iterable, None) or ()
         self.team: list[Agent[Any]] = [_typed("a member of team", member, Agent) for member in members]
+        targets = _typed("handoffs", handoffs, Iterable, None) or ()
+        self.handoffs: list[Agent[Any]] = [_typed("a member of handoffs", target, Agent) for target in targets]
         self.budget = budget and check_budget(budget)
         self.model: str | LLM | None = model if isinstance(model, str | None) else as_llm(model)
         self.wait_for = check_callback("wait_for", wait_for)
@@ -72,7 +77,9 @@ class Agent(Generic[OutputT]):
         self.on_metric = check_callback("on_metric", on_metric)
         check_hooks(hooks)
         self.hooks = hooks
-        self.guardrails = list(check_guardrails(guardrails))
+        self.guardrails = list(check_functions("guardrails", guardrails))
+        self.on_input = list(check_functions("on_input", on_input))
+        self.on_output = list(check_functions("on_output", on_output))
         self.completion = _typed("completion", completion, Completion, None)
         self.background: bool = _typed("background", background, bool)
         self.reminders: bool = _typed("reminders", reminders, bool)
@@ -96,13 +103,17 @@ class Agent(Generic[OutputT]):
         return self._output
 
     def registry(self) -> dict[str, AgentDef]:
-        """Return the definitions of this agent and of its team, recursively, by name. Reads each `soul_file` now."""
+        """Return the definitions of this agent, its team and its handoffs, recursively, by name.
+
+        Reads each `soul_file` now.
+        """
         return build_registry(self)
 
     def recipe(self, llm: LLM | Mapping[str, Any] | None = None) -> str:
         """Return a digest of all that shapes this agent's answers in a runtime with this `llm`.
 
-        That is its soul, model, request parameters, output, tools and team. A job keeps its answers under this digest.
+        That is its soul, model, request parameters, output, tools, checks, team and handoffs.
+        A job keeps its answers under this digest.
         """
         return recipe(build_registry(self)[self.name], None if llm is None else as_llm(llm))
 

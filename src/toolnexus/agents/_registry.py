@@ -8,8 +8,9 @@ from typing import Any
 from .._base._budget import check_budget
 from .._base._errors import ConfigError
 from .._base._text import encodable
-from .._turn._definition import FINAL_RESULT, AgentDef, check_guardrails, check_hooks
+from .._turn._definition import FINAL_RESULT, AgentDef, check_functions, check_hooks
 from ..tools import Tool
+from ..tools._handoff import HANDOFF, HandoffTool
 from ._background import BACKGROUND_TOOLS, background_tools
 from ._tools import TaskTool
 
@@ -19,23 +20,38 @@ _Agent = Any  # an `Agent`, whose module imports this one
 def build_registry(first: _Agent) -> dict[str, AgentDef]:
     registry = {first.name: _define(first)}
     agents = [first]
-    for agent in agents:  # it grows as members are found
-        if not agent.team:
-            if agent.background:
-                raise ConfigError(f"agent {agent.name!r} has background=True and no team, so it could start nothing")
-            continue
-        definition = registry[agent.name]
-        for member in agent.team:
+
+    def definitions_of(members: Iterable[_Agent]) -> dict[str, AgentDef]:
+        for member in members:
             if member.name not in registry:
                 registry[member.name] = _define(member)
                 agents.append(member)
             elif registry[member.name].source is not member:
                 raise ConfigError(f"two different agents are named {member.name!r}: rename one")
-            definition.team[member.name] = registry[member.name]
-        definition.tools["task"] = TaskTool(definition.team)
-        if agent.background:
-            definition.tools |= background_tools(definition.team)
+        return {member.name: registry[member.name] for member in members}
+
+    for agent in agents:  # it grows as members are found
+        definition = registry[agent.name]
+        if agent.team:
+            definition.team = definitions_of(agent.team)
+            definition.tools["task"] = TaskTool(definition.team)
+            if agent.background:
+                definition.tools |= background_tools(definition.team)
+        elif agent.background:
+            raise ConfigError(f"agent {agent.name!r} has background=True and no team, so it could start nothing")
+        if agent.handoffs:
+            definition.handoffs = definitions_of(agent.handoffs)
+            _add_handoff_tool(definition)
     return registry
+
+
+def _add_handoff_tool(definition: AgentDef) -> None:
+    if definition.name in definition.handoffs:
+        raise ConfigError(f"agent {definition.name!r} cannot hand off to itself: take it out of its handoffs")
+    for each in (definition, *definition.handoffs.values()):  # a target gets the tool too, to hand back
+        if HANDOFF in each.tools and not isinstance(each.tools[HANDOFF], HandoffTool):
+            raise ConfigError(f"agent {each.name!r} takes part in handoffs, so the tool name {HANDOFF!r} is taken")
+    definition.tools[HANDOFF] = HandoffTool({name: each.does for name, each in definition.handoffs.items()})
 
 
 def tools_by_name(agent: _Agent) -> dict[str, Tool]:
@@ -65,16 +81,17 @@ def tools_by_name(agent: _Agent) -> dict[str, Tool]:
 
 
 def _define(agent: _Agent) -> AgentDef:
+    soul = _read_soul(agent) if agent.soul_file else agent.soul
     return AgentDef(
         agent.name,
         agent.does,
-        _read_soul(agent) if agent.soul_file else agent.soul and encodable(agent.soul),
+        None if callable(soul) else soul and encodable(soul),
         None if agent.model in ("inherit", "") else agent.model,
         check_budget(agent.budget),
         {},
         tools_by_name(agent),
         check_hooks(agent.hooks),
-        check_guardrails(agent.guardrails) if agent.guardrails else (),
+        check_functions("guardrails", agent.guardrails) if agent.guardrails else (),
         agent.completion,
         agent._output_type,
         agent.wait_for,
@@ -84,10 +101,13 @@ def _define(agent: _Agent) -> AgentDef:
         agent,
         agent.background,
         agent.max_invalid_outputs,
+        soul if callable(soul) else None,
+        check_functions("on_input", agent.on_input) if agent.on_input else (),
+        check_functions("on_output", agent.on_output) if agent.on_output else (),
     )
 
 
-def _read_soul(agent: _Agent) -> str | None:
+def _read_soul(agent: _Agent) -> Any:
     assert agent.soul_file
     try:
         return Path(agent.soul_file).read_text(encoding="utf-8-sig")
@@ -96,4 +116,4 @@ def _read_soul(agent: _Agent) -> str | None:
         if agent.soul is None:
             raise ConfigError(problem) from None
         warnings.warn(f"{problem}; its soul is used", stacklevel=5)
-        return str(agent.soul)
+        return agent.soul

@@ -84,6 +84,8 @@ def describe_step(event: agents.Event) -> str | None:
             return describe_call(event.name, event.args)
         case agents.ToolResultEvent() if event.result.is_error:
             return one_line(f"{event.name} failed: {event.result.output}")
+        case agents.HandoffEvent():
+            return f"{event.agent} hands over to {event.to}"
         case agents.RetryEvent():
             return f"trying again: {one_line(str(event.error))}"
         case agents.DoneEvent(result=result):

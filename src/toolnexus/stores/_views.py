@@ -96,6 +96,7 @@ class StoredCall:
 class StoredHandle:
     """One handle of a stored run.
 
+    `agent` is the agent that it was spawned as, and `speaker` the one that has it now, which a handoff changes.
     `status`, `text` and `limit` come from the handle's last result, and `error` names its exception's class.
 
     `created` is when it was spawned. `prompt` is the text of its first prompt, and
@@ -135,6 +136,7 @@ class StoredHandle:
     usage: Mapping[str, int] = attrs.Factory(dict)
     estimated_usd: Decimal = Decimal(0)
     recipe: str | None = None
+    speaker: str = ""
     tool_calls: int = 0
     created: float = 0
     error: str | None = None
@@ -232,6 +234,7 @@ def _freeze(run_id: str, agent: AgentState, timeline: _Timeline, children: tuple
     return StoredHandle(
         id=agent.id,
         agent=agent.name,
+        speaker=agent.speaker_name,
         kind=agent.kind,
         state=_state(agent),
         status=outcome.status if outcome else None,

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from .._base._callbacks import on_trio
+from .._base._callbacks import invoke, on_trio
 from .._base._context import ToolContext
 from .._base._errors import ConfigError, InvalidArguments, describe, refuse_unknown
 from .._base._json import to_json
@@ -28,7 +28,7 @@ def http_tool(
     url: str,
     method: str = "GET",
     input_schema: dict[str, Any] | None = None,
-    headers: Mapping[str, str] | None = None,
+    headers: Mapping[str, str] | Callable[[ToolContext], Any] | None = None,
     query: Collection[str] = (),
     approval: bool = False,
     idempotent: bool = False,
@@ -39,6 +39,9 @@ def http_tool(
     In `url` and `headers`, `{name}` is an argument, escaped for its place, and `${NAME}` is an environment variable,
     read at each call. Other arguments go in the JSON body of a POST, PUT or PATCH, unless `query` names them, and
     otherwise in the query. Without `input_schema`, the arguments are those that `url`, `headers` and `query` name.
+
+    `headers` may be a function, sync or async, that makes them from the call's `ToolContext`. Its values are sent as
+    they are, with nothing filled in.
     """
     refuse_unknown("HTTP method", [method.upper()], ("GET", "HEAD", "DELETE", *_WITH_BODY))
     if not (isinstance(url, str) and re.fullmatch(_FIXED_ORIGIN, url)):
@@ -47,9 +50,8 @@ def http_tool(
         raise ConfigError(f"tool {name!r}: what follows a # in url is never sent; remove it, or write %23")
     if isinstance(query, str | Mapping):
         raise ConfigError(f"tool {name!r}: query is a list of argument names; fixed values belong in url")
-    if not all(isinstance(value, str) for value in (headers or {}).values()):
-        raise ConfigError(f"tool {name!r}: the values of headers must be strings")
-    endpoint = _Endpoint(method.upper(), url, dict(headers or {}), tuple(query))
+    fixed = {} if headers is None or callable(headers) else _checked_headers(name, headers)
+    endpoint = _Endpoint(name, method.upper(), url, fixed, headers if callable(headers) else None, tuple(query))
     slots = endpoint.slots()
     if input_schema is None:
         properties = {key: {"type": ["string", "number"]} for key in (*slots, *query)}
@@ -61,11 +63,21 @@ def http_tool(
     return tool
 
 
+def _checked_headers(tool: str, headers: object) -> dict[str, str]:
+    if not isinstance(headers, Mapping):
+        raise ConfigError(f"tool {tool!r}: headers must be a dict, not {type(headers).__name__}")
+    if not all(isinstance(text, str) for header in headers.items() for text in header):
+        raise ConfigError(f"tool {tool!r}: the names and values of headers must be strings")
+    return dict(headers)
+
+
 @attrs.frozen(repr=False)
 class _Endpoint:
+    name: str
     method: str
     url: str
     headers: dict[str, str]
+    headers_for: Callable[[ToolContext], Any] | None
     query: tuple[str, ...]
 
     def slots(self) -> list[str]:
@@ -78,7 +90,9 @@ class _Endpoint:
 
         secrets = Secrets()
         try:
-            response, text, cut = await exchange(self._request(args, secrets), proxies=True)
+            made = await invoke(self.headers_for, ctx, blocking=True) if self.headers_for else {}
+            own = {name: secrets.header(name, value) for name, value in _checked_headers(self.name, made).items()}
+            response, text, cut = await exchange(self._request(args, secrets, own), proxies=True)
         except Exception as error:  # not logged: it may quote a header
             return raised(error, secrets.hide(f"the request failed: {describe(error)}"))
         if not response.is_success:
@@ -86,7 +100,7 @@ class _Endpoint:
         output = secrets.hide(text) + (CUT_NOTE if cut else "")
         return ToolResult(output, not response.is_success, {"status": response.status_code})
 
-    def _request(self, args: dict[str, Any], secrets: Secrets) -> Any:
+    def _request(self, args: dict[str, Any], secrets: Secrets, headers: dict[str, str]) -> Any:
         import httpx
 
         def fill(template: str, escape: Callable[[str], str]) -> str:
@@ -99,7 +113,6 @@ class _Endpoint:
 
             return re.sub(_SLOT, value, template)
 
-        headers = {}
         for name, template in self.headers.items():
             secrets.header(name, fill(template, lambda _: ""))  # the model's own words are no secret
             headers[name] = fill(template, _for_header).strip()

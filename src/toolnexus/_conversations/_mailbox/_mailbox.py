@@ -19,13 +19,15 @@ from ..._base._inbox import InboxItem
 from ..._base._json import to_storable
 from ..._base._media import to_content
 from ..._base._results import Answer
-from ..._base._state import StoredAllowance
+from ..._base._state import Outcome, StoredAllowance, digest_of
 from ..._base._tasks import ki_protected
 from ..._runtime._result import TaskResult
 from ...stores import _listing, _mail, _scheduled
 from ...stores._mail import Body, Mail, Wake, Worker
 from ...stores._mail_table import MailTable, MemoryMail
 from ...stores._scheduled import Scheduled
+from .._calls import with_setup
+from .._checking import check_message, has_checks, next_speaker
 from .._conversation import Conversation
 from .._directory import Directory
 from .._options import CALL_OPTIONS
@@ -85,7 +87,7 @@ class Mailbox:
         is_reminder: bool = False,
     ) -> Mail:
         self._check_open(key)
-        body = _body_of(message)
+        body = await self._checked(key, _body_of(message))
         body.cron, body.timezone, body.must_deliver = cron, timezone, self._on_result is not None
         if not isinstance(needs_deps, bool):
             raise ConfigError(f"needs_deps must be True or False, not {needs_deps!r:.80}")
@@ -104,6 +106,25 @@ class Mailbox:
                 self._dispatcher.notice(key, id, kind)
             self._dispatcher.expect(mail.due)
         return mail
+
+    async def _checked(self, key: str, body: Body) -> Body:
+        """A message that the checks refuse is stored without its text, so that it has a result like any other."""
+        shared, said = self.directory.shared, body.item or body.prompt
+        if said is None or not has_checks(shared, said):
+            return body
+        agent = None
+        if shared.definition.handoffs:
+            agent, _ = await read_message(self.directory, key, None)
+        speaker = next_speaker(shared, agent)
+        checked = await check_message(shared, key, speaker, said, await with_setup(shared, key, {}))
+        self._check_open(key)
+        if isinstance(checked, Outcome):
+            body = Body(refusal=checked)
+        else:
+            body = Body(item=checked) if isinstance(checked, InboxItem) else Body(prompt=checked)
+        body.is_message = True
+        body.digest, body.checked_for = digest_of(body), speaker
+        return body
 
     def _stored(self, allowances: Sequence[Allowance]) -> tuple[StoredAllowance, ...]:
         shared = self.directory.shared
@@ -231,7 +252,7 @@ def _body_of(message: object) -> Body:
         body = Body(item=message, is_message=True)
     else:
         body = Body(prompt=to_content(message), is_message=True)
-    body.digest = hashlib.sha256(msgspec.json.encode(body, order="sorted")).hexdigest()[:32]
+    body.digest = digest_of(body)
     return body
 
 

@@ -74,9 +74,9 @@ class Replay:
                 text = text[known.length :]
             else:
                 error = ToolnexusError("the reply was cut short")
-                yield cursor.advance(RetryEvent(agent.id, agent.name, error, 0), 0, reply)
+                yield cursor.advance(RetryEvent(agent.id, agent.speaker_name, error, 0), 0, reply)
         if text:
-            yield cursor.advance(TextEvent(agent.id, agent.name, text), 0, reply)
+            yield cursor.advance(TextEvent(agent.id, agent.speaker_name, text), 0, reply)
 
     def _recorded_events(self, agent: AgentState, record: records.Record, calls: Sequence[Call]) -> Iterator[Event]:
         key, definition = self._key, self._shared.registry.get(agent.name)
@@ -89,4 +89,4 @@ class Replay:
             yield from result_events([call for call in calls if call not in self._finished], agent, definition, key)
         if isinstance(record, records.Ended | records.Parked) and agent.outcome and agent is not self.agent:
             result = make_result(Resumer(self._shared.face, key), key, agent, definition, agent.outcome)
-            yield DoneEvent(agent.id, agent.name, result)
+            yield DoneEvent(agent.id, agent.speaker_name, result)

@@ -13,7 +13,8 @@ from .._storage import new_root
 
 
 def receipt_of(result: TaskResult[Any]) -> Receipt:
-    outcome = Outcome(result.status, result.text, result.limit, type(result.error).__name__ if result.error else None)
+    error = type(result.error).__name__ if result.error else None
+    outcome = Outcome(result.status, result.text, result.limit, error, result.agent)
     tokens = result.usage
     usage = Usage(
         tokens.input_tokens,

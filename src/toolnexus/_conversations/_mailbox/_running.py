@@ -166,6 +166,7 @@ class Runner:
             with self._directory.until_closing():
                 given = await _calls.with_setup(self._directory.shared, held.key, {})
             self._directory.check_open(held.key)
+            held.check_model(given)
             held.agent_or_new()
         except Exception as error:
             raise NotNow(may_give_up=True) from error
@@ -214,12 +215,14 @@ async def _run_turn(held: Conversation, mail: Mail, feed: Feed, given: _calls.Gi
     """Return the result once it is stored."""
     body = mail.body
     try:
-        if (prompt := body.item or body.prompt) is None:
+        if (prompt := body.refusal or body.item or body.prompt) is None:
             filed = cell.agent.answered if (cell := held.agent()) else ()  # by an earlier try, which may have finished
             answers = [body.answer] if body.answer and answer_digest(body.answer) not in filed else []
             result = await _calls.resume_on(held, answers, given, feed.listen_to)
         else:
-            result = await _calls.send_on(held, stored_id(mail.id), prompt, given, feed.listen_to)
+            result = await _calls.send_on(
+                held, stored_id(mail.id), prompt, given, feed.listen_to, None, body.checked_for
+            )
     except HandleStateError as error:
         raise NotNow(may_give_up=False) from error  # the work had deps
     cell = held.agent()

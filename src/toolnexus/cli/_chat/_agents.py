@@ -92,6 +92,7 @@ def fit_to_shell(first: Agent[Any], edits: Edits, caps: Budget, *, sandbox: bool
 
     for name, agent in agents.items():
         agent.team = [agents[each.name] for each in agent.team]
+        agent.handoffs = [agents[each.name] for each in agent.handoffs]
         agent.uses = {"tools": [fit(name, tool) for tool in agent.uses.get("tools", ())]}
         hooks = registry[name].hooks
         before_llm = getattr(hooks, "before_llm", None) or (compactor(summarize=True) if compacts else None)

@@ -100,7 +100,8 @@ def _is_routine(request: Request) -> bool:
 
 
 def _agent(request: Request) -> str:
-    return request.path[-1].rpartition(".")[0]
+    """A request from a store of an older format has only its path."""
+    return request.agent or request.path[-1].rpartition(".")[0]
 
 
 def _shown(command: str) -> str:

@@ -35,8 +35,8 @@ def spent(view: RunView) -> Spend:
 def fits(handle: StoredHandle, definition: AgentDef) -> bool:
     """False for an answer that the agent's output type does not take."""
     try:
-        if definition.output and handle.status == "done":
-            definition.output.value(handle.text)
+        if (output := definition.as_agent(handle.speaker).output) and handle.status == "done":
+            output.value(handle.text)
     except Exception:  # whatever the type's own validators raise
         return False
     return True
@@ -54,7 +54,7 @@ def result_of(
         status, text, limit = "incomplete", "", job_limit
     elif limit == "allowance":
         limit = job_limit or limit
-    output_type = registry[top.agent].output if fits(top, registry[top.agent]) else None
+    output_type = registry[top.agent].as_agent(top.speaker).output if fits(top, registry[top.agent]) else None
     return TaskResult(
         text=text,
         status=status,
@@ -70,6 +70,7 @@ def result_of(
         usage=TokenUsage(**{name: sum(each.usage[name] for each in tries) for name in top.usage}),
         runtime=AgentRuntime(registry=registry, store=store, run_id=run_id),
         run_id=run_id,
+        agent=top.speaker,
         _messages=top.messages,
     )
 

@@ -1,0 +1,54 @@
+"""The moment at which a handle goes on as another agent.
+
+The tool only notes who is next. The reply's other calls and the background tasks finish first, with the agent that made
+them. Then, before the next model call, the loop records the handoff and returns, and the runner starts the same turn
+again with the other agent's definition.
+"""
+
+from .._base._handoff_records import HandedOff, HandoffAsked
+from .._base._inbox import InboxItem
+from .._base._records import Posted
+from .._base._results import ToolResult
+from .._base._state import Call, Turn
+from ..tools import Tool
+from ..tools._handoff import HANDOFF, HandoffTool
+from ._arguments import decode
+from ._context import TurnContext
+
+
+def accept(context: TurnContext, call: Call, tool: Tool | None, result: ToolResult) -> ToolResult:
+    """Act on a handoff that has run. The call's result must be recorded next, so that one write holds both."""
+    if not (isinstance(tool, HandoffTool) and call.started) or result.is_error:
+        return result
+    speaker = context.agent.speaker
+    if speaker and speaker.successor:  # no error, since a model that has read one avoids later handoffs
+        return ToolResult(f"The conversation goes to {speaker.successor[0]} first, who can hand it on.")
+    args = decode(call.arguments) if call.args is None else call.args
+    context.record(HandoffAsked(args["agent"], args.get("reason") or ""))
+    return result
+
+
+def own_calls(context: TurnContext, turn: Turn) -> list[Call]:
+    """Of the steps that a turn has taken up, those of the agent whose definition it runs now."""
+    return [call for call in turn.calls if (call.agent or context.agent.name) == context.setup.definition.name]
+
+
+def must_change(context: TurnContext) -> bool:
+    """Whether the next model call is not for the definition that the turn runs now."""
+    speaker, definition = context.agent.speaker, context.setup.definition
+    if speaker is None:
+        return False
+    family = (definition.first or definition).family()
+    return bool(speaker.successor) or speaker.name != definition.name or speaker.name not in family
+
+
+def hand_over(context: TurnContext) -> None:
+    """Record the handoff that waits. If a deploy has removed the agent, return to the first one, and tell its model."""
+    agent, definition = context.agent, context.setup.definition
+    context.enforce()  # the time used so far is not the next agent's
+    if agent.speaker and agent.speaker.successor:
+        context.record(HandedOff(agent.speaker.name, *agent.speaker.successor))
+    if (name := agent.speaker_name) not in (definition.first or definition).family():
+        reason = f"The agent {name} no longer exists, so the conversation has returned to {agent.name}."
+        context.record(HandedOff(name, agent.name, reason))
+        context.record(Posted(InboxItem(reason, channel=HANDOFF, trusted=True), steer=True))
