@@ -45,7 +45,7 @@ docs: .venv/.docs
 bench: .venv/.dev
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/store.py --peers
-	for each in growth lifecycle conversations stream_chunks streams rate_limit ctrl_c; do \
+	for each in growth lifecycle conversations mailbox stream_chunks streams rate_limit ctrl_c; do \
 		$(BIN)/python benchmarks/$$each.py || exit 1; \
 	done
 

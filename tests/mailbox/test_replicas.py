@@ -211,3 +211,18 @@ async def test_damaged_mail_ends_with_an_error_and_holds_up_no_other(db, tmp_pat
     async with serve(patient_shop(), db) as chats:
         assert (await outcome(chats, "k", "3")).status == "done"
         assert "damaged" in (await outcome(chats, "k", id)).text
+
+
+async def test_interrupt_ends_the_turn_on_another_replica_and_not_what_is_queued_there(store, other):
+    shop, sent = Shop(), []
+
+    async def send():
+        sent.append((await working.send("k", "from a caller")).status)
+
+    async with serve(shop, store) as working, serve(Shop(), other, work=False) as front, trio.open_nursery() as nursery:
+        ids = [await front.submit("k", text) for text in ("hang", "second", "third")]
+        await shop.hanging.wait()
+        nursery.start_soon(send)
+        await front.interrupt("k")
+        assert [(await outcome(front, "k", id)).status for id in ids] == ["interrupted", "done", "done"]
+    assert sent == ["done"]

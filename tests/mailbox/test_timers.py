@@ -174,3 +174,13 @@ async def test_an_expiry_whose_turn_had_deps_waits_for_a_replica_that_has_them(s
     assert "had deps" in caplog.text and len(delivered.all) == 1
     async with open_conversations(clerk, setup=lambda key: {"deps": "ann"}, **options):
         assert (await delivered.first(2))[1][1].text == "Nobody approved it."
+
+
+async def test_prune_keeps_a_conversation_whose_expiry_no_replica_has_run_yet(store, skip_ahead):
+    clerk, model = expiring_clerk()
+    async with open_conversations(clerk, in_process=model, store=store) as chats:
+        await chats.send("k", "pay")
+    assert await store.prune(older_than_ms=0, unfinished=True) == 0
+    skip_ahead(minutes=61)
+    assert await store.prune(older_than_ms=0) == 0
+    assert await store.prune(older_than_ms=0, unfinished=True) == 1

@@ -11,7 +11,7 @@ from ._tables import Connection
 
 RUNS_PER_COMMIT = 200  # other writers wait for one such commit at most
 
-# A request that has expired keeps no run, and so neither does the wake that was set for it.
+# A wake that is overdue has found no replica to run it. Its turn is then like any other that is unfinished.
 _HAS_NO_MAIL = """NOT EXISTS (SELECT 1 FROM toolnexus_mail
     WHERE run = toolnexus_runs.run AND due IS NOT NULL AND (kind <> 'wake' OR due > ?))"""
 
@@ -21,7 +21,7 @@ Place = tuple[float, bytes]  # a run's `created` and key
 def prunable(older_than_ms: float | None, prefix: str, unfinished: bool) -> Where:
     if not isinstance(unfinished, bool):
         raise ConfigError(f"unfinished must be True or False, not {unfinished!r}")
-    where = starting_with(prefix).also(_HAS_NO_MAIL, time.time())
+    where = starting_with(prefix).also(_HAS_NO_MAIL, time.time() if unfinished else -1.0)
     if not unfinished:
         where = where.also("status NOT IN ('running', 'idle')")  # an idle run has yet to begin its first turn
     if older_than_ms is None:
