@@ -1,4 +1,4 @@
-"""The machine for one conversation: two replicas get messages, repeats, answers, cancels and kills at random."""
+"""One conversation's machine: two replicas get messages, repeats, answers, edits, cancels and kills at random."""
 
 import contextlib
 import logging
@@ -13,9 +13,11 @@ from promises.flaky_store import FlakyConversation
 from promises.oracle import Broken, Oracle, Wake, current_wake, stands_for_refused, user_text, was_left
 from promises.setting import some_budget, some_setting
 from promises.world import AGES, UnplannedErrors
+from support.shop import assert_valid
 
-from toolnexus import Answer, UnknownRequest
-from toolnexus._conversations import _directory, _storage
+from toolnexus import Answer, ConfigError, UnknownRequest
+from toolnexus._base._edit_records import Rewound
+from toolnexus._conversations import _directory, _rewinding, _storage
 from toolnexus.agents import ConversationBusy, HandleStateError, InboxFull, open_conversations
 from toolnexus.stores import RunLocked, StoreError, _waiting
 
@@ -30,6 +32,11 @@ def with_deferred_calls(messages):
         prompt = [prompt, *re.findall(r"wake\d+m", user_text([message]))][-1]
         if message["role"] == "tool" and message["content"].startswith("not finished"):
             yield prompt
+
+
+def own_words(message):
+    """The first line of what a person or the model has said."""
+    return "" if message["role"] == "tool" else message["content"].partition("\n")[0]
 
 
 class ConversationMachine:
@@ -52,6 +59,8 @@ class ConversationMachine:
         self.calls = set()  # the cancel scopes of those under way
         self.sent, self.repeated, self.acknowledged = [], set(), {}
         self.requests, self.decisions = {}, {}
+        self.rewound = set()  # the prompts that a rewind has taken back, unless a kill has lost that rewind
+        self.gone = set()  # those of them whose rewind has returned
 
     async def run(self, fail):
         errors = UnplannedErrors()
@@ -63,6 +72,7 @@ class ConversationMachine:
                 mock.patch.object(_waiting, "random", self.dice),
                 mock.patch.object(_waiting, "LONGEST_PAUSE", 20),
                 mock.patch.object(_directory, "STOP_POLL_SECONDS", 20),
+                mock.patch.object(_rewinding, "Rewound", self.make_rewound),
             ):
                 async with trio.open_nursery() as self.nursery:
                     await self.abuse()
@@ -79,6 +89,7 @@ class ConversationMachine:
         for at in range(len(self.replicas)):
             await self.nursery.start(self.live, at)
         rules = [self.send] * 4 + [self.repeat, self.answer, self.answer, self.answer, self.interrupt]
+        rules += [self.rewind, self.rewind, self.fork, self.append] if self.seed % 2 else []
         for _ in range(STEPS_PER_RUN):
             self.seen["step"] += 1
             match self.dice.choice(["call"] * 8 + ["cancel", "time", "time", "time", "restart"]):
@@ -101,7 +112,7 @@ class ConversationMachine:
         options = self.cast.options() | {"store": self.store, "max_loaded": self.dice.choice([0, 5])}
         left = trio.Event()
         with trio.CancelScope() as scope, contextlib.suppress(StoreError):
-            async with open_conversations(self.cast.boss, lock_wait_ms=500_000, **options) as chats:
+            async with open_conversations(self.cast.boss, lock_wait_ms=500_000, work=False, **options) as chats:
                 self.replicas[at] = chats, scope, left
                 task_status.started()
                 await trio.sleep_forever()
@@ -128,6 +139,8 @@ class ConversationMachine:
                     await call(chats)
             except (ConversationBusy, InboxFull, RunLocked, UnknownRequest) as error:
                 self.note("refused", error)
+            except ConfigError as error:
+                self.require(re.search("has no message with|no conversation", str(error)), "a call raised", error)
             except (HandleStateError, StoreError) as error:
                 expected = (
                     self.kills
@@ -166,7 +179,7 @@ class ConversationMachine:
                 *_, last = [event async for event in stream]
             self.require((result := last.result) is stream.result, "a stream did not end with its result")
         self.take(prompt, result)
-        if result.status in ("done", "pending", "incomplete"):
+        if result.status in ("done", "pending", "incomplete") and prompt not in self.rewound:
             self.note("acknowledged", prompt)
             first = self.acknowledged.setdefault(prompt, is_new and result.status == "done" and result)
             self.require(not first or first.text == result.text, "a repeat had a new result", prompt)
@@ -197,7 +210,51 @@ class ConversationMachine:
         self.note("interrupt")
         await chats.interrupt("k")
 
+    async def append(self, chats):
+        self.note("append", text := f"said{next(self.oracle.numbers)}")
+        await chats.append("k", text, role=self.dice.choice(["user", "assistant"]), message_id=text)
+
+    async def rewind(self, chats):
+        if self.sent:
+            self.note("rewind", before := self.dice.choice(self.sent[-4:]))
+            await chats.rewind("k", before=before)
+            self.gone.add(before)
+
+    def make_rewound(self, **fields):
+        """The oracle has to know at once, since the next turn may start before the rewind's caller goes on."""
+        self.note("rewound", fields["forgotten"])
+        self.rewound.update(fields["forgotten"])
+        self.acknowledged = {prompt: first for prompt, first in self.acknowledged.items() if prompt not in self.rewound}
+        self.oracle.replies.pop(TOP, None)
+        return Rewound(**fields)
+
+    async def fork(self, chats):
+        key, due = f"fork{next(self.oracle.numbers)}", set(self.acknowledged)
+        self.note("fork", key, before := self.dice.choice([None, *self.sent[-2:]]))
+        await chats.fork("k", key, before=before)
+        history, last = await chats.history(key), await chats.resume(key)
+        self.note("forked")
+        prompts = self.check_history(history, last, await chats.dialogue(key))
+        is_whole = before not in prompts if before else due - self.rewound <= set(prompts)
+        self.require(is_whole, "a fork has the wrong messages", prompts, before)
+        self.require(not (last.requests or await chats.pending(key=key)), "a fork has an open request")
+
     # The checks.
+
+    def check_history(self, history, last, dialogue):
+        """Return the prompts that are in it."""
+        assert_valid(history)
+        skipped = history[: len(history) - len(last.messages)]  # a hook refused these before the model saw anything
+        pairs = zip(history[len(skipped) :], last.messages, strict=True)
+        is_same = all(said == seen or seen.get("refused") or stands_for_refused(seen) for said, seen in pairs)
+        is_same &= all(message["role"] == "user" for message in skipped)
+        self.require(is_same, "a snapshot and the journal disagree", history, last.messages)
+        prompts = re.findall(r"wake\d+m", user_text(history))
+        said = re.findall(r"^(?:wake\d+m|said\d+|reply\d+)", "\n".join(map(own_words, history)), re.MULTILINE)
+        shown = [line["content"] for line in dialogue]
+        due = [text for text in said if text in shown or not (text.startswith("reply") and self.setting.tool_hooks)]
+        self.require(shown == due, "the dialogue is not that of the history", shown, said)  # a hook may refuse a reply
+        return prompts
 
     def take(self, what, result):
         self.note("result", what, result.status, result.limit, result.text)
@@ -232,18 +289,17 @@ class ConversationMachine:
             current_wake.set(Wake("wake0m"))
             await chats.send("k", "wake0m")
             current_wake.set(Wake(None))
-            while waiting := await chats.pending():
-                self.take("answer", await chats.resume("k", self.decide(waiting[0].request)))
+            while waiting := await chats.pending(key="k"):
+                request, history = waiting[0].request, str(await chats.history("k"))
+                is_known = len(request.path) > 2 or f'"n": {request.args["n"]}}}' in history
+                self.require(is_known, "a request has outlived the rewind of its message", request)
+                self.take("answer", await chats.resume("k", self.decide(request)))
             current_wake.set(Wake("wake00m"))
             last = await chats.send("k", "wake00m")
         history = await chats.history("k")
         self.require(last.status == "done" or last.limit, "a message failed in a conversation at rest", last)
-        skipped = history[: len(history) - len(last.messages)]  # a hook refused these before the model saw anything
-        pairs = zip(history[len(skipped) :], last.messages, strict=True)
-        is_same = all(said == seen or stands_for_refused(seen) for said, seen in pairs)
-        is_same &= all(message["role"] == "user" for message in skipped)
-        self.require(is_same, "a snapshot and the journal disagree", history, last.messages)
+        prompts = self.check_history(history, last, await chats.dialogue("k"))
         self.oracle.transcript(TOP, history)
-        prompts = re.findall(r"wake\d+m", user_text(history))
         self.require(all(prompts.count(each) == 1 for each in self.acknowledged), "a message is not there once")
+        self.require((self.gone - self.repeated).isdisjoint(prompts), "a rewind was lost", prompts)
         self.oracle.accounts.compare_allowances(self.cast.allowances)

@@ -9,6 +9,7 @@ from toolnexus.stores import OpenRequest, RunLocked, StoreError
 from toolnexus.stores._backend import News
 from toolnexus.stores._codec import decode_request
 from toolnexus.stores._custom import CustomJournal, CustomStore
+from toolnexus.stores._mail_table import MemoryMail
 from toolnexus.stores._waiting import to_the_end
 
 
@@ -102,8 +103,21 @@ class FlakyConversation(FlakyStore):
         self.snapshot, self.entries, self.stop_asked = (None, 0), {}, False
         self.position = None
         self.stored_requests = {}
+        self._mail_table = MemoryMail  # nothing is submitted
+        self.forks = {}
+
+    def _home_of(self, run_id):
+        """Any key but "k" is a fork, whose writes never fail."""
+        if run_id == "k" or self.forks is None:
+            return self
+        if run_id not in self.forks:
+            self.forks[run_id] = FlakyConversation(self.note, self.on_kill, self._checkpoints)
+            self.forks[run_id].forks = None
+        return self.forks[run_id]
 
     async def _take(self, run_id, after=None, entry=None):
+        if (home := self._home_of(run_id)) is not self:
+            return await home._take(run_id, after, entry)
         await self.lock(run_id)
         self.position, self.stop_asked = len(self.records), False
         continues = after is not None
@@ -112,7 +126,7 @@ class FlakyConversation(FlakyStore):
             self.note("from a snapshot")
         return JournalWithEntries(self), News(continues, snapshot, self.records[start:], self.entries.get(entry))
 
-    async def append(self, records, *, snapshot=None, entries=None, **rest):
+    async def append(self, records, *, snapshot=None, entries=None, wake=None, **rest):
         before = len(self.records)
         try:
             await super().append(records, **rest)
@@ -123,8 +137,9 @@ class FlakyConversation(FlakyStore):
                 self.snapshot = (snapshot, len(self.records)) if snapshot else self.snapshot
         self.position = len(self.records)
 
-    async def _requests(self, prefix):
-        return [OpenRequest("k", decode_request(data)) for data in self.stored_requests.values() if data]
+    async def _requests(self, key, prefix):
+        stored = self._home_of(key).stored_requests
+        return [OpenRequest(key, decode_request(data)) for data in stored.values() if data]
 
     async def _peek(self, run_id, entry=None):
         snapshot, start = self.snapshot
@@ -134,7 +149,7 @@ class FlakyConversation(FlakyStore):
         return self.entries.get(key)
 
     async def _records(self, run_id):
-        return list(self.records)
+        return list(self._home_of(run_id).records)
 
     async def _ask_to_stop(self, run_id):
         self.stop_asked = self.owned
