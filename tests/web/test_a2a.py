@@ -139,7 +139,7 @@ async def test_another_replica_sees_a_task_and_cancels_it(serve, model):
         await model.cancelled.wait()
 
 
-async def test_a_task_that_a_shutdown_cut_goes_on_when_it_is_asked_for(serve, model):
+async def test_a_task_that_a_shutdown_cut_can_be_followed_on_the_next_server(serve, model):
     async with serve(shutdown_ms=0) as ann, trio.open_nursery() as nursery:
 
         async def shut_down():
@@ -220,14 +220,15 @@ async def test_a_cancelled_task_that_was_put_off_stays_cancelled_and_asks_no_mod
         assert state_of(await there.a2a("GetTask", id=tasks[0]["id"])) == "CANCELED"
 
 
-async def test_a_task_that_the_console_stops_in_the_line_is_cancelled(serve, model):
+async def test_the_consoles_stop_ends_the_running_task_and_not_the_next(serve, model):
     async with serve() as ann:
         running = await ann.task("wait", contextId="c", wait=False)
         await model.waiting.wait()
-        queued = await ann.task("never", contextId="c", wait=False)
+        queued = await ann.task("next", contextId="c", wait=False)
         await ann.post("/console/stop", json={"conversation": "c"})
         await ann.task("after", contextId="c")
-        assert [state_of(await ann.a2a("GetTask", id=task["id"])) for task in (running, queued)] == ["CANCELED"] * 2
+        states = [state_of(await ann.a2a("GetTask", id=task["id"])) for task in (running, queued)]
+    assert states == ["CANCELED", "COMPLETED"]
 
 
 async def test_running_tasks_can_be_polled_and_cancelled_while_the_server_drains(serve, model):

@@ -3,6 +3,7 @@ import json
 import time
 
 import attrs
+import pytest
 import trio
 from starlette.applications import Starlette
 from starlette.responses import Response
@@ -47,11 +48,29 @@ async def test_earlier_messages_from_the_client_never_reach_the_model(serve, mod
     assert "FORGED" not in json.dumps(model.requests)
 
 
-async def test_a_repeated_message_gives_its_result_and_an_edited_one_runs(serve, model):
+async def test_a_repeated_run_gives_its_result_also_after_a_restart(serve, model):
+    for _ in range(2):
+        async with serve() as ann:
+            for _ in range(2):
+                assert text_of(await ann.run("t", user("one", "same"), runId="r")) == "You said one"
+    assert len(model.requests) == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"store": None}], ids=["stored", "in-memory"])
+@pytest.mark.parametrize("again", ["two", "edited"])
+async def test_a_message_in_a_new_run_replaces_what_followed_it(serve, model, options, again):
+    async with serve(**options) as ann:
+        for word in "one", "two", "three":
+            await ann.run("t", user(word, word))
+        assert text_of(await ann.run("t", user(again, "two"))) == f"You said {again}"
+    assert len(model.requests) == 4 and model.heard() == ["one", again]
+
+
+async def test_an_edit_withdraws_the_interrupt_of_its_message(serve, model):
     async with serve() as ann:
-        assert text_of(await ann.run("t", user("one", "same"))) == text_of(await ann.run("t", user("one", "same")))
-        assert len(model.requests) == 1
-        assert text_of(await ann.run("t", user("two", "same"))) == "You said two"
+        await ann.run("t", user("refund 500", "same"))
+        assert text_of(await ann.run("t", user("hello", "same"))) == "You said hello"
+        assert await ann.store.pending() == [] and model.heard() == ["hello"]
 
 
 async def test_hanging_up_cancels_the_turn(serve, server, model):

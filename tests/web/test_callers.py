@@ -7,6 +7,8 @@ import pytest
 import trio
 from support.web_kit import Client
 
+from toolnexus.integrations._html._entries import Entry
+
 # Names that would share a prefix with Ann's if it were matched carelessly: by text, by LIKE, or in any case.
 ANN, OTHERS = "shop/ann", ["shop", "shop/an", "shop/an_", "shop/%", "SHOP/ANN", "shop%2Fann"]
 WITH_NO_DATA = {"/", "/console/static/{name}", "/console/team", "/healthz", "/.well-known/agent-card.json"}
@@ -38,6 +40,9 @@ async def try_every_route(other, conversation, task, request_id):
     assert answer.status_code == (await other.post("/console/stop", json=about)).status_code == 404
     await other.post("/console/carry-on", json=about)
     await other.post("/console/retry", json=about)
+    mark = Entry("user", ["SECRET\nrefund 500"]).mark
+    assert (await other.post("/console/redo", json={**about, "mark": mark})).status_code == 400
+    assert (await other.post("/console/cancel", json={**about, "message_id": task["id"][:32]})).status_code == 404
 
     said.append(await other.run(conversation, "hello"))
     said.append(await other.task("hello", contextId=conversation))

@@ -156,7 +156,6 @@ async def test_text_steers_a_running_turn_and_a_repeated_message_runs_once(serve
         for _ in range(2):
             await act(ann, "send", text="wait", message_id="m")
         await model.waiting.wait()
-        assert "running turn" in await act(ann, "send", files=[file("a.png", PNG)], expect=409)
         await act(ann, "send", text="in <French>")
         await page.until("running", chat="in <French>")
         model.release.set()
@@ -177,10 +176,14 @@ async def test_files_are_known_by_their_bytes(serve, model):
         assert page["chat"].values("src") == [parts[1]["image_url"]["url"]]
 
 
-async def test_a_turn_that_a_shutdown_cuts_is_carried_on_by_the_next_server(serve, model):
-    async with serve(shutdown_ms=0) as ann:
-        await act(ann, "send", text="delegate wait")
+async def cut_over_ag_ui(serve, model):
+    async with serve(shutdown_ms=0) as ann, ann.stream("POST", "/ag-ui", json=run_input("a", "delegate wait")):
         await model.waiting.wait()
+        await ann.app.drain()
+
+
+async def test_a_cut_turn_of_another_protocol_is_carried_on_by_a_button(serve, model):
+    await cut_over_ag_ui(serve, model)
     model.release.set()
     async with serve() as ann, watching(ann) as page:
         assert page.event["status"] == "cut off" and await listed(ann) == [("a", "delegate wait", "cut off")]
@@ -196,7 +199,7 @@ async def test_turns_of_other_protocols_and_replicas_are_shown_and_stopped(serve
         await page.until("done", chat="You said hello")
         async with replica.stream("POST", "/ag-ui", json=run_input("a", "delegate wait")):
             await page.until("running", tree="reader.1")
-            assert "only while this server" in await act(ann, "stop", agent=CHILD, expect=409)
+            assert "a turn that this server began" in await act(ann, "stop", agent=CHILD, expect=409)
             await act(ann, "stop")
             await page.until("interrupted", chat="Stopped.")
 
@@ -299,9 +302,7 @@ async def test_of_many_children_only_those_that_change_are_sent_again(serve):
 
 
 async def test_a_cut_turn_can_be_stopped_instead(serve, model):
-    async with serve(shutdown_ms=0) as ann:
-        await act(ann, "send", text="delegate wait")
-        await model.waiting.wait()
+    await cut_over_ag_ui(serve, model)
     async with serve() as ann, watching(ann) as page:
         await act(ann, "stop")
         await page.until("interrupted")

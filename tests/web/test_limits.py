@@ -2,7 +2,7 @@
 
 import trio
 from support.console_kit import act, watching
-from support.web_kit import Client, a2a_message, rpc, state_of
+from support.web_kit import Client, a2a_message, rpc, run_input, state_of
 
 
 async def test_too_many_open_requests_are_refused_for_that_caller_alone(serve):
@@ -39,17 +39,28 @@ async def test_a_message_or_a_context_that_is_too_long_is_refused(serve, model):
     assert not model.requests
 
 
-async def test_a_full_queue_is_429_by_every_protocol(serve, model):
+async def test_a_full_mailbox_is_429(serve, model):
     async with serve(inbox_cap=1) as ann:
-        for _ in range(2):
-            await ann.task("wait", contextId="c", wait=False)
+        await ann.task("wait", contextId="c", wait=False)
         await model.waiting.wait()
+        await ann.task("next", contextId="c", wait=False)
         message, at_once = a2a_message("hello", contextId="c"), {"returnImmediately": True}
         refused = await ann.post("/a2a", json=rpc("SendMessage", message=message, configuration=at_once))
         assert refused.status_code == 429 and "too many messages waiting" in refused.text
-        assert (await ann.run("c", "hello"))[-1]["code"] == "too_many_requests"
-        assert "too many messages waiting" in (await ann.tool(prompt="hello", conversation="c"))[0]
+        assert "too many messages waiting" in await act(ann, "send", "c", text="hello", expect=429)
         model.release.set()
+
+
+async def test_a_full_queue_is_told_over_ag_ui_and_mcp(serve, model):
+    async with serve(inbox_cap=1) as ann, ann.stream("POST", "/ag-ui", json=run_input("c", "wait")):
+        await model.waiting.wait()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(ann.run, "c", "next")
+            while len(ann.app._service.turns["ann/"]) < 2:  # noqa: ASYNC110
+                await trio.sleep(0.01)
+            assert (await ann.run("c", "hello"))[-1]["code"] == "too_many_requests"
+            assert "too many messages waiting" in (await ann.tool(prompt="hello", conversation="c"))[0]
+            model.release.set()
 
 
 async def test_a_prompt_over_the_limit_is_the_clients_error(serve, model):

@@ -80,7 +80,7 @@ def page(request):
         context = browser.new_context(viewport={"width": 1280, "height": 800}, **NO_EMULATION)
         context.set_default_timeout(PATIENCE_MS)
         page = context.new_page()
-        page.on("pageerror", faults.append)
+        page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
         ours = re.compile(r"(blob:)?http://127\.0\.0\.1:\d+(?!\d|/pixel)|file:|data:")
         page.on("request", lambda request: ours.match(request.url) or faults.append(request.url))

@@ -4,6 +4,8 @@ import html
 import itertools
 import json
 import re
+import zlib
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -31,6 +33,7 @@ class Entry:
     pieces: list[str] = attrs.Factory(list)
     media: list[Mapping[str, Any]] = attrs.Factory(list)
     name: str = ""  # of the tool, the document or the inbox item's sender
+    author: str = ""  # a person who has appended it, or an agent that has taken the conversation over
     args: Any = None
     status: str = ""
     id: str = ""  # the call's, in the transcript
@@ -43,6 +46,16 @@ class Entry:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    @property
+    def is_message(self) -> bool:
+        """Whether the user began a turn with it."""
+        return self.kind == "user" and not self.is_steering
+
+    @property
+    def mark(self) -> str:
+        """By which a page names it."""
+        return f"{zlib.crc32(self.text.encode(errors='replace')):08x}"
 
     def add(self, delta: str) -> None:
         self.pieces.append(delta)
@@ -90,6 +103,14 @@ def split_content(content: Any) -> tuple[str, list[Mapping[str, Any]]]:
     return text, [part for part in parts if "text" not in part]
 
 
+def name_and_address(part: Mapping[str, Any]) -> tuple[str, str]:
+    """Of an image or a document in a message. The address may be a data URL."""
+    holder = part.get("image_url") or part.get("file") or {}
+    holder = holder if isinstance(holder, dict) else {"url": holder}
+    name = holder.get("filename") or ("image" if "image" in str(part.get("type")) else "document")
+    return str(name), str(holder.get("url") or holder.get("file_data") or "")
+
+
 def read_messages(messages: Iterable[Mapping[str, Any]]) -> list[Entry]:
     entries: list[Entry] = []
     open_calls: dict[str, Entry] = {}
@@ -114,6 +135,16 @@ def read_messages(messages: Iterable[Mapping[str, Any]]) -> list[Entry]:
             case _:
                 entries.append(Entry("system", [text]))
     return entries
+
+
+def name_authors(entries: Iterable[Entry], dialogue: Iterable[Mapping[str, Any]], usual: str) -> None:
+    """Take from a conversation's dialogue who has said what. The `usual` agent goes without a name."""
+    authors: defaultdict[tuple[str, str], deque[str | None]] = defaultdict(deque)
+    for line in dialogue:
+        authors[line["role"], split_content(line["content"])[0]].append(line["author"])
+    for entry in entries:
+        if (same := authors.get((entry.kind, entry.text))) and (author := same.popleft()) and author != usual:
+            entry.author = author
 
 
 def _arguments(text: str) -> Any:

@@ -1,7 +1,6 @@
 """A request as a card: who asks, for what, and on the console the form that answers it."""
 
 import json
-import time
 from typing import Any
 
 import msgspec
@@ -9,7 +8,7 @@ import msgspec
 from ... import ConfigError, Request
 from ._markup import Html, is_visible, link, tag, verbatim
 from ._transcript import arguments
-from ._words import value_text
+from ._words import moment, value_text
 
 
 def request_card(request: Request, *, live: bool) -> Html:
@@ -44,7 +43,7 @@ def request_card(request: Request, *, live: bool) -> Html:
 def _expiry(request: Request) -> Html | None:
     if request.expires_at is None or not 0 <= request.expires_at < 2**35:
         return None
-    return tag("small", time.strftime("until %Y-%m-%d %H:%M UTC", time.gmtime(request.expires_at)))
+    return tag("small", f"until {moment(request.expires_at)}")
 
 
 def _approval_controls(request: Request) -> list[Html | None]:

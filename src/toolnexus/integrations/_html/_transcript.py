@@ -8,7 +8,7 @@ from typing import Any
 
 from .._failures import failed_call_words
 from ._board import Board, PageNode
-from ._entries import Entry
+from ._entries import Entry, name_and_address
 from ._markup import Content, Html, link, markdown, tag, verbatim
 from ._meters import Caps, limit_words
 from ._words import gist, value_text
@@ -62,11 +62,13 @@ def _argument(value: Any) -> str:
 
 def _entry(entry: Entry, with_errors: bool) -> Html:
     media = tag("div.media", map(_medium, entry.media)) if entry.media else None
+    author = tag("small.author", entry.author) if entry.author else None
     match entry.kind:
         case "assistant":
-            return tag("div.reply", markdown(entry.text), dir="auto")
+            return tag("div.reply", author, markdown(entry.text), dir="auto")
         case "user":
-            return tag("div.said", media, tag("div.bubble", entry.text, dir="auto") if entry.text else None)
+            bubble = tag("div.bubble", entry.text, dir="auto") if entry.text else None
+            return tag("div.said", author, media, bubble, _redo_buttons(entry) if entry.is_message else None)
         case "call" if entry.name == "final_result" and entry.status == "done":  # the answer, in its output type
             return tag("div.reply", arguments(entry.args))
         case "call":
@@ -74,6 +76,12 @@ def _entry(entry: Entry, with_errors: bool) -> Html:
         case _:
             title = tag("summary", tag("em", _FOLDED[entry.kind], entry.name), tag("span", gist(entry.text)))
             return tag("details.step", title, tag("div", tag("div.plain", entry.text, dir="auto"), media))
+
+
+def _redo_buttons(message: Entry) -> Html:
+    edit = tag("button", data_action="edit-message", aria_label="Edit this message")
+    again = tag("button", data_action="regenerate", aria_label="Regenerate the answer")
+    return tag("div.redo", edit, again, data_mark=message.mark)
 
 
 def _step(call: Entry, media: Html | None, with_errors: bool) -> Html:
@@ -89,13 +97,10 @@ def _step(call: Entry, media: Html | None, with_errors: bool) -> Html:
 
 def _medium(part: Mapping[str, Any]) -> Html:
     """An image is shown only if its bytes are in the transcript. An address is never fetched."""
-    holder = part.get("image_url") or part.get("file") or {}
-    holder = holder if isinstance(holder, dict) else {"url": holder}
-    address = str(holder.get("url") or holder.get("file_data") or "")
+    name, address = name_and_address(part)
     if _IMAGE.match(address):
         return tag("img", src=address, alt="An attached image")
-    name = holder.get("filename") or ("image" if "image" in str(part.get("type")) else "document")
-    return tag("span.file", link(address, str(name)))
+    return tag("span.file", link(address, name))
 
 
 def ending(board: Board, node: PageNode, caps: Caps, *, with_errors: bool, can_retry: bool = False) -> Html | None:

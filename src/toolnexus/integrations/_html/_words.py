@@ -1,6 +1,7 @@
 """Formats numbers and values for a page."""
 
 import json
+import time
 from decimal import Decimal
 from typing import Any
 
@@ -13,6 +14,10 @@ def seconds(length: float) -> str:
     if length < 120:
         return f"{length:.3g} s"
     return f"{length / 60:.3g} min" if length < 7200 else f"{length / 3600:,.1f} h"
+
+
+def moment(seconds_since_epoch: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds_since_epoch))
 
 
 def dollars(amount: Decimal) -> str:

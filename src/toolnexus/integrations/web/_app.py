@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import re
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any, Unpack
 
 import anyio
@@ -18,7 +18,7 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ... import ConfigError, ToolnexusError
-from ...agents import Agent, Budget, RunOptions, open_conversations
+from ...agents import Agent, Budget, RunOptions, TaskResult, open_conversations
 from . import _a2a, _ag_ui, _console
 from ._callers import Authenticate
 from ._guard import Guard
@@ -38,6 +38,8 @@ def create_app(
     max_requests: int = 1000,
     max_loaded: int = 1000,
     lock_wait_ms: float = 30_000,
+    setup: Callable[[str], Any] | None = None,
+    on_result: Callable[[str, str, TaskResult[Any]], Any] | None = None,
     **options: Unpack[RunOptions],
 ) -> "App":
     """Create an ASGI app that serves conversations with this agent, under trio or asyncio.
@@ -51,6 +53,7 @@ def create_app(
     `open_conversations`. An invalid option raises `ConfigError` at once.
     """
     for_chats: dict[str, Any] = {"max_loaded": max_loaded, "lock_wait_ms": lock_wait_ms, **options}
+    for_chats |= {"setup": setup, "on_result": on_result}
     open_conversations(agent, **for_chats)  # only checks them, as it is not entered
     if not (authenticate is None or callable(authenticate)):
         raise ConfigError(f"authenticate must be a function, not {type(authenticate).__name__}")

@@ -2,6 +2,7 @@
 
 import inspect
 import ipaddress
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -38,12 +39,12 @@ class Caller:
 LOCAL = Caller("local", operator=True)  # the person at this machine
 
 # A proxy or a tunnel on this machine connects from loopback too, and says whom it speaks for in one of these.
-_PROXY_HEADERS = ("forwarded", "via", "x-real-ip", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto")
+_PROXY_HEADER = re.compile(r"forwarded|via|x-forwarded-.*|x-envoy-.*|tailscale-.*|.*-(real|client|connecting)-ip")
 
 
 def is_local(request: Request) -> bool:
     """Whether the request comes straight from this machine, and was addressed to it."""
-    if request.client is None or any(name in request.headers for name in _PROXY_HEADERS):
+    if request.client is None or any(map(_PROXY_HEADER.fullmatch, request.headers)):
         return False
     return _is_loopback(request.client.host) and _is_loopback(request.url.hostname or "")
 
@@ -56,13 +57,17 @@ def _is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-async def identify(authenticate: Authenticate, request: Request) -> Caller | None:
-    """Ask the host's function. A sync one runs in a thread, since it may look the caller up."""
-    if inspect.iscoroutinefunction(authenticate):
-        found = authenticate(request)
+async def call_host(function: Callable[[Any], Any], argument: object) -> Any:
+    """Call a function of the host's. A sync one runs in a thread, since it may look something up."""
+    if inspect.iscoroutinefunction(function):
+        found = function(argument)
     else:
-        found = await anyio.to_thread.run_sync(authenticate, request)
-    match await found if inspect.isawaitable(found) else found:
+        found = await anyio.to_thread.run_sync(function, argument)
+    return await found if inspect.isawaitable(found) else found
+
+
+async def identify(authenticate: Authenticate, request: Request) -> Caller | None:
+    match await call_host(authenticate, request):
         case None | False | "":
             return None
         case Caller() as caller:

@@ -15,10 +15,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ._access import Access
 from ._callers import LOCAL, Authenticate, Caller, identify, is_local
 from ._http import encode, logger
 from ._limits import TooManyRequests
-from ._service import Access, Service
+from ._service import Service
 
 MAX_BODY_BYTES = 32 * 1024 * 1024
 MAX_PUBLIC_BODY_BYTES = 1024  # so that nobody fills the memory without logging in

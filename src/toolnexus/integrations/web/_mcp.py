@@ -17,10 +17,10 @@ from starlette.types import Message, Receive, Scope, Send
 from ... import ConfigError
 from ...agents import HandleStateError, TextEvent
 from .._failures import failed_turn_words
+from ._access import Access
 from ._guard import MAX_BODY_BYTES
 from ._http import explain
 from ._input import prompt_of
-from ._service import Access
 from ._turn import Turn, is_top
 
 SESSION_HEADER = "mcp-session-id"
@@ -100,7 +100,9 @@ class McpRoute:
         except msgspec.ValidationError as error:
             raise ConfigError(f"invalid arguments: {error}") from None
         conversation, call = arguments.conversation or f"mcp-{os.urandom(8).hex()}", (*session, str(context.request_id))
-        turn = self._calls[call] = access.send(conversation, prompt_of([arguments.prompt]))
+        turn = self._calls[call] = access.send(
+            conversation, prompt_of([arguments.prompt]), message_id=os.urandom(8).hex()
+        )
         try:
             seen = 0
             while events := await turn.events_after(seen):

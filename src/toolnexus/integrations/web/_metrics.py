@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ..prometheus import Metrics
-from ._service import Access
+from ._access import Access
 
 
 class ServerMetrics:

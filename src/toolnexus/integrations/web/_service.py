@@ -1,24 +1,22 @@
-"""`Service`, which lives as long as the app, and `Access`, the part of it that one caller may reach."""
+"""`Service`, which lives as long as the app: the open conversations, and the turns that its requests have started."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import anyio
 import anyio.abc
 import attrs
-from starlette.requests import Request
 
-from ... import Answer, ConfigError, Tool
+from ... import ConfigError
 from ...agents import Agent, Budget, Conversations, HandleStateError, Stream, open_conversations
-from ._callers import Caller
+from ._callers import Caller, call_host
 from ._context import with_page_context
 from ._limits import RequestLimits
 from ._turn import Turn
 
-MAX_ID_CHARS = 200
-MAX_SUMMARIES = 10_000
+MAX_REMEMBERED = 10_000  # entries in each table that `remember` fills
 Watcher = Callable[[Turn], None]
 
 
@@ -30,9 +28,12 @@ class Summary:
     status: str | None = None
 
 
-class Service:
-    """The open conversations, and the task group in which their turns run."""
+def prefix_of(caller: Caller) -> str:
+    """The start of the caller's keys. With no slash left in the name, it is never the start of another's."""
+    return caller.name.replace("%", "%25").replace("/", "%2F") + "/"
 
+
+class Service:
     chats: Conversations[Any]
     tasks: anyio.abc.TaskGroup
 
@@ -42,10 +43,13 @@ class Service:
         self.agent, self.message_budget, self.options = agent, message_budget, options
         self.limits = RequestLimits(max_requests)
         self.store: Any = options.get("store")
-        self.turns: dict[str, list[Turn]] = {}  # by the caller's name: those that are not over, oldest first
-        self.watchers: dict[str, list[Watcher]] = {}
         self.can_read = hasattr(self.store, "read") and hasattr(self.store, "runs")  # a host's own may not
+        self.has_mailbox = self.store is None or hasattr(self.store, "scheduled")
+        self.turns: dict[str, list[Turn]] = {}  # by the caller's prefix: those that are not over, oldest first
+        self.watchers: dict[str, list[Watcher]] = {}  # by the caller's prefix
         self.summaries: dict[str, Summary] = {}  # by key, the latest last. Only if no store can be read
+        self.ag_ui_runs: dict[str, str] = {}  # the run in which each message last came, both as fingerprints
+        self._deps: dict[str, Any] = {}  # by the caller's prefix: those of its latest request, the latest last
         self.opened, self.draining, self.closed = anyio.Event(), anyio.Event(), anyio.Event()
 
     async def run(self, task_status: anyio.abc.TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
@@ -53,7 +57,8 @@ class Service:
         try:
             async with anyio.create_task_group() as self.tasks:
                 served = with_page_context(self.agent, self.options.get("hooks"))
-                async with open_conversations(served, **self.options) as self.chats:
+                options: dict[str, Any] = self.options | {"setup": self._setup}
+                async with open_conversations(served, **options) as self.chats:
                     self.opened.set()
                     task_status.started()
                     await self.draining.wait()
@@ -64,116 +69,56 @@ class Service:
             for event in self.opened, self.draining, self.closed:
                 event.set()
 
+    def note_caller(self, caller: Caller) -> None:
+        """Deps cannot be stored. So after a restart, work that needs them goes on with those of any later request."""
+        self._deps.pop(prefix := prefix_of(caller), None)
+        if caller.deps is not None:
+            remember(self._deps, prefix, caller.deps)
 
-class Access:
-    """The service as one caller has it. Routes name a conversation by the caller's own id for it, and never by key."""
-
-    def __init__(self, service: Service, caller: Caller) -> None:
-        self.service, self.caller = service, caller
-        self.agent, self.chats, self.store = service.agent, service.chats, service.store
-        # With no slash left in the name, one caller's prefix is never the start of another's.
-        self.prefix = caller.name.replace("%", "%25").replace("/", "%2F") + "/"
-
-    @staticmethod
-    def of(request: Request) -> "Access":
-        """Raises `KeyError` on a public path, which has no caller."""
-        access: Access = request.scope["toolnexus.access"]
-        return access
-
-    def key(self, conversation: str) -> str:
-        """The key for `chats`, and the run's id in the store. Raises `ConfigError`."""
-        if not (isinstance(conversation, str) and 0 < len(conversation) <= MAX_ID_CHARS and conversation.isprintable()):
-            raise ConfigError(f"the id of a conversation must be 1 to {MAX_ID_CHARS} printable characters")
-        return self.prefix + conversation
-
-    def send(
-        self,
-        conversation: str,
-        prompt: Any,
-        *,
-        message_id: str | None = None,
-        tools: Sequence[Tool] = (),
-        context: str = "",
-        **policies: Any,
-    ) -> Turn:
-        """Start a message's turn. It goes on if the request ends. `policies` are `if_busy` and `if_pending`."""
-        options = {"message_id": message_id, **policies}
-        opening = self.chats.stream(self.key(conversation), prompt, **options, **self._for_turn(tools))
-        return self._start(Turn(conversation, prompt=prompt, message_id=message_id), opening, context)
-
-    def resume(
-        self,
-        conversation: str,
-        *answers: Answer,
-        message_id: str | None = None,
-        tools: Sequence[Tool] = (),
-        context: str = "",
-    ) -> Turn:
-        """Start the turn that these answers resume. `message_id` only labels the turn."""
-        opening = self.chats.stream_resume(self.key(conversation), *answers, **self._for_turn(tools))
-        return self._start(Turn(conversation, message_id=message_id, answers=answers), opening, context)
-
-    async def has_cut_turn(self, conversation: str) -> bool:
-        """Whether the store has a turn of the conversation that is unfinished, and that no process is running."""
-        key = self.key(conversation)
-        runs = await self.store.runs(prefix=key) if self.service.can_read else []
-        return any(run.run_id == key and run.status == "running" and not run.owned for run in runs)
-
-    async def stored_answers(self, conversation: str) -> list[Answer]:
-        """Every answer that the conversation has had, on any replica. Needs a store that can be read."""
-        run = await self.store.read(self.key(conversation))
-        return [answer for handle in run.handles for call in handle.calls.values() for answer in call.answers]
-
-    async def delete(self, conversation: str) -> None:
-        await self.chats.delete(self.key(conversation))
-        self.service.summaries.pop(self.key(conversation), None)
-
-    def turns(self) -> list[Turn]:
-        """The caller's turns in this process that run or wait to, oldest first."""
-        return [turn for turn in self.service.turns.get(self.caller.name, ()) if not turn.is_over]
-
-    def watch(self, watcher: Watcher) -> contextlib.AbstractContextManager[None]:
-        """In this block, `watcher` is called with each turn that the caller starts, by any protocol."""
-        return _listed(self.service.watchers, self.caller.name, watcher)
-
-    def _for_turn(self, tools: Sequence[Tool]) -> dict[str, Any]:
-        caller, budget = self.caller, self.service.message_budget
-        return {"deps": caller.deps, "allowances": caller.allowances, "tools": tools, "budget": budget}
-
-    def _start(self, turn: Turn, opening: AbstractAsyncContextManager[Stream[Any]], context: str) -> Turn:
-        if self.service.draining.is_set():
+    def start(self, caller: Caller, turn: Turn, opening: AbstractAsyncContextManager[Stream[Any]]) -> Turn:
+        """Run the turn, or listen to it, in a task that outlives the request."""
+        if self.draining.is_set():
             raise HandleStateError("the server is shutting down")
+        prefix, turn.deps = prefix_of(caller), caller.deps
         if not turn.answers:  # answers finish work, so there is always room for them
-            self.service.limits.check_room_for_turn(len(self.service.turns.get(self.caller.name, ())))
-        turn.context, listing = context, contextlib.ExitStack()
-        listing.enter_context(_listed(self.service.turns, self.caller.name, turn))
-        if not self.service.can_read:
-            listing.enter_context(_summarized(self.service.summaries, self.key(turn.conversation), turn))
-
-        async def run() -> None:
-            with listing:
-                await turn.run(opening, self.service.draining)
-
-        self.service.tasks.start_soon(run, name="turn")
-        for watcher in list(self.service.watchers.get(self.caller.name, ())):
+            self.limits.check_room_for_turn(len(self.turns.get(prefix, ())))
+        turn.at_end.enter_context(listed(self.turns, prefix, turn))
+        if not self.can_read:
+            turn.at_end.enter_context(self._summarized(prefix + turn.conversation, turn))
+        self.tasks.start_soon(turn.run, opening, self.draining, name="turn")
+        for watcher in list(self.watchers.get(prefix, ())):
             watcher(turn)
         return turn
 
+    async def _setup(self, key: str) -> dict[str, Any]:
+        """The options of a turn that the mailbox runs. A caller's deps come before those of the host's `setup`."""
+        own = await call_host(self.options["setup"], key) if self.options.get("setup") else None
+        if not isinstance(own, Mapping | None):
+            raise ConfigError(f"setup must return a dict of options, such as deps, not {type(own).__name__}")
+        name, slash, conversation = key.partition("/")
+        turns = self.turns.get(name + slash, ())
+        waiting = (turn.deps for turn in turns if turn.conversation == conversation and not turn.has_begun)
+        deps = next(waiting, self._deps.get(name + slash))
+        return {"budget": self.message_budget, **(own or {}), **({} if deps is None else {"deps": deps})}
+
+    @contextlib.contextmanager
+    def _summarized(self, key: str, turn: Turn) -> Iterator[None]:
+        parts = turn.prompt if isinstance(turn.prompt, list) else [turn.prompt]
+        title = next((part[:1000] for part in reversed(parts) if isinstance(part, str)), "")
+        remember(self.summaries, key, summary := self.summaries.pop(key, Summary(title)))
+        yield
+        if turn.has_begun and not turn.failure:
+            summary.status = turn.result.status if turn.result else "interrupted"
+
+
+def remember(latest_last: dict[str, Any], name: str, value: object) -> None:
+    latest_last[name] = value
+    if len(latest_last) > MAX_REMEMBERED:
+        del latest_last[next(iter(latest_last))]
+
 
 @contextlib.contextmanager
-def _summarized(summaries: dict[str, Summary], key: str, turn: Turn) -> Iterator[None]:
-    parts = turn.prompt if isinstance(turn.prompt, list) else [turn.prompt]
-    title = next((part[:1000] for part in reversed(parts) if isinstance(part, str)), "")
-    summary = summaries[key] = summaries.pop(key, Summary(title))
-    if len(summaries) > MAX_SUMMARIES:
-        del summaries[next(iter(summaries))]
-    yield
-    if turn.has_begun and not turn.failure:
-        summary.status = turn.result.status if turn.result else "interrupted"
-
-
-@contextlib.contextmanager
-def _listed(lists: dict[str, list[Any]], name: str, entry: object) -> Iterator[None]:
+def listed(lists: dict[str, list[Any]], name: str, entry: object) -> Iterator[None]:
     lists.setdefault(name, []).append(entry)
     try:
         yield

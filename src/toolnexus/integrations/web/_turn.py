@@ -1,14 +1,15 @@
-"""A turn that the server runs, which any number of requests can follow."""
+"""A turn as this process sees it, which any number of requests can follow."""
 
-import time
+import contextlib
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import anyio
+from starlette.exceptions import HTTPException
 
-from ... import Answer
-from ...agents import DoneEvent, Event, Stream, TaskResult
+from ... import Answer, ConfigError, UnknownRequest
+from ...agents import DoneEvent, Event, HandleStateError, Stream, TaskResult
 from ._context import page_context
 from ._http import explain, logger
 
@@ -21,22 +22,33 @@ def is_top(handle_id: str) -> bool:
 
 
 class Turn:
-    """A turn that runs in a task of the app and keeps its events, so that readers can join late or be slow.
+    """Keeps a turn's events, so that readers can join late or be slow.
 
-    When it is over it has a `result`, or a `failure` if it could not run, or neither if `cancel` ended it.
+    With a `mail_id` the turn is the mailbox's, which runs it on any replica, and this only listens. With none, the turn
+    runs in a task of the app. When it is over it has a `result`, or a `failure` if it could not run, or neither if it
+    was cancelled or cut.
     """
 
     def __init__(
-        self, conversation: str, *, prompt: Any = None, message_id: str | None = None, answers: Sequence[Answer] = ()
+        self,
+        conversation: str,
+        *,
+        prompt: Any = None,
+        message_id: str | None = None,
+        answers: Sequence[Answer] = (),
+        mail_id: str | None = None,
     ) -> None:
         self.conversation, self.prompt, self.message_id, self.answers = conversation, prompt, message_id, answers
-        self.events: list[Event] = []
-        self.changed_at = time.time()  # when it was made, began or ended
+        self.mail_id = mail_id
+        self.deps: Any = None  # of the request that brought it
         self.context = ""  # what the model is shown of the client's page
+        self.events: list[Event] = []
+        self.is_stored = False  # the mailbox has it
         self.has_begun = False  # until then it waits behind another turn of its conversation
         self.result: TaskResult[Any] | None = None
         self.failure: tuple[int, str] | None = None  # an HTTP status, and a message for the client
-        self.is_cut = False  # stopped by a shutdown. With a store, the same `message_id` continues it
+        self.is_cut = False  # by a shutdown, and a store keeps it
+        self.at_end = contextlib.ExitStack()
         # Shielded, so that a cancel of the whole app leaves it to the conversations, which keep its work as they close.
         self._scope = anyio.CancelScope(shield=True)
         self._over = anyio.Event()
@@ -47,18 +59,30 @@ class Turn:
         return self._over.is_set()
 
     def cancel(self) -> None:
-        """End it as `interrupted`, and no other turn of its conversation."""
+        """End a turn that runs in the app's task as `interrupted`, and no other turn of its conversation."""
         self._scope.cancel()
 
     async def wait(self) -> None:
         await self._over.wait()
 
-    async def refusal(self) -> tuple[int, str] | None:
-        """The `failure` of a turn that is refused at once. This waits only a moment for a turn that is queued."""
-        with anyio.move_on_after(REFUSAL_SECONDS):
+    def note_stored(self) -> None:
+        self.is_stored = True
+        self._wake_readers()
+
+    async def accepted(self) -> None:
+        """Raise `HTTPException` if it is refused. A turn that is not the mailbox's gets only a moment to be."""
+        while self.mail_id and not (self.is_stored or self.is_over):
+            await self._change()
+        if not self.is_stored:
+            await self.begun(REFUSAL_SECONDS)
+
+    async def begun(self, seconds: float) -> None:
+        """Wait at most so long for it to begin. Raise `HTTPException` if it could not."""
+        with anyio.move_on_after(seconds):
             while not (self.has_begun or self.is_over):
                 await self._change()
-        return None if self.has_begun else self.failure
+        if self.failure and not self.has_begun:
+            raise HTTPException(*self.failure)
 
     async def events_after(self, count: int) -> list[Event]:
         """Wait for events beyond the first `count`, and return them all. The list is empty once the turn is over."""
@@ -76,25 +100,31 @@ class Turn:
         try:
             with self._scope:
                 async with opening as stream:
-                    self.has_begun, self.changed_at = True, time.time()
-                    self._wake_readers()
-                    async for event in stream:
-                        self.events.append(event)
-                        self._log_failure(event)
-                        self._wake_readers()
+                    await self._keep_events(stream)
                     self.result = stream.result
-                    self.is_cut = draining.is_set() and self.result.status == "interrupted"
+                    self.is_cut = draining.is_set() and self.result.status == "interrupted" and not self.is_stored
+                if not self.has_begun and isinstance(self.result.error, ConfigError | UnknownRequest):
+                    self.failure = explain(self.result.error)
         except Exception as error:
-            self.failure = explain(error)
+            if self.is_stored and isinstance(error, HandleStateError):  # a shutdown, or its conversation was deleted
+                self.is_cut = draining.is_set()
+            else:
+                self.failure = explain(error)
         finally:
-            self.changed_at = time.time()
             self._over.set()
             self._wake_readers()
+            self.at_end.close()
 
-    def _log_failure(self, event: Event) -> None:
-        """A client is not told the cause, so the log must have it."""
-        if isinstance(event, DoneEvent) and (result := event.result).status == "error":
-            logger.warning("a turn of %s in %r failed: %s", event.agent, result.run_id, result.text)
+    async def _keep_events(self, stream: Stream[Any]) -> None:
+        self.has_begun = not self.is_stored
+        self._wake_readers()
+        async for event in stream:
+            self.events.append(event)
+            if not isinstance(event, DoneEvent):  # which is all that mail has if it never ran
+                self.has_begun = True
+            elif (result := event.result).status == "error":  # a client is not told the cause, so the log must have it
+                logger.warning("a turn of %s in %r failed: %s", event.agent, result.run_id, result.text)
+            self._wake_readers()
 
     def _wake_readers(self) -> None:
         if self._changed:

@@ -1,19 +1,21 @@
 """`POST /a2a`, and the agent's card."""
 
+import time
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import anyio
 import msgspec
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from .... import ConfigError, UnknownRequest
-from ....agents import Agent, Event, RetryEvent, TextEvent, UsageEvent
+from .... import ConfigError
+from ....agents import Agent, DoneEvent, Event, RetryEvent, TextEvent, UsageEvent
+from .._access import Access
 from .._http import Emit, event_stream, explain, json_response, read_json
 from .._input import UnsupportedMedia
-from .._service import Access
 from .._turn import is_top
 from . import _types as t
 from ._task import ARTIFACT, Json, Task, TaskId
@@ -91,9 +93,12 @@ def _as_rpc_error(error: Exception) -> RpcError:
             return error
         case UnsupportedMedia():
             return RpcError(t.BAD_CONTENT_TYPE, str(error))
-        case ConfigError() | UnknownRequest():
-            return RpcError(t.INVALID_PARAMS, str(error))
-    status, message = explain(error)
+        case HTTPException():
+            status, message = error.status_code, error.detail
+        case _:
+            status, message = explain(error)
+    if status in (400, 404):
+        return RpcError(t.INVALID_PARAMS, message)
     return RpcError(t.INTERNAL_ERROR, message, status if status in (429, 503) else 200)
 
 
@@ -155,24 +160,27 @@ class _Call:
 
     async def _paused(self, task: Task) -> Task:
         """Wait until the task has ended or needs input."""
-        while (task := await task.settled()).state == "WORKING":
-            await anyio.sleep(POLL_SECONDS)
+        while task.is_under_way:
+            await (task.turn.wait() if task.turn else anyio.sleep(POLL_SECONDS))
             task = await self._tasks.get(self._access, task.id)
         return task
 
     def _stream(self, task: Task) -> Response:
         """Hanging up ends only the stream."""
-        updates = _Updates(task.id)
+        access, updates = self._access, _Updates(task)
 
         async def produce(emit: Emit) -> None:
             await emit(self._reply({"task": task.as_json()}))
-            seen = 0
-            while task.turn and (events := await task.turn.events_after(seen)):
-                began = Task(task.id, "WORKING", changed_at=task.turn.changed_at)
-                working = [updates.status(began)] if not seen and task.state != "WORKING" else []
-                seen += len(events)
-                await emit(*map(self._reply, [*working, *updates.text(events)]))
             try:
+                if task.turn:
+                    seen = 0
+                    while events := await task.turn.events_after(seen):
+                        seen += len(events)
+                        await emit(*map(self._reply, updates.of(events)))
+                elif task.is_under_way and access.service.has_mailbox:
+                    async with access.chats.attach(access.key(task.id.context), task.id.message_id) as stream:
+                        async for event in stream:
+                            await emit(*map(self._reply, updates.of([event])))
                 await emit(*map(self._reply, updates.last(await self._paused(task))))
             except Exception as error:
                 await emit(_error(self._call.id, _as_rpc_error(error)))
@@ -183,16 +191,19 @@ class _Call:
 class _Updates:
     """A task's stream. Its one artifact is the agent's newest reply: each model call replaces the one before."""
 
-    def __init__(self, id: TaskId) -> None:
-        self._about = {"taskId": str(id), "contextId": id.context}
+    def __init__(self, task: Task) -> None:
+        self._task, self._about = task, {"taskId": str(task.id), "contextId": task.id.context}
         self._deltas: list[str] = []  # what the artifact now holds
         self._is_reply_over = False
 
     def status(self, task: Task) -> Json:
         return {"statusUpdate": {**self._about, "status": task.status()}}
 
-    def text(self, events: list[Event]) -> Iterator[Json]:
+    def of(self, events: list[Event]) -> Iterator[Json]:
         for event in events:
+            if self._task.state == "SUBMITTED" and not isinstance(event, DoneEvent):
+                self._task = Task(self._task.id, "WORKING", changed_at=time.time())
+                yield self.status(self._task)
             if not is_top(event.handle_id):
                 continue
             if isinstance(event, UsageEvent | RetryEvent):

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -11,15 +12,16 @@ import msgspec
 from .... import Request
 from ....agents import TaskResult
 from ..._failures import failed_turn_words
+from .._access import Access
 from .._http import encode
 from .._input import answer_schema, fingerprint
-from .._service import Access
 from .._turn import Turn
 from ._types import NO_SUCH_TASK, RpcError
 
 Json = dict[str, Any]
 
 ARTIFACT = "answer"
+FINAL = ("COMPLETED", "FAILED", "CANCELED")
 _STATES = {"done": "COMPLETED", "pending": "INPUT_REQUIRED", "interrupted": "CANCELED"}
 
 
@@ -43,14 +45,15 @@ class TaskId:
 
 @attrs.frozen
 class Task:
-    """A task at one moment. `turn` is set while this process works on it."""
+    """A task at one moment. `turn` is set while this process listens to it."""
 
     id: TaskId
     state: str
     note: str = ""
     result: TaskResult[Any] | None = None
     turn: Turn | None = None
-    changed_at: float | None = None  # known only to a process that has worked on it
+    changed_at: float | None = None  # known only to a process that has seen it start
+    waiting_answers: Sequence[str] = ()  # the ids of its answers in the mailbox
 
     @classmethod
     def of_result(cls, id: TaskId, result: TaskResult[Any]) -> Self:
@@ -58,30 +61,30 @@ class Task:
         note = failed_turn_words(result.error) if result.status == "error" else note
         return cls(id, _STATES.get(result.status, "FAILED"), note, result)
 
+    @classmethod
+    def of_turn(cls, id: TaskId, turn: Turn) -> Self | None:
+        """What a turn that is over has made of its task. `None` if only the conversation can tell."""
+        if turn.is_cut or (turn.answers and not turn.has_begun) or (turn.is_stored and not turn.result):
+            return None
+        if turn.result:
+            return cls.of_result(id, turn.result)
+        return cls(id, "FAILED", turn.failure[1]) if turn.failure else cls(id, "CANCELED")
+
     @property
     def is_final(self) -> bool:
-        return self.state in ("COMPLETED", "FAILED", "CANCELED")
+        return self.state in FINAL
 
     @property
     def timestamp(self) -> datetime:
         return datetime.fromtimestamp(self.changed_at or 0, UTC)
 
     @property
+    def is_under_way(self) -> bool:
+        return self.state in ("SUBMITTED", "WORKING")
+
+    @property
     def requests(self) -> list[Request]:
         return self.result.requests if self.result else []
-
-    async def settled(self) -> "Task":
-        """The task once its turn in this process is over, if it has one."""
-        if (turn := self.turn) is None:
-            return self
-        await turn.wait()
-        if turn.is_cut:
-            task = Task(self.id, "WORKING")
-        elif turn.result:
-            task = Task.of_result(self.id, turn.result)
-        else:
-            task = Task(self.id, "FAILED", turn.failure[1]) if turn.failure else Task(self.id, "CANCELED")
-        return attrs.evolve(task, changed_at=turn.changed_at)
 
     def status(self) -> Json:
         status: Json = {"state": f"TASK_STATE_{self.state}"}

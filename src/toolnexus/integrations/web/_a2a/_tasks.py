@@ -1,146 +1,109 @@
-"""A2A's tasks, on top of conversations.
+"""A2A's tasks, on top of conversations and their mailbox.
 
 A task has no record of its own. Its id spells out its conversation and its `message_id`, and its state is that
-message's result. So any replica finds it, also after a restart, and only among the caller's own conversations.
+message's. So any replica finds it, also after a restart, and only among the caller's own conversations.
 """
 
-import itertools
 import os
-import time
-from collections import OrderedDict
 
 import attrs
 
 from .... import Answer, ConfigError
 from ....agents import ConversationBusy
+from .._access import Access
 from .._input import fingerprint, prompt_of
-from .._service import Access
 from .._turn import Turn
+from ._index import Seen, TaskIndex
 from ._task import Task, TaskId
-from ._types import INTERNAL_ERROR, NO_SUCH_TASK, NOT_CANCELABLE, UNSUPPORTED, ListParams, Message, RpcError
-
-MAX_REMEMBERED = 10_000
-
-
-@attrs.define
-class _Seen:
-    number: int  # tasks that changed later have higher ones
-    state: str = ""
-    changed_at: float = 0  # when it came to be in that state
-    end: Task | None = None  # for when its conversation has no record of it, or is closed
-    is_withdrawn: bool = False  # the store learns that only after the turns that are ahead of it
-    answered_by: set[str] = attrs.Factory(set)  # the messages that brought answers, if no store can be read
+from ._types import NO_SUCH_TASK, NOT_CANCELABLE, UNSUPPORTED, ListParams, Message, RpcError
 
 
 class Tasks:
-    """The tasks of one app. The latest are remembered, for `ListTasks`."""
+    """The tasks of one app."""
 
     def __init__(self) -> None:
-        self._seen: OrderedDict[tuple[str, TaskId], _Seen] = OrderedDict()
-        self._numbers = itertools.count(1)
+        self._index = TaskIndex()
 
     async def send(self, access: Access, message: Message) -> Task:
-        """Start a task, or answer one that waits for input."""
+        """Start a task, or answer one that waits for input. A message that comes again gets its task as that stands."""
         if message.task_id:
             return await self._answer(access, TaskId.parse(access, message.task_id), message)
         id = TaskId(message.context_id or os.urandom(16).hex(), fingerprint([message.message_id, message.parts]))
         prompt = prompt_of([part.part() for part in message.parts])
-        seen = self._seen.get((access.caller.name, id))
-        is_settled = seen is not None and seen.state in ("COMPLETED", "INPUT_REQUIRED")
-        if task := await self._find(access, id, False) if is_settled else _running(access, id):
-            return task
-        turn = access.send(id.context, prompt, message_id=id.message_id)
-        task = self._follow(access, id, turn)
-        if (refusal := await turn.refusal()) and refusal[0] == 429:
-            raise RpcError(INTERNAL_ERROR, refusal[1], 429)
-        return task
+        task = await self._find(access, id) if _may_look_up(access, message, self._seen(access, id)) else None
+        if (task and task.state != "WORKING") or _turns_of(access, id):  # to send it again carries on one that was cut
+            return await self.get(access, id)
+        turn = access.submit(id.context, prompt, id.message_id)
+        await turn.accepted()
+        return self._follow(access, task or Task(id, "SUBMITTED"), turn)
 
-    async def get(self, access: Access, id: TaskId, *, carry_on: bool = True) -> Task:
-        """Look up a task. With `carry_on`, a task whose process has died is continued here."""
-        if task := await self._find(access, id, carry_on):
+    async def get(self, access: Access, id: TaskId) -> Task:
+        if task := await self._find(access, id):
             return task
         raise RpcError(NO_SUCH_TASK, f"there is no task {str(id)!r:.80}")
 
     async def cancel(self, access: Access, id: TaskId) -> Task:
-        task = await self.get(access, id, carry_on=False)
-        if task.turn:
-            task.turn.cancel()
-            await task.turn.wait()
-            if not task.turn.result and access.service.draining.is_set():
-                return await task.settled()
-            if not task.turn.result:
-                return await self._withdraw(access, await self._find(access, id, False) or Task(id, "CANCELED"))
-            task = await task.settled()
+        """End a task, and leave the other tasks of its context as they are."""
+        task, key = await self.get(access, id), access.key(id.context)
+        if task.is_under_way:
+            for turn in reversed(_turns_of(access, id)):
+                await access.cancel(turn)
+            if access.service.has_mailbox and not task.turn:  # it came by another replica, or before a restart
+                for mail_id in *task.waiting_answers, id.message_id:
+                    await access.chats.cancel(key, mail_id)
+            if (task := await self.get(access, id)).state == "CANCELED":
+                return task
         if task.is_final:
             raise RpcError(NOT_CANCELABLE, f"the task has ended as TASK_STATE_{task.state}")
-        return await self._withdraw(access, task)
-
-    async def _withdraw(self, access: Access, task: Task) -> Task:
-        """End a task that has no turn in this process, and leave the other tasks of its context as they are."""
         if task.state == "WORKING" or await _is_parked(access, task):
-            await access.chats.interrupt(access.key(task.id.context))
-            return await self.get(access, task.id, carry_on=False)
-        if task.requests:  # later messages have deferred them, and only declining withdraws those
-            declined = (Answer(request.id, False, reason="the task was cancelled") for request in task.requests)
-            is_next = not any(turn.conversation == task.id.context for turn in access.turns())
-            turn = access.resume(task.id.context, *declined)
-            seen = self._remember(access, task := Task(task.id, "CANCELED", changed_at=time.time()))
-            seen.is_withdrawn = True
+            await access.chats.interrupt(key)
+            return await self.get(access, id)
+        return await self._decline(access, task)
 
-            async def stop_at_once() -> None:
-                """Interrupt the turn that declining starts.
+    async def _decline(self, access: Access, task: Task) -> Task:
+        """Later messages have deferred the task's requests, and only declining withdraws those."""
+        declined = (Answer(request.id, False, reason="the task was cancelled") for request in task.requests)
+        is_next = not access.turns(task.id.context)
+        turn = access.resume(task.id.context, *declined)
+        seen = self._index.note(access.caller.name, task.id, "CANCELED")
+        seen.is_withdrawn = True
 
-                Its result is stored as the task's, so it must be `interrupted`.
-                """
-                await turn.events_after(0)
-                turn.cancel()
-                await turn.wait()
-                seen.is_withdrawn = not turn.failure
+        async def stop_at_once() -> None:
+            """The result of the turn that declining starts is stored as the task's, so it must be `interrupted`."""
+            await turn.events_after(0)
+            await access.cancel(turn)
+            seen.is_withdrawn = not turn.failure
 
-            access.service.tasks.start_soon(stop_at_once)
-            if is_next:
-                await turn.wait()
-            if turn.failure:
-                raise RpcError(NOT_CANCELABLE, turn.failure[1])
-        return task
+        access.service.tasks.start_soon(stop_at_once)
+        if is_next:
+            await turn.wait()
+        if turn.failure:
+            raise RpcError(NOT_CANCELABLE, turn.failure[1])
+        return Task(task.id, "CANCELED", changed_at=seen.changed_at)
 
     async def page(self, access: Access, params: ListParams) -> tuple[list[Task], int | None, int]:
-        """The caller's tasks, the latest to change first; the token of the next page; and how many there are in all."""
-        own = [
-            (seen.number, id)
-            for (name, id), seen in reversed(self._seen.items())
-            if name == access.caller.name and params.context_id in (None, "", id.context)
-        ]
-        if params.status not in (None, "TASK_STATE_UNSPECIFIED") or params.status_timestamp_after:
-            found = [(number, await self._find(access, id, False)) for number, id in own]
-            own = [(number, task.id) for number, task in found if task and _fits(task, params)]
-        rest = [(number, id) for number, id in own if not params.page_token or number < int(params.page_token)]
-        size = params.page_size
-        tasks = [await self._find(access, id, False) for _, id in rest[:size]]
-        return list(filter(None, tasks)), rest[size - 1][0] if len(rest) > size else None, len(own)
+        """A page of the caller's tasks; the token of the next page; and how many there are in all."""
+        index, caller = self._index, access.caller.name
+        checked = {id: await self._find(access, id) for id in index.next_to_check(caller, params.page_size)}
+        ids, after, total = index.page(caller, params)
+        tasks = [checked[id] if id in checked else await self._find(access, id) for id in ids]
+        return [task for task in tasks if task and params.state in (None, task.state)], after, total
 
-    async def _find(self, access: Access, id: TaskId, carry_on: bool) -> Task | None:
-        task, seen = await self._look_up(access, id, carry_on), self._seen.get((access.caller.name, id))
-        if not (task and seen) or task.changed_at:
-            return task
-        if seen.state != task.state:  # by another protocol or replica, so this is when we learn of it
-            seen = self._remember(access, attrs.evolve(task, changed_at=time.time()))
-        return attrs.evolve(task, changed_at=seen.changed_at)
+    def _seen(self, access: Access, id: TaskId) -> Seen | None:
+        return self._index.get(access.caller.name, id)
 
-    async def _look_up(self, access: Access, id: TaskId, carry_on: bool) -> Task | None:
-        key, seen = access.key(id.context), self._seen.get((access.caller.name, id))
-        if task := Task(id, "CANCELED") if seen and seen.is_withdrawn else _running(access, id):
+    async def _find(self, access: Access, id: TaskId) -> Task | None:
+        """The task as it stands. This keeps the index up to date."""
+        seen = self._seen(access, id)
+        number, task = seen and seen.number, await _look_up(access, id, seen)
+        if seen is None:
             return task
-        if seen and seen.end and access.service.draining.is_set():
-            return seen.end
-        try:
-            result = await access.chats.result(key, id.message_id)
-        except ConversationBusy:
-            if carry_on and await access.has_cut_turn(id.context) and not _running(access, id):
-                # The same `message_id` continues the turn, and the prompt is not read.
-                return self._follow(access, id, access.send(id.context, None, message_id=id.message_id))
-            return _running(access, id) or Task(id, "WORKING")
-        return Task.of_result(id, result) if result else seen.end if seen else None
+        if number != seen.number:  # it changed meanwhile, so what was read may be out of date
+            return await self._find(access, id)
+        if task is None:  # its conversation has been deleted
+            self._index.forget(access.caller.name, id)
+            return None
+        return attrs.evolve(task, changed_at=self._index.note(access.caller.name, id, task.state).changed_at)
 
     async def _answer(self, access: Access, id: TaskId, message: Message) -> Task:
         task = await self.get(access, id)
@@ -149,69 +112,90 @@ class Tasks:
         mark = fingerprint([id.message_id, message.message_id, message.parts])
         if await self._is_repeat(access, task, message, mark):  # it must not answer what the task has asked since
             return await self.get(access, id)
-        if not task.requests or _running(access, id):
+        if not task.requests or _turns_of(access, id):
             raise RpcError(
                 UNSUPPORTED, "the task is not waiting for input: leave out taskId to start another in its context"
             )
         answers = [attrs.evolve(answer, message_id=mark) for answer in message.answers(task.requests)]
-        return self._follow(access, id, access.resume(id.context, *answers, message_id=id.message_id))
+        turn = await access.submit_answers(id.context, *answers, message_id=id.message_id)
+        task = self._follow(access, Task(id, "WORKING"), turn)
+        if not access.service.can_read and (seen := self._seen(access, id)):
+            seen.answered_by.add(mark)
+        return task
 
     async def _is_repeat(self, access: Access, task: Task, message: Message, mark: str) -> bool:
         """Whether this message has answered before, on any replica. The store keeps its mark with its answers."""
-        seen = self._seen.get((access.caller.name, task.id))
+        seen, context = self._seen(access, task.id), task.id.context
+        answers = [answer for turn in access.turns(context) for answer in turn.answers]
+        answers += [entry.answer for entry in await access.scheduled(context) if entry.answer]
         if access.service.can_read:
-            if (task.result or task.state == "WORKING") and any(
-                each.message_id == mark for each in await access.stored_answers(task.id.context)
-            ):
-                return True
+            answers += await access.stored_answers(context)
         elif seen and mark in seen.answered_by:
             return True
         elif (access.store is not None or seen is None) and None in message.named_requests():
             raise ConfigError("this server cannot tell a repeated answer from a new one: name the requestId")
-        return any(answer.message_id == mark for turn in access.turns() for answer in turn.answers)
+        answers += [answer for turn in access.turns(context) for answer in turn.answers]  # that came meanwhile
+        return any(answer.message_id == mark for answer in answers)
 
-    def _follow(self, access: Access, id: TaskId, turn: Turn) -> Task:
-        seen = self._remember(access, task := Task(id, "SUBMITTED", turn=turn, changed_at=turn.changed_at))
-        seen.end, seen.is_withdrawn = None, False
-        marks = set() if access.service.can_read else {answer.message_id or "" for answer in turn.answers}
-        seen.answered_by |= marks
+    def _follow(self, access: Access, task: Task, turn: Turn) -> Task:
+        """Put the task in the index, and keep it up to date there when the turn ends."""
+        id, caller = task.id, access.caller.name
+        seen = self._index.note(caller, id, task.state)
+        seen.end, seen.is_withdrawn, changed_at = None, False, seen.changed_at
 
-        async def note_end() -> None:
-            end = await task.settled()
-            self._remember(access, end)
-            if not turn.has_begun:
-                seen.answered_by -= marks
-            may_have_no_record = not turn.answers and (not turn.has_begun or end.state == "CANCELED")
-            if may_have_no_record or (access.service.draining.is_set() and turn.has_begun and not turn.is_cut):
+        def note_end() -> None:
+            if (end := Task.of_turn(id, turn)) is None:
+                return
+            self._index.note(caller, id, end.state)
+            may_have_no_record = not (turn.mail_id or turn.answers) and (not turn.has_begun or end.state == "CANCELED")
+            if may_have_no_record or access.service.draining.is_set():
                 seen.end = end
 
-        access.service.tasks.start_soon(note_end)
-        return task
-
-    def _remember(self, access: Access, task: Task) -> _Seen:
-        seen = self._seen.pop((access.caller.name, task.id), None) or _Seen(0)
-        seen.number, seen.state, seen.changed_at = next(self._numbers), task.state, task.changed_at or time.time()
-        self._seen[access.caller.name, task.id] = seen
-        if len(self._seen) > MAX_REMEMBERED:
-            self._seen.popitem(last=False)
-        return seen
+        if turn.is_over:
+            note_end()
+        else:
+            turn.at_end.callback(note_end)
+        return Task(id, task.state, turn=turn, changed_at=changed_at)
 
 
-def _fits(task: Task, params: ListParams) -> bool:
-    is_recent = params.status_timestamp_after is None or task.timestamp >= params.status_timestamp_after
-    return is_recent and params.status in (None, "TASK_STATE_UNSPECIFIED", f"TASK_STATE_{task.state}")
+def _may_look_up(access: Access, message: Message, seen: Seen | None) -> bool:
+    """A new context has no task yet. To read a store of the host's own would wait for the running turn."""
+    return bool(message.context_id) and (access.service.has_mailbox or seen is not None)
+
+
+def _turns_of(access: Access, id: TaskId) -> list[Turn]:
+    return [turn for turn in access.turns(id.context) if turn.message_id == id.message_id]
+
+
+async def _look_up(access: Access, id: TaskId, seen: Seen | None) -> Task | None:
+    if seen and seen.is_withdrawn:
+        return Task(id, "CANCELED")
+    if turns := _turns_of(access, id):
+        turn = turns[-1]
+        is_working = turn.has_begun or turn.answers or (turn.is_stored and not await _is_queued(access, id))
+        return Task(id, "WORKING" if is_working else "SUBMITTED", turn=turn)
+    if seen and seen.end and access.service.draining.is_set():
+        return seen.end
+    try:
+        result = await access.chats.result(access.key(id.context), id.message_id)
+    except ConversationBusy:
+        return Task(id, "SUBMITTED" if await _is_queued(access, id) else "WORKING")
+    if result is None:
+        return seen.end if seen else None
+    if asked := {request.id for request in result.requests}:
+        waiting = await access.scheduled(id.context)
+        if answers := [entry.message_id for entry in waiting if entry.answer and entry.answer.id in asked]:
+            return Task(id, "WORKING", waiting_answers=answers)
+    return Task.of_result(id, result)
+
+
+async def _is_queued(access: Access, id: TaskId) -> bool:
+    return any(entry.message_id == id.message_id for entry in await access.scheduled(id.context))
 
 
 async def _is_parked(access: Access, task: Task) -> bool:
     """Whether its turn waits for answers and is still its conversation's latest."""
-    if not (task.result and task.requests) or any(turn.conversation == task.id.context for turn in access.turns()):
+    if not (task.result and task.requests) or access.turns(task.id.context):
         return False
     view = await access.chats.inspect(access.key(task.id.context))
     return view is not None and view.state == "suspended" and view.turns == task.result.turns
-
-
-def _running(access: Access, id: TaskId) -> Task | None:
-    for turn in access.turns():
-        if (turn.conversation, turn.message_id) == (id.context, id.message_id):
-            return Task(id, "WORKING" if turn.has_begun else "SUBMITTED", turn=turn, changed_at=turn.changed_at)
-    return None

@@ -153,3 +153,8 @@ class ListParams(_Camel):
     page_token: Annotated[str, msgspec.Meta(pattern=r"^[0-9]{0,18}$")] = ""
     status_timestamp_after: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
     include_artifacts: bool = False
+
+    @property
+    def state(self) -> str | None:
+        """The state that is asked for, if any."""
+        return None if self.status in (None, "TASK_STATE_UNSPECIFIED") else str(self.status).removeprefix("TASK_STATE_")

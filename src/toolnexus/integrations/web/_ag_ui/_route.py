@@ -4,6 +4,8 @@ A client sends its whole history each time, and may have made it up. The server 
 message if that is the user's, and the answers to requests that are open.
 """
 
+from typing import Any
+
 import attrs
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -11,9 +13,10 @@ from starlette.routing import Route
 
 from .... import Answer, ConfigError, Request, ToolResult, UnknownRequest
 from ....agents import ConversationBusy, TaskResult
+from .._access import Access
 from .._http import Emit, event_stream, explain, json_response, read_json
 from .._input import CLIENT_TOOL, answer_to, fingerprint, prompt_of
-from .._service import Access
+from .._service import remember
 from .._turn import Turn
 from ._events import Translator, run_error
 from ._types import ClientTool, Message, ResumeEntry, RunInput
@@ -52,11 +55,11 @@ class _Run:
         if (run.protocol_version or "1").partition(".")[0] != "1":
             raise ConfigError(f"protocolVersion {run.protocol_version!r:.40} is not supported: this server speaks 1.0")
         key, tools = access.key(thread), run.client_tools()
-        waiting = await self._waiting(key)
+        waiting = await access.requests(thread)
         answers = self._resumed(waiting) | self._tool_results(waiting)
         message = run.message(-1) if run.ends_with("user") else None
         # Without an id, nothing tells a repeat from the same words said again.
-        message_id = fingerprint([message.id, message.content]) if message and message.id else None
+        message_id = fingerprint(message.id) if message and message.id else None
         # To cancel an interrupt that is gone does no harm, and frees the client.
         gone = [e for e in run.resume or () if e.status == "resolved" and e.interrupt_id not in answers]
         has_old_answers = gone or (not message and (run.resume or run.ends_with("tool")))
@@ -76,22 +79,46 @@ class _Run:
             offered = [*tools, *(ClientTool(name).tool() for name in lost)]
             turn = access.resume(thread, *answers.values(), tools=offered, context=context)
             result = await self._follow(turn)
-            if not (result and result.status in ("done", "pending") and await self._is_new(key, message_id)):
+            if not (result and result.status in ("done", "pending") and await self._is_new(message_id)):
                 return self._translator.finished(turn, access.agent)
         elif (unanswered := [each.id for each in waiting if each.kind != CLIENT_TOOL]) and (
-            message_id is None or await self._is_new(key, message_id)
+            message_id is None or await self._is_new(message_id)
         ):
             raise ConversationBusy(f"the thread has open interrupts: answer {', '.join(unanswered)} in `resume` first")
         # A front end that moves on without running its tool has declined the call.
         policy = "decline" if waiting and not answers else "defer"
-        turn = access.send(thread, prompt, message_id=message_id, tools=tools, context=context, if_pending=policy)
-        await self._follow(turn)
+        turn = await self._send(prompt, message_id, tools=tools, context=context, if_pending=policy)
         has_ended_early = turn.failure or turn.is_cut or access.service.draining.is_set()
-        deferred = await self._waiting(key) if (answers or continues) and not has_ended_early else []
+        deferred = await access.requests(thread) if (answers or continues) and not has_ended_early else []
         return self._translator.finished(turn, access.agent, deferred)
 
-    async def _waiting(self, key: str) -> list[Request]:
-        return [each.request for each in await self._access.chats.pending(prefix=key) if each.run_id == key]
+    async def _send(self, prompt: Any, message_id: str | None, **options: Any) -> Turn:
+        """Stream a message's turn. One that comes again, edited or to be regenerated, replaces what followed it."""
+        access, thread = self._access, self._run.thread_id
+        if message_id and await self._is_to_regenerate(message_id):
+            await access.rewind(thread, before=message_id, for_prompt=prompt)
+        await self._follow(turn := access.send(thread, prompt, message_id=message_id, **options))
+        is_refused = turn.failure and turn.failure[0] == 400 and not turn.events
+        if is_refused and message_id and await access.has_message(thread, message_id):  # the id had other content
+            await access.rewind(thread, before=message_id, for_prompt=prompt)
+            await self._follow(turn := access.send(thread, prompt, message_id=message_id, **options))
+        return turn
+
+    async def _is_to_regenerate(self, message_id: str) -> bool:
+        """Whether the message has its answer, and now comes in another run.
+
+        Only this process knows which run it came in. In doubt it is a repeat, so that nothing is done twice.
+        """
+        key, run, runs = self._access.key(self._run.thread_id), self._run.run_id, self._access.service.ag_ui_runs
+        earlier = runs.pop(message := fingerprint([key, message_id]), None)
+        remember(runs, message, fingerprint(run))
+        if earlier in (None, fingerprint(run)):
+            return False
+        try:
+            result = await self._access.chats.result(key, message_id)
+        except ConversationBusy:
+            return False
+        return result is not None and result.status in ("done", "incomplete")
 
     async def _follow(self, turn: Turn) -> TaskResult[object] | None:
         try:
@@ -103,11 +130,8 @@ class _Run:
             turn.cancel()  # hanging up is how this protocol cancels
         return turn.result
 
-    async def _is_new(self, key: str, message_id: str | None) -> bool:
-        try:
-            return message_id is not None and await self._access.chats.result(key, message_id) is None
-        except ConversationBusy:
-            return False
+    async def _is_new(self, message_id: str | None) -> bool:
+        return message_id is not None and not await self._access.has_message(self._run.thread_id, message_id)
 
     async def _is_under_way(self, key: str, message_id: str | None) -> bool:
         try:

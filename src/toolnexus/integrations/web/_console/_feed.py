@@ -4,6 +4,7 @@ An event is `{"status", "problem", "clock", ..., "regions": {name: {"order"?: [k
 A region is a list of fragments, and `order` is sent only when it has changed.
 """
 
+import json
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ import attrs
 
 from .... import ToolnexusError
 from ....agents import Agent
+from ....stores import Scheduled
 from ..._agent_tree import UNDER_WAY
 from ..._html._board import Board, PageNode
 from ..._html._markup import Html, tag
@@ -21,14 +23,16 @@ from ..._html._meters import Caps, meter, meters
 from ..._html._requests import request_card
 from ..._html._transcript import ending, transcript
 from ..._html._tree import axis, row, tally
+from ..._html._words import gist, moment
+from .._access import Access
 from .._http import Emit, explain
-from .._service import Access
 from ._live_board import POLL_SECONDS, LiveBoard
 
 FRAME_SECONDS = 0.05  # the least time between two events
 TICK_SECONDS = 0.25  # the most while a turn runs, so that the timeline moves
 SILENCE_SECONDS = 10  # after which the page says how long it has been
 MAX_CARDS = 20
+MAX_SCHEDULED = 100
 
 Fragments = Iterable[tuple[str, Html]]
 
@@ -107,11 +111,13 @@ class Feed:
         facts["clock"] = {"origin": origin, "length": length, "now": round(board.now(), 3)}
         facts["agents"], facts["requests"] = len(nodes), len(board.requests.keys() - self._live.answered())
         facts["silence"] = _silence(nodes, int(self._live.silence()))
+        scheduled = self._live.scheduled()
         is_answer_queued = any(turn.answers and not turn.has_begun for turn in self._live.turns()[1:])
         gauges = [*meters(board, self._caps, live=True), *self._allowances]
         return {
             "chat": self._transcript(board, board.top, is_chat=True) if board.top else (),
             "requests": _cards(board, self._live.answered(), is_answer_queued=is_answer_queued),
+            "scheduled": _waiting(scheduled),
             "meters": ((str(place), html) for place, html in enumerate(gauges)),
             "tally": ((status, _chip(status, count)) for status, count in tally(nodes)),
             "axis": [("labels", labels)],
@@ -180,6 +186,20 @@ def _cards(board: Board, answered: set[str], *, is_answer_queued: bool) -> Itera
         button = tag("button", f"Approve these {approvals}", data_action="approve-all") if approvals > 1 else None
         rest = f"{len(requests) - MAX_CARDS:,} more wait behind them." if len(requests) > MAX_CARDS else None
         yield "all", tag("p.all", button, tag("span.dim", rest))
+
+
+def _waiting(scheduled: list[Scheduled]) -> Iterator[tuple[str, Html]]:
+    for entry in scheduled[:MAX_SCHEDULED]:
+        if entry.cron:
+            when = f"Repeats: {entry.cron} ({entry.timezone or 'UTC'}), next on {moment(entry.due)}"
+        else:
+            when = f"Scheduled for {moment(entry.due)}" if entry.due > time.time() else "Waits for its turn"
+        text = ("An answer: yes" if entry.answer.ok else "An answer: no") if entry.answer else gist(entry.text, 500)
+        about = tag("div", tag("small", when), tag("p", text or "Files", dir="auto"))
+        cancel = tag("button", "Cancel", data_action="cancel", data_message=json.dumps(entry.message_id))
+        yield ascii(entry.message_id), tag("div.scheduled", about, cancel)
+    if len(scheduled) > MAX_SCHEDULED:
+        yield "more", tag("p.dim", f"{len(scheduled) - MAX_SCHEDULED:,} more come later.")
 
 
 def team_of(agent: Agent[Any]) -> dict[str, Agent[Any]]:

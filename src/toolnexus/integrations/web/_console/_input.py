@@ -2,16 +2,18 @@
 
 import base64
 import codecs
+import itertools
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
+import anyio.to_thread
 import msgspec
 
 from .... import Answer, ConfigError, Document, Image, Request
-from ..._html._entries import Entry, attached_text, user_entries
+from ..._html._entries import Entry, attached_text, name_and_address, split_content, user_entries
 from ..._html._requests import edited
 
 MAX_FILES = 20
@@ -50,6 +52,23 @@ class Stop(Target):
     agent: str | None = None
 
 
+class Cancel(Target):
+    message_id: str
+
+
+class Redo(Target):
+    """Names an earlier message by its `mark`, and by how many later ones have that too. `text` replaces its text."""
+
+    mark: str
+    later: Annotated[int, msgspec.Meta(ge=0, le=10**9)] = 0
+    text: str | None = None
+
+
+class Draft(msgspec.Struct):
+    text: str
+    files: list[Upload]
+
+
 def attachment(upload: Upload) -> str | Image | Document:
     """Its bytes tell its type, whatever its name says. This blocks: `from_path` is what gives a document its name."""
     name = re.sub(r"[/\\\x00-\x1f]", "_", upload.name)[-60:].strip(". ") or "file"
@@ -78,14 +97,59 @@ def prompt_entries(prompt: Any) -> Iterator[Entry]:
     for item in [prompt] if isinstance(prompt, str | Image | Document) else prompt:
         if isinstance(item, str):
             texts.append(item)
-        elif isinstance(item, Image):
-            address = item.url or f"data:{item.media_type};base64,{base64.b64encode(item.data).decode()}"
-            media.append({"type": "image_url", "image_url": {"url": address}})
         elif item.media_type == "text/plain":
             texts.append(_as_text(item))
         else:
-            media.append({"type": "file", "file": {"filename": item.name, "file_data": item.url}})
+            address = item.url or f"data:{item.media_type};base64,{base64.b64encode(item.data).decode()}"
+            if isinstance(item, Image):
+                media.append({"type": "image_url", "image_url": {"url": address, "filename": item.name}})
+            else:
+                media.append({"type": "file", "file": {"filename": item.name, "file_data": address}})
     return user_entries("\n\n".join(filter(None, texts)), media)
+
+
+async def prompt_of(text: str, files: list[Upload]) -> str | list[str | Image | Document]:
+    if not (text.strip() or files):
+        raise ConfigError("the message is empty")
+    media = [await anyio.to_thread.run_sync(attachment, upload) for upload in files]
+    return [text, *media] if media else text
+
+
+def as_sent(entries: list[Entry]) -> Draft:
+    """The message with which these entries start, as the page would send it."""
+    message, *after = entries
+    documents = itertools.takewhile(lambda entry: entry.kind == "document", after)
+    files = [*filter(None, map(_as_upload, message.media)), *(Upload(doc.name, doc.text.encode()) for doc in documents)]
+    return Draft(message.text, files)
+
+
+def left_out(shown: list[Entry], kept: list[Entry]) -> Draft | None:
+    """The latest message that was shown, if the conversation has not kept it."""
+    messages = [place for place, entry in enumerate(shown) if entry.is_message]
+    return as_sent(shown[messages[-1] :]) if len(messages) > sum(entry.is_message for entry in kept) else None
+
+
+def to_redo(dialogue: list[dict[str, Any]], redo: Redo) -> tuple[str, Draft]:
+    """The id and the content of the message that the page means. Raises `ConfigError` if it cannot be sent again."""
+    said = (
+        (line["message_id"], list(user_entries(*split_content(line["content"]))))
+        for line in reversed(dialogue)
+        if line["role"] == "user" and line["message_id"]
+    )
+    same = (each for each in said if each[1][0].mark == redo.mark)
+    if (found := next(itertools.islice(same, redo.later, None), None)) is None:
+        raise ConfigError("that message cannot be sent again: it is no longer in the conversation, or it has no id")
+    id, entries = found
+    if not all(map(_as_upload, entries[0].media)):
+        raise ConfigError("that message cannot be sent again from here, since it has a file by its address")
+    return id, as_sent(entries)
+
+
+def _as_upload(part: Mapping[str, Any]) -> Upload | None:
+    name, address = name_and_address(part)
+    if found := re.match(r"data:\w+/(\w+);base64,", address):
+        return Upload(name if "." in name else f"{name}.{found[1]}", base64.b64decode(address[found.end() :]))
+    return None
 
 
 def to_answer(reply: Reply, request: Request) -> Answer:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..._html._words import gist
-from .._service import Access
+from .._access import Access
 
 TITLE_CHARS = 80
 
@@ -21,6 +21,12 @@ async def conversations(access: Access, limit: int) -> list[dict[str, Any]]:
             if key.startswith(access.prefix) and (summary.status or key in running) and len(rows) < limit:
                 ended = "interrupted" if summary.status == "pending" else summary.status or ""
                 rows.append((key, gist(summary.title, TITLE_CHARS), "pending" if key in waiting else ended, None))
+    if access.service.has_mailbox and len(rows) < limit:  # a conversation that has only timers has had no turn
+        known = {key for key, *_ in rows}
+        for entry in await access.chats.scheduled(prefix=access.prefix, limit=limit - len(rows)):
+            if entry.key not in known:
+                known.add(entry.key)
+                rows.append((entry.key, gist(entry.text, TITLE_CHARS), "scheduled", None))
     return [
         {
             "id": key.removeprefix(access.prefix),

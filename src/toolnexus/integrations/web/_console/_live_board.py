@@ -8,16 +8,17 @@ from collections.abc import Iterator
 import anyio
 import anyio.to_thread
 
-from ....agents import DoneEvent, PendingEvent, StateEvent
-from ....stores import RunInfo
+from ....agents import DoneEvent, PendingEvent, SpawnedEvent, StateEvent
+from ....stores import Scheduled
 from ..._agent_tree import UNDER_WAY
 from ..._html._board import Board
-from ..._html._entries import Entry, read_messages
+from ..._html._entries import Entry, name_authors, read_messages
 from ..._html._words import status_word
+from .._access import Access
 from .._http import explain
-from .._service import Access, Service
-from .._turn import Turn
-from ._input import Message, prompt_entries
+from .._service import Service
+from .._turn import Turn, is_top
+from ._input import prompt_entries
 
 POLL_SECONDS = 1.0  # how soon a page shows what another process has stored
 MAX_STEERED = 10_000
@@ -52,7 +53,7 @@ class LiveBoard:
         self.board = Board()
         self.problem = ""  # why the latest turn could not run
         self.changed = anyio.Event()
-        self.typed: weakref.WeakKeyDictionary[Turn, Message] = weakref.WeakKeyDictionary()  # as the page sent them
+        self.sending = anyio.Lock()  # so that a repeat sees the message that it repeats
         self._state = ConsoleState.of(access)
         self._followed: list[Turn] = []
         self._applying = anyio.Lock()  # one turn's events at a time, in the order in which the turns began
@@ -61,6 +62,9 @@ class LiveBoard:
         self._has_asked = False  # a followed turn has opened a request
         self._stamp: object = None  # what the store said of the run when the board was read. `None` is out of date
         self._polled = self._heard = 0.0
+        self._scheduled: list[Scheduled] = []
+        self._scheduled_read = -POLL_SECONDS
+        self._first_cursor: str | None = None  # of the latest mail whose events were applied
         self._users = 0
         self._watching = contextlib.ExitStack()
 
@@ -75,8 +79,8 @@ class LiveBoard:
             live._release()
 
     def turns(self) -> list[Turn]:
-        """The conversation's turns that this process runs, whether or not they are followed."""
-        return [turn for turn in self.access.turns() if turn.conversation == self.conversation]
+        """The conversation's turns that were started here, whether or not they are followed."""
+        return self.access.turns(self.conversation)
 
     @property
     def status(self) -> str:
@@ -86,7 +90,23 @@ class LiveBoard:
 
     def answered(self) -> set[str]:
         """The requests whose answers are on their way."""
-        return {answer.id for turn in self.turns() for answer in turn.answers}
+        stored = {entry.answer.id for entry in self._scheduled if entry.answer and entry.due <= time.time()}
+        return stored | {answer.id for turn in self.turns() for answer in turn.answers}
+
+    def scheduled(self) -> list[Scheduled]:
+        """What waits in the mailbox. A message that is about to start is left out, so that it does not flash by."""
+        turns = self.turns()
+        starting = {turn.mail_id for turn in turns if turn.has_begun or (turn is turns[0] and turn in self._followed)}
+        return [entry for entry in self._scheduled if entry.message_id not in starting]
+
+    def has_queue(self) -> bool:
+        """Whether a message waits for its turn, which later text must not overtake."""
+        return any(not entry.answer and entry.due <= time.time() for entry in self.scheduled())
+
+    def note_mail(self) -> None:
+        """The mailbox has changed."""
+        self._scheduled_read = -POLL_SECONDS
+        self.announce()
 
     def silence(self) -> float:
         """For how many seconds a followed turn has had no event."""
@@ -99,6 +119,9 @@ class LiveBoard:
     async def refresh(self, *, at_once: bool = False) -> None:
         """Read the conversation again if it has changed. Raises `StoreError`."""
         async with self._loading:
+            if at_once or time.monotonic() - self._scheduled_read >= POLL_SECONDS:
+                self._scheduled_read = time.monotonic()
+                self._scheduled = await self.access.scheduled(self.conversation)
             if self._followed:
                 if self._has_asked or self.board.requests:
                     await self._read_requests(self.board)
@@ -109,14 +132,15 @@ class LiveBoard:
                     self.board, self._stamp, self._is_loaded, self._has_asked = board, stamp, True, False
                     self.announce()
 
-    def has_taken(self, message_id: str | None) -> bool:
-        """Whether this message runs or has steered a turn. The conversation itself knows those that have a result."""
+    async def has_taken(self, message_id: str) -> bool:
+        """Whether this message has been accepted before, or has steered a turn."""
+        is_known = self.access.service.has_mailbox and await self.access.has_message(self.conversation, message_id)
         is_running = any(turn.message_id == message_id for turn in self.turns())
-        return bool(message_id) and (is_running or (self.key, message_id) in self._state.steered)
+        return is_known or is_running or (self.key, message_id) in self._state.steered
 
-    async def steer(self, text: str, message_id: str | None) -> bool:
+    async def steer(self, text: str, message_id: str) -> bool:
         """Steer the running turn. Return false if no turn takes the text."""
-        steered, mark, is_taken = self._state.steered, (self.key, message_id or ""), False
+        steered, mark, is_taken = self._state.steered, (self.key, message_id), False
         steered[mark] = None  # before the wait, in which a repeat may come
         try:
             with anyio.CancelScope(shield=True):
@@ -139,14 +163,15 @@ class LiveBoard:
 
     async def _read_store(self) -> tuple[object, Board | None]:
         """Read the board from the store. Return no board if nothing has changed."""
-        infos: list[RunInfo] = await self.access.store.runs(prefix=self.key)
-        info = next((each for each in infos if each.run_id == self.key), None)
-        if info is None:
+        if (info := await self.access.run_info(self.conversation)) is None:
             return (info,), None if self._stamp == (info,) else Board()
         if self._stamp == (info,):
             self.board.drop_expired_requests()
             return (info,), None
-        return (info,), await anyio.to_thread.run_sync(Board.of, await self.access.store.read(self.key))
+        board = await anyio.to_thread.run_sync(Board.of, await self.access.store.read(self.key))
+        if board.top:
+            name_authors(board.top.entries, await self.access.chats.dialogue(self.key), self.access.agent.name)
+        return (info,), board
 
     async def _read_history(self) -> tuple[object, Board | None]:
         """With no store to read, the tree is what the console saw of it, and only the chat can be read again."""
@@ -154,6 +179,7 @@ class LiveBoard:
             return None, None
         history, board = await self.access.chats.history(self.key), self._state.boards.get(self.key) or Board()
         view = await self.access.chats.inspect(self.key)
+        dialogue = await self.access.chats.dialogue(self.key)
         stamp = len(history), bool(self.turns())
         if (history or board.top) and stamp != self._stamp and not self._followed:
             self._state.boards[self.key], top = board, board.top_named(self.access.agent.name)
@@ -161,6 +187,7 @@ class LiveBoard:
             steering = [entry for entry in top.entries + top.held if entry.is_steering]
             unread = steering[-view.inbox :] if view and view.inbox else []
             top.entries, top.held = [*(seen.get(entry.id, entry) for entry in read_messages(history)), *unread], []
+            name_authors(top.entries, dialogue, self.access.agent.name)
             top.open_calls |= {entry.id: entry for entry in top.entries if entry.status == "waiting"}
             if top.status in UNDER_WAY:
                 top.status = "pending" if top.open_calls or top.status == "pending" else "idle"
@@ -170,8 +197,7 @@ class LiveBoard:
 
     async def _read_requests(self, board: Board) -> None:
         was_at_rest = not (self._followed or self.turns())
-        found = await self.access.chats.pending(prefix=self.key)
-        board.set_requests(each.request for each in found if each.run_id == self.key)
+        board.set_requests(await self.access.requests(self.conversation))
         if was_at_rest and not (self._followed or self.turns()):
             board.end_waits()
 
@@ -193,7 +219,10 @@ class LiveBoard:
         self.problem = ""
         for answer in turn.answers:
             self.board.answer(answer)
-        if self._is_loaded and all(each is turn or each in self._followed for each in self.turns()):
+        turn.at_end.callback(self.note_mail)
+        is_run_elsewhere = not self._followed and self.board.top and self.board.top.status in ("running", "cut off")
+        is_next = all(each is turn or each in self._followed for each in self.turns())
+        if self._is_loaded and is_next and not (turn.mail_id and is_run_elsewhere):
             self._hold()
             self._heard = self._heard if self._followed else time.monotonic()
             self._followed.append(turn)
@@ -203,7 +232,7 @@ class LiveBoard:
     async def _follow(self, turn: Turn) -> None:
         try:
             async with self._applying:
-                if not (turn.answers and await _has_joined(turn)):
+                if await (self._starts_here(turn) if turn.mail_id else _is_a_turn_of_its_own(turn)):
                     await self._apply_events(turn)
         except Exception as error:  # the task group is the whole app's
             self.problem = explain(error)[1]
@@ -213,6 +242,20 @@ class LiveBoard:
             self._stamp = None
             self.announce()
             self._release()
+
+    async def _starts_here(self, turn: Turn) -> bool:
+        """Whether mail starts now, in this process, as a turn of its own. Otherwise the store tells of it.
+
+        Events from another replica's records have no states. Those of an answer that joined a turn repeat that turn's.
+        """
+        with anyio.move_on_after(POLL_SECONDS):
+            await turn.events_after(0)
+        first = next(iter(turn.events), None)
+        if not isinstance(first, SpawnedEvent | StateEvent) or first.cursor == self._first_cursor:
+            return False
+        self._first_cursor = first.cursor
+        self.note_mail()
+        return True
 
     async def _apply_events(self, turn: Turn) -> None:
         board, seen = self.board, 0
@@ -239,12 +282,12 @@ class LiveBoard:
             self._state.boards[self.key] = board
 
 
-async def _has_joined(turn: Turn) -> bool:
-    """Whether these answers went into a turn that was running. Their events then repeat that turn's."""
+async def _is_a_turn_of_its_own(turn: Turn) -> bool:
+    """Answers can go into a turn that is running. Their events then repeat that turn's."""
     seen = 0
-    while events := await turn.events_after(seen):
+    while turn.answers and (events := await turn.events_after(seen)):
         seen += len(events)
         for event in events:
-            if isinstance(event, StateEvent) and event.handle_id.count("/") == 1:
-                return event.old == "running"
-    return True  # no turn ran, so there is nothing to apply
+            if isinstance(event, StateEvent) and is_top(event.handle_id):
+                return event.old != "running"
+    return not turn.answers  # if no turn ran, there is nothing to apply

@@ -1,10 +1,11 @@
 """The console's routes. Each names a conversation by the caller's own id for it, so none can reach another's."""
 
+import os
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
 from urllib.parse import unquote
 
-import anyio.to_thread
+import anyio
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -12,13 +13,14 @@ from starlette.routing import BaseRoute, Route
 
 from .... import ConfigError
 from ..._html._document import stylesheet
+from ..._html._entries import read_messages
+from .._access import Access
 from .._http import Emit, event_stream, json_response, read_json
-from .._service import Access
 from .._turn import Turn
 from ._feed import Feed, View, team_of
-from ._input import Message, Replies, Stop, Target, attachment, to_answer
+from ._input import Cancel, Message, Redo, Replies, Stop, Target, left_out, prompt_of, to_answer, to_redo
 from ._listing import conversations
-from ._live_board import LiveBoard
+from ._live_board import POLL_SECONDS, LiveBoard
 
 MAX_LISTED = 1000
 CALLER_HEADER = "x-toolnexus-caller"
@@ -96,22 +98,34 @@ async def _events(request: Request) -> Response:
 
 
 async def _send(request: Request) -> Response:
-    """While a turn runs, text steers it."""
+    """Text steers a turn that runs here. Anything else goes to the mailbox. Either is stored before the response."""
     access, message = Access.of(request), await read_json(request, Message)
-    if not (message.text.strip() or message.files):
-        raise ConfigError("the message is empty")
-    media = [await anyio.to_thread.run_sync(attachment, upload) for upload in message.files]
+    prompt = await prompt_of(message.text, message.files)
     with LiveBoard.of(access, message.conversation) as live:
         await live.refresh(at_once=True)
-        if live.has_taken(message.message_id):
-            return json_response({}, 202)
-        if live.turns() and media:
-            raise HTTPException(409, "files cannot join a running turn: wait for it to end, or stop it")
-        if live.turns() and await live.steer(message.text, message.message_id):
-            return json_response({}, 202)
-        prompt = [message.text, *media] if media else message.text
-        turn = access.send(message.conversation, prompt, message_id=message.message_id)
-        live.typed[turn] = message
+        async with live.sending:
+            if await live.has_taken(id := message.message_id or os.urandom(8).hex()):
+                return json_response({}, 202)
+            if not (message.files or live.has_queue()) and await live.steer(message.text, id):
+                return json_response({}, 202)
+            turn = access.submit(message.conversation, prompt, id)
+        return await _begun(live, turn)
+
+
+async def _redo(request: Request) -> Response:
+    """Go back to before a message, and send it again: as it was to regenerate its answer, or edited."""
+    access, redo = Access.of(request), await read_json(request, Redo)
+    with LiveBoard.of(access, redo.conversation) as live:
+        async with live.sending:
+            await live.refresh(at_once=True)
+            if live.status == "running" or live.has_queue():
+                raise HTTPException(409, "a turn is running: wait for it to end, or stop it")
+            id, draft = to_redo(await access.chats.dialogue(live.key), redo)
+            prompt = await prompt_of(draft.text if redo.text is None else redo.text, draft.files)
+            with anyio.CancelScope(shield=True):  # a page that is closed now must not lose the message
+                await access.rewind(redo.conversation, before=id, for_prompt=prompt)
+                await live.refresh(at_once=True)
+                turn = access.submit(redo.conversation, prompt, os.urandom(8).hex())
         return await _begun(live, turn)
 
 
@@ -133,11 +147,13 @@ async def _answer(request: Request) -> Response:
         if any(reply.id not in requests or reply.id in live.answered() for reply in body.answers):
             raise HTTPException(404, "the request is no longer open: it was answered, withdrawn or has expired")
         answers = [to_answer(reply, requests[reply.id]) for reply in body.answers]
-        return await _begun(live, access.resume(body.conversation, *answers))
+        await access.submit_answers(body.conversation, *answers)
+        live.note_mail()
+    return json_response({}, 202)
 
 
 async def _carry_on(request: Request) -> Response:
-    """Continue a turn that a restart left unfinished. If there is none, do nothing: another page may have done it."""
+    """Continue a turn that a restart cut, and that is not the mailbox's. If there is none, another page has done it."""
     access, body = Access.of(request), await read_json(request, Target)
     with LiveBoard.of(access, body.conversation) as live:
         await live.refresh(at_once=True)
@@ -147,7 +163,10 @@ async def _carry_on(request: Request) -> Response:
 
 
 async def _stop(request: Request) -> Response:
-    """A message that is stopped before any reply is not kept. The response has it as `unsent`, for the page's box."""
+    """Interrupt the turn, and leave what waits behind it.
+
+    A message that is stopped before any reply is not kept. The response has it as `unsent`, for the page's box.
+    """
     access, body = Access.of(request), await read_json(request, Stop)
     with LiveBoard.of(access, body.conversation) as live:
         await live.refresh(at_once=True)
@@ -156,18 +175,24 @@ async def _stop(request: Request) -> Response:
             raise HTTPException(404, "there is no such conversation or agent")
         child = None if top and body.agent == top.id else body.agent
         if child and not live.turns():
-            raise HTTPException(409, "one agent can be stopped only while this server runs its turn: stop the turn")
-        turns = [] if child else live.turns()
+            raise HTTPException(409, "one agent can be stopped only in a turn that this server began: stop the turn")
+        shown, running = list(top.entries if top else ()), [turn for turn in live.turns() if turn.has_begun]
         await access.chats.interrupt(live.key, handle_id=child)
-        unsent = [live.typed[turn] for turn in turns if turn in live.typed and await _is_withdrawn(turn)]
+        for turn in () if child else running:
+            await turn.wait()
+        unsent = None if child else left_out(shown, read_messages(await access.chats.history(live.key)))
         await live.refresh(at_once=True)
-    return json_response({"unsent": unsent})
+    return json_response({"unsent": [unsent] if unsent else []})
 
 
-async def _is_withdrawn(turn: Turn) -> bool:
-    await turn.wait()
-    has_reply = any(event.type in ("text", "tool_call") for event in turn.events)
-    return turn.result is not None and turn.result.status == "interrupted" and not has_reply
+async def _cancel(request: Request) -> Response:
+    access, body = Access.of(request), await read_json(request, Cancel)
+    with LiveBoard.of(access, body.conversation) as live:
+        if not any(entry.message_id == body.message_id for entry in await access.scheduled(body.conversation)):
+            raise HTTPException(404, "the message no longer waits: it has started, or was cancelled")
+        await access.chats.cancel(live.key, body.message_id)
+        live.note_mail()
+    return json_response({})
 
 
 async def _delete(request: Request) -> Response:
@@ -179,11 +204,11 @@ async def _delete(request: Request) -> Response:
 
 
 async def _begun(live: LiveBoard, turn: Turn) -> Response:
-    """Respond once the turn runs or has failed to start. A queued turn reports on the event stream instead."""
+    """Respond once the turn is accepted. If nothing is ahead of it, wait for its start, so that Stop finds it."""
+    await turn.accepted()
     if live.turns() == [turn]:
-        await turn.events_after(0)
-    if refusal := await turn.refusal():
-        raise HTTPException(*refusal)
+        await turn.begun(POLL_SECONDS)
+    live.note_mail()
     return json_response({}, 202)
 
 
@@ -196,8 +221,10 @@ ROUTES: list[BaseRoute] = [
     Route("/console/events", _as_shown(_events)),
     Route("/console/send", _as_shown(_send), methods=["POST"]),
     Route("/console/answer", _as_shown(_answer), methods=["POST"]),
+    Route("/console/redo", _as_shown(_redo), methods=["POST"]),
     Route("/console/retry", _as_shown(_retry), methods=["POST"]),
     Route("/console/carry-on", _as_shown(_carry_on), methods=["POST"]),
     Route("/console/stop", _as_shown(_stop), methods=["POST"]),
+    Route("/console/cancel", _as_shown(_cancel), methods=["POST"]),
     Route("/console/delete", _as_shown(_delete), methods=["POST"]),
 ]

@@ -3,6 +3,7 @@
 import { follow, get, post } from "./api.js";
 import * as composer from "./composer.js";
 import { $, clear, fragment, keepEndOnResize, keepingEnd, make, patch, press, randomId } from "./dom.js";
+import { redo } from "./redo.js";
 import { answerOf, toggleEdit, typedInto, watchCards } from "./requests.js";
 import * as session from "./session.js";
 import * as sidebar from "./sidebar.js";
@@ -69,14 +70,7 @@ function showOverview(event) {
   view.problem = event.problem;
   const lost = cards.filter((card) => !card.isConnected && !card.inert).map(typedInto).filter(Boolean);
   if (lost.length) showProblem(`A request was answered elsewhere, withdrawn or has expired. What you typed was not sent: ${lost.join("; ")}`);
-  if (event.status === before) return;
-  sidebar.refresh().catch(() => {});
-
-  // A turn that this tab saw running is carried on by itself after a restart. Any other waits for the button.
-  const sawRunning = `toolnexus running ${location.pathname} ${view.id}`;
-  if (event.status === "cut off" && sessionStorage.getItem(sawRunning)) attempt(actions["carry-on"]);
-  if (event.status === "running") sessionStorage.setItem(sawRunning, "yes");
-  else sessionStorage.removeItem(sawRunning);
+  if (event.status !== before) sidebar.refresh().catch(() => {});
 }
 
 function showClock({ origin, length, now }) {
@@ -118,9 +112,9 @@ function open() {
     // typed by hand, and so meant as it is
   }
   view = { id: id || idOfNew() };
-  for (const name of ["chat", "requests", "tally", "tree"]) clear($(`#${name}`));
+  for (const name of ["chat", "requests", "scheduled", "tally", "tree"]) clear($(`#${name}`));
   body.classList.remove("menu");
-  $("#confirm").close(""); // it asked about another conversation
+  for (const dialog of [$("#confirm"), $("#redo")]) dialog.close(""); // it asked about another conversation
   showStatus(id ? "loading" : "new", 0);
   showProblem("");
   showPane("chat");
@@ -275,9 +269,12 @@ const actions = {
   "approve-all": approveAll,
   "sign-out": session.signOut,
   retry: () => post("retry", { conversation: view.id }),
+  "edit-message": (button) => redo(view.id, button, { isEdit: true }),
+  regenerate: (button) => redo(view.id, button, { isEdit: false }),
   copy,
   "carry-on": () => post("carry-on", { conversation: view.id }),
   stop,
+  cancel: (button) => post("cancel", { conversation: view.id, message_id: JSON.parse(button.dataset.message) }),
   delete() {
     $("#confirm").returnValue = "";
     $("#confirm").dataset.conversation = view.id;
