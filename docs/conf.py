@@ -9,7 +9,7 @@ from pygments.lexers import TextLexer
 project = html_title = "toolnexus"
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
 root_doc = "README"
-include_patterns = ["README.md", "docs/*.md", "docs/reference.rst"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "docs/reference.rst"]
 html_theme = "furo"
 html_show_copyright = html_copy_source = False
 
@@ -25,7 +25,7 @@ python_maximum_signature_line_length = 100
 def add_navigation(app, name, source):
     """The README's table of pages gives the site's order. Any other page follows those."""
     if name == root_doc:
-        pages = re.findall(r"(?m)^\| \[[^]]+\]\((docs/[^)]+)\.md\)", source[0])
+        pages = re.findall(r"(?m)^\| \[[^]]+\]\(([^)#]+)\.md\) \|", source[0])
         pages += [*sorted(app.env.found_docs - {root_doc, "docs/reference", *pages}), "docs/reference"]
         source[0] += "\n```{toctree}\n:hidden:\n" + "\n".join(pages) + "\n```\n"
 

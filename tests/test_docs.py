@@ -11,7 +11,10 @@ import trio
 from toolnexus.testing import open_endpoint
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    page: page.read_text(encoding="utf-8")
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 EXAMPLES = [
     pytest.param(code, printed, id=f"{page.stem}-{number}")
     for page, text in PAGES.items()
