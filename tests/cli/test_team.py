@@ -335,3 +335,23 @@ async def test_a_servers_tools_can_be_filtered_and_an_odd_one_is_only_a_warning(
     with pytest.warns(UserWarning, match=r"mcp\.s: .*left out, 'odd'"):
         async with load(f'[mcp.s]\n{server}\n{filter}\n{ONE}tools = ["s"]').open() as agent:
             assert list(agent.registry()["a"].tools) == ["s_a"]
+
+
+async def test_the_shell_follows_a_files_handoffs_and_checks(tmp_path):
+    (tmp_path / "desk_checks.py").write_text(
+        "def polite(event):\n    return 'be polite' if '!' in event['text'] else None\n"
+    )
+    (tmp_path / "desk.toml").write_text(
+        'entry = "a"\n[agents.a]\ndoes = "x"\nmodel = "a"\nhandoffs = ["b"]\non_input = ["desk_checks:polite"]\n'
+        '[agents.b]\ndoes = "y"\nmodel = "b"\nhandoffs = ["a"]\n'
+    )
+    model = ScriptedModel({"a": [tool_call("handoff", agent="b")], "b": ["", "b here", "still b"]})
+    async with open_endpoint(model) as endpoint:
+        done = await cli(tmp_path, "chat", "desk.toml", endpoint=endpoint, stdin="hi\nnow!\nagain\n/status\n")
+    assert "b here" in done.stdout and "still b" in done.stdout and "Agent:   b" in done.stdout
+    assert "a hands over to b" in done.stderr and "Blocked: be polite" in done.stderr
+
+
+def test_a_handoff_to_an_unknown_agent_is_refused_with_its_key(load):
+    with pytest.raises(ConfigError, match=r"agents.a.handoffs: .*'b'"):
+        load(ONE + 'handoffs = ["b"]\n')

@@ -6,6 +6,7 @@ from support.shop import ReleasedStore, assert_valid
 from toolnexus import Answer, ConfigError, ProviderError, define_tool
 from toolnexus.agents import Budget, open_conversations
 from toolnexus.stores import StoreError
+from toolnexus.testing import replay
 
 
 def serve(desk, options, **more):
@@ -142,3 +143,29 @@ async def test_a_submitted_message_tells_of_its_handoff(store):
             async with chats.attach("k", id) as events:
                 told = [(event.type, event.agent) async for event in events if event.type in ("handoff", "text")]
             assert (told, events.result.agent) == ([("handoff", "triage"), ("text", "billing")], "billing")
+
+
+async def test_rewind_and_fork_go_back_to_the_agent_that_had_the_conversation(options):
+    desk = Desk()
+    async with serve(desk, options) as chats:
+        for id, text in enumerate(["hello", "to billing", "to legal"]):
+            await chats.send("k", text, message_id=str(id))
+        authors = [line["author"] for line in await chats.dialogue("k") if line["role"] == "assistant"]
+        assert authors == ["triage", "billing", "legal"]
+        await chats.fork("k", "whole")
+        await chats.fork("k", "part", before="2")
+        await chats.rewind("k", before="1")
+        texts = [(await chats.send(key, "hi")).text for key in ("whole", "part", "k")]
+        assert texts == ["legal: hi", "billing: hi", "triage: hi"]
+        assert (desk.requests[-1]["messages"][0]["content"], offered(desk.requests[-1])) == (
+            "You are triage.",
+            ["billing"],
+        )
+
+
+async def test_a_replay_follows_the_recorded_handoffs():
+    desk = Desk()
+    async with serve(desk, {}) as chats:
+        results = [await chats.send("k", text) for text in ("to billing", "hello", "to triage")]
+        again = await replay(desk.triage, await chats.history("k"))
+    assert [(each.agent, each.text) for each in again] == [(each.agent, each.text) for each in results]

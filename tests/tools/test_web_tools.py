@@ -8,7 +8,7 @@ import trio
 import trustme
 from support.tool_fixtures import WebServer
 
-from toolnexus import ConfigError, ToolResult, builtin_tools, http_tool
+from toolnexus import ConfigError, ToolContext, ToolResult, builtin_tools, http_tool
 from toolnexus.tools._builtins._fetch import is_public
 from toolnexus.tools._web import _ssl_context
 
@@ -176,6 +176,17 @@ async def test_secrets_reach_the_server_and_not_the_model(server, monkeypatch):
     monkeypatch.setenv("SHOP", "broken\nsecret")
     result = await tool.execute({})
     assert result.is_error and "'Authorization'" in result.output and "broken" not in result.output
+
+
+async def test_a_function_gives_each_caller_its_own_headers_which_stay_secret(server, monkeypatch):
+    monkeypatch.setenv("SHOP_KEY", "kept-secret")
+    tool = http_tool(name="t", description="", url=server.url, headers=lambda ctx: {"X-Key": ctx.deps})
+    server.routes["/"] = (401, {}, b"bad acme-key")
+    assert (await tool.execute({}, ToolContext(deps="acme-key"))).output == "HTTP 401 Said\nbad [secret]"
+    await tool.execute({}, ToolContext(deps="${SHOP_KEY}{id}"))
+    for bad in None, "line\nbreak":
+        assert (await tool.execute({}, ToolContext(deps=bad))).is_error
+    assert [headers["x-key"] for _, headers, _ in server.requests] == ["acme-key", "${SHOP_KEY}{id}"]
 
 
 async def test_http_tool_follows_no_redirect(server):

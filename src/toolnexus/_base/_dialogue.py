@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from ._messages import Message
-from ._state import Content, Letter, Outcome
+from ._state import Content, Letter, Outcome, Speaker
 
 Role = Literal["user", "assistant"]
 Parts = list[tuple[int, int] | Message]  # a transcript, as slices of another and messages of its own
@@ -36,6 +36,7 @@ class Checkpoint(msgspec.Struct, omit_defaults=True):
     soul: str | None = None
     outcome: Outcome | None = None
     inbox: Sequence[Letter] = ()
+    speaker: Speaker | None = None
     deferred: Sequence[Any] = ()  # the `Call`s that waited. A fork has none, so they are never stored
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from ._changes import with_soul
+from ._changes import set_budget, with_soul
 from ._dialogue import Checkpoint, Line, Parts, Role, assembled, first_said, transcript_at
 from ._messages import Message
 from ._records import Record
-from ._state import AgentState, Content, Letter, Outcome, Receipt
+from ._state import AgentState, Content, Letter, Outcome, Receipt, Speaker
 
 
 class Appended(Record, tag="appended"):
@@ -42,6 +42,7 @@ class Rewound(Record, tag="rewound"):
     outcome: Outcome | None = None
     inbox: Sequence[Letter] = ()
     dropped: list[int] = []
+    speaker: Speaker | None = None
 
     def apply(self, agent: AgentState) -> None:
         for call in agent.detached:
@@ -51,7 +52,7 @@ class Rewound(Record, tag="rewound"):
         history = agent.history or []
         said = history[first_said(history) :][: self.place]
         _start_from(agent, assembled(self.transcript, agent.messages), self.soul, said)
-        _stand_as(agent, self.outcome, self.inbox)
+        _stand_as(agent, self.outcome, self.inbox, self.speaker)
         _note_receipts(agent, dict.fromkeys(self.forgotten))
 
 
@@ -71,7 +72,8 @@ class Forked(Record, tag="forked"):
 
     def apply(self, agent: AgentState) -> None:
         _start_from(agent, *transcript_at(self.checkpoints, self.said), self.said)
-        _stand_as(agent, self.checkpoints[-1].outcome, self.checkpoints[-1].inbox)
+        last = self.checkpoints[-1]
+        _stand_as(agent, last.outcome, last.inbox, last.speaker)
         agent.prompt, agent.turns, agent.own_tokens = self.prompt, self.turns, self.own_tokens
         _note_receipts(agent, self.receipts)
 
@@ -84,8 +86,11 @@ def _start_from(agent: AgentState, transcript: list[Message], soul: str | None, 
     _forget_latest_turn(agent)
 
 
-def _stand_as(agent: AgentState, outcome: Outcome | None, inbox: Sequence[Letter]) -> None:
+def _stand_as(agent: AgentState, outcome: Outcome | None, inbox: Sequence[Letter], speaker: Speaker | None) -> None:
     agent.outcome, agent.inbox = outcome, inbox
+    if speaker or agent.speaker:  # a handle that has had a speaker keeps one, so that its next turn looks at it
+        agent.speaker, agent.out_of_calls = speaker or Speaker(agent.name), False
+        set_budget(agent, agent.given_budget, agent.defined_budget)
     agent.run.last_status = outcome.status if outcome and outcome.status != "pending" else "idle"
 
 

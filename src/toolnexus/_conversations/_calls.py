@@ -13,9 +13,11 @@ from .._runtime import _messages as m
 from .._runtime._actor import unknown_request
 from .._runtime._result import TaskResult
 from . import _turns
-from ._checking import check_message, has_checks, next_speaker
+from ._checking import Said, check_message, has_checks, next_speaker
 from ._conversation import Conversation, Shared
+from ._directory import Directory
 from ._options import CALL_OPTIONS
+from ._reading import read_message
 from ._repeats import is_forgotten
 from ._turns import Attach, Caller
 
@@ -74,6 +76,15 @@ async def _checked(
     directory.check_open(held.key)
     held.was_interrupted |= held.interrupts != interrupts
     return checked
+
+
+async def check_ahead(directory: Directory, key: str, message: Said) -> tuple[str, Said | Outcome]:
+    """Check a message without waiting for its conversation. Return also for which agent that was."""
+    shared = directory.shared
+    directory.check_open(key)
+    agent = (await read_message(directory, key, None))[0] if shared.definition.handoffs else None
+    speaker = next_speaker(shared, agent)
+    return speaker, await check_message(shared, key, speaker, message, await with_setup(shared, key, {}))
 
 
 def _has_had(held: Conversation, agent: AgentState, id: str) -> bool:

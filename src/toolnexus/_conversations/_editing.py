@@ -13,7 +13,10 @@ from .._base._media import Prompt, to_content
 from .._base._state import Origin, digest_of
 from .._base._tasks import ki_protected, uninterrupted
 from .._base._text import encodable
+from .._runtime._inputs import or_raise
 from .._runtime._result import OutputT
+from ._calls import check_ahead
+from ._checking import has_checks
 from ._reading import read_log
 from ._repeats import check_is_same, check_key, given_id, is_forgotten, stored_id
 from ._rewinding import end_unfinished_turn, fork, rewind
@@ -48,7 +51,8 @@ class Editing(Submitting[OutputT]):
         """Add what a person has said, as the "user" or the "assistant", and return once it is stored.
 
         No model answers it. It waits for a running turn, and defers open requests. The same `message_id` again adds
-        nothing. Raises `ConversationBusy` if a crash has cut an approved call, which `resume` must finish first.
+        nothing. Raises `ConversationBusy` if a crash has cut an approved call, which `resume` must finish first, and
+        `ConfigError` if `on_input` refuses a user's text.
         """
         refuse_unknown("role", [role], ("user", "assistant"))
         content, id = to_content(text), None if message_id is None else stored_id(message_id)
@@ -57,6 +61,9 @@ class Editing(Submitting[OutputT]):
         if role == "assistant" and not isinstance(content, str):
             raise ConfigError("a message of the assistant must be plain text: providers take no media in one")
         author = None if author is None else encodable(check_key("author", author))
+        if role == "user" and has_checks(self._directory.shared, content):
+            _, checked = await check_ahead(self._directory, key, content)
+            content = or_raise(checked)
         digest = "" if id is None else digest_of([role, content])
         async with self._directory.holding(key, id) as conversation:
             cell = conversation.agent_or_new()

@@ -44,6 +44,7 @@ class Log(Mutable):
     def checkpoint_of(self, agent: AgentState, messages: list[Message], length: int, place: int) -> Checkpoint:
         """What would follow the latest checkpoint, where the transcript is `messages[:length]`."""
         checkpoint = Checkpoint(None, place, outcome=agent.outcome, inbox=agent.inbox, deferred=tuple(agent.detached))
+        checkpoint.speaker = agent.speaker
         known, known_length, known_place = self._known or ([], 0, 0)
         if messages is not known:  # a transcript is only ever appended to, or replaced by another list
             history = agent.history or []
@@ -68,7 +69,7 @@ class Log(Mutable):
 
     def _add_reply(self, agent: AgentState, text: str | None) -> None:
         if text and not text.isspace():
-            self._add_line(agent, "assistant", text, agent.origin.message_id, agent.name)
+            self._add_line(agent, "assistant", text, agent.origin.message_id, agent.speaker_name)
 
     def _drop_lines(self, place: int) -> None:
         while self.lines and self.lines[-1].place >= place:

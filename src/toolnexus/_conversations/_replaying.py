@@ -26,6 +26,7 @@ from .._turn._definition import AgentDef
 from .._turn._history import History, check_history
 from .._turn._loop import FEEDBACK
 from ..tools import Tool
+from ..tools._handoff import HandoffTool
 from ._face import Conversations, open_conversations
 
 _ONLY_MAIL = re.compile(r"<inbox>\n<item .*</item>\n</inbox>", re.DOTALL)
@@ -129,6 +130,9 @@ class _Player:
         return {"content": text_of(reply.get("content") or ""), "tool_calls": calls}
 
     def _stand_in(self, tool: Tool) -> Tool:
+        if isinstance(tool, HandoffTool):  # it touches nothing outside the conversation
+            return tool
+
         async def execute(args: dict[str, Any], ctx: ToolContext) -> ToolResult:
             return await self._result_of(ctx)
 

@@ -75,6 +75,7 @@ async def _go_back(
         outcome=checkpoint.outcome,
         inbox=[*checkpoint.inbox, *_results_of(call for call in earlier if call not in agent.detached)],
         dropped=[call.number for call in dropped],
+        speaker=checkpoint.speaker,
     )
     cell.record(record)
 

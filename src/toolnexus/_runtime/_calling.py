@@ -56,8 +56,7 @@ def result_for_caller(cell: Cell) -> TaskResult[Any]:
 def call(cell: Cell, start: Wake | Resume | Outcome) -> Awaitable[TaskResult[Any]]:
     """Run a called agent in this task. What its tools do to contextvars stays with it."""
     begin_call(cell, start)
-    assert cell.context is not None
-    return in_context(cell.context, finish_call(cell))
+    return in_context(cell.context, finish_call(cell)) if cell.context is not None else finish_call(cell)
 
 
 def listen(cell: Cell, events: Events) -> None:

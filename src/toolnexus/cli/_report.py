@@ -39,6 +39,8 @@ def report(result: TaskResult[Any], team: str, flags: Flags, *, as_json: bool, t
 def why_not_done(result: TaskResult[Any]) -> str:
     if result.status == "error":
         return f"Error: {result.text}"
+    if result.limit == "blocked":
+        return f"Blocked: {result.text}"
     cause = f": stopped at the limit {limit_name(result.limit)}" if result.limit else ""
     return f"{result.status.capitalize()}{cause}."
 
@@ -56,4 +58,4 @@ def result_fields(result: TaskResult[Any]) -> dict[str, Any]:
     cost = None if result.cost_usd is None else float(result.cost_usd)
     output = None if result.output is None else json.loads(result.text)  # a typed answer's text is its JSON
     usage = msgspec.structs.asdict(result.usage)
-    return fields | {"run_id": result.run_id, "cost_usd": cost, "usage": usage, "output": output}
+    return fields | {"run_id": result.run_id, "agent": result.agent, "cost_usd": cost, "usage": usage, "output": output}

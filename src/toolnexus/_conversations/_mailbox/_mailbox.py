@@ -26,8 +26,8 @@ from ...stores import _listing, _mail, _scheduled
 from ...stores._mail import Body, Mail, Wake, Worker
 from ...stores._mail_table import MailTable, MemoryMail
 from ...stores._scheduled import Scheduled
-from .._calls import with_setup
-from .._checking import check_message, has_checks, next_speaker
+from .._calls import check_ahead
+from .._checking import has_checks
 from .._conversation import Conversation
 from .._directory import Directory
 from .._options import CALL_OPTIONS
@@ -112,11 +112,7 @@ class Mailbox:
         shared, said = self.directory.shared, body.item or body.prompt
         if said is None or not has_checks(shared, said):
             return body
-        agent = None
-        if shared.definition.handoffs:
-            agent, _ = await read_message(self.directory, key, None)
-        speaker = next_speaker(shared, agent)
-        checked = await check_message(shared, key, speaker, said, await with_setup(shared, key, {}))
+        speaker, checked = await check_ahead(self.directory, key, said)
         self._check_open(key)
         if isinstance(checked, Outcome):
             body = Body(refusal=checked)

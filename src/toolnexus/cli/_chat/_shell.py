@@ -235,7 +235,9 @@ class Shell:
 
     def _say_why_not_done(self, result: agents.TaskResult[Any]) -> None:
         if result.is_error:
-            hint = " /budget raises a cap, and /continue resumes the work." * (result.status == "incomplete")
+            hint = " /budget raises a cap, and /continue resumes the work." * (
+                result.status == "incomplete" and result.limit != "blocked"
+            )
             note(why_not_done(result) + hint, "red" if result.status == "error" else "yellow")
 
     @contextlib.contextmanager

@@ -127,7 +127,7 @@ async def _budget(conversation: Conversation) -> str:
 async def _status(conversation: Conversation) -> str:
     view = await conversation.chats.inspect(conversation.key)
     rows = {
-        "Agent": conversation.team.first.name,
+        "Agent": view.agent if view else conversation.team.first.name,
         "Model": conversation.model_name(),
         "Folder": os.getcwd(),
         "Saved": f"as {conversation.key}" if conversation.is_saved else "no",

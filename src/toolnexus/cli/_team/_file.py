@@ -24,7 +24,7 @@ COMPACTS_AT = 100_000  # tokens, where nothing says otherwise
 _FOR_ALL_KEYS = ("sandbox", "compact")  # at the top of the file, these are the default for every agent
 _AGENT_KEYS = (
     *("does", "soul", "soul_file", "model", "team", "background", "tools", "skills", "ask", "allow", "guardrails"),
-    *("budget", "output", "max_invalid_outputs", "reminders", *_FOR_ALL_KEYS),
+    *("handoffs", "on_input", "on_output", "budget", "output", "max_invalid_outputs", "reminders", *_FOR_ALL_KEYS),
 )
 _SERVER_KEYS = ("command", "args", "env", "cwd", "url", "headers", "include_tools", "exclude_tools")
 _REMOTE_KEYS = ("url", "description", "headers", "approval", "timeout_ms")
@@ -40,6 +40,7 @@ class _Member:
 
     agent: Agent[Any]
     team: list[str]
+    handoffs: list[str]
     servers: list[str]
     skills: list[Path]
     ask: list[str]
@@ -80,6 +81,8 @@ class TeamFile:
         for name, member in self._members.items():
             with self._at(f"agents.{name}.team"):
                 member.agent.team = [self._agent(each) for each in member.team]
+            with self._at(f"agents.{name}.handoffs"):
+                member.agent.handoffs = [self._agent(each) for each in member.handoffs]
         with self._at("entry"):
             if "entry" not in top and len(tables) > 1:
                 raise ConfigError(f'say at the top which agent gets the prompt, as in entry = "{next(iter(tables))}"')
@@ -125,6 +128,7 @@ class TeamFile:
                 sources = {server: servers[server].tools() for server in member.servers}
                 agents[name].uses = {"tools": self._gated(name, tools, sources)}
                 agents[name].team = [agents[each.name] for each in member.agent.team]
+                agents[name].handoffs = [agents[each.name] for each in member.agent.handoffs]
             with self._at("agents"):
                 agents[self._entry].registry()
             yield agents[self._entry]
@@ -166,7 +170,7 @@ class TeamFile:
     def _member(self, name: str, table: dict[str, Any]) -> _Member:
         readers: dict[str, Callable[[Any], Any]] = {
             **dict.fromkeys(("does", "soul"), as_string),
-            **dict.fromkeys(("team", "ask", "allow"), as_names),
+            **dict.fromkeys(("team", "handoffs", "ask", "allow"), as_names),
             "soul_file": lambda value: read_text(self._beside(as_string(value)), named=True),
             "model": lambda value: value.strip() if isinstance(value, str) else as_llm(value),
             **dict.fromkeys(("background", "reminders", "sandbox"), as_flag),
@@ -176,7 +180,7 @@ class TeamFile:
             "max_invalid_outputs": as_number,
             "tools": lambda value: [tool for each in as_names(value) for tool in self._tools(each)],
             "skills": lambda value: [self._beside(each) for each in as_names(value)],
-            "guardrails": lambda value: [import_object(each, self._path.parent) for each in as_names(value)],
+            **dict.fromkeys(("guardrails", "on_input", "on_output"), self._functions),
         }
         read = dict(self._for_all)
         for key, value in table.items():
@@ -198,15 +202,20 @@ class TeamFile:
             model=read.get("model"),
             budget=read.get("budget"),
             guardrails=read.get("guardrails"),
+            on_input=read.get("on_input"),
+            on_output=read.get("on_output"),
             hooks=_compacting_hooks(read["compact"]),
             background=read.get("background", False),
             reminders=read.get("reminders", False),
             output=read.get("output"),
             max_invalid_outputs=read.get("max_invalid_outputs"),
         )
-        lists = {key: read.get(key, []) for key in ("team", "skills", "ask", "allow")}
+        lists = {key: read.get(key, []) for key in ("team", "handoffs", "skills", "ask", "allow")}
         servers = [tool for tool in tools if isinstance(tool, str)]
         return _Member(agent=agent, servers=servers, compacts_at=read["compact"], **lists)
+
+    def _functions(self, names: Any) -> list[Any]:
+        return [import_object(each, self._path.parent) for each in as_names(names)]
 
     def _tools(self, name: str) -> Iterable[Tool | str]:
         """The tools that a name stands for. An MCP server's name stays a name until the server runs."""

@@ -28,6 +28,7 @@ from ._workflows import RunWorkflow
 OutputT = TypeVar("OutputT")
 
 MAX_NAME = 200  # a name is part of a workflow's id, which Temporal limits to 1,000 bytes
+_UNCHECKED = "a cluster stores each prompt before a worker sees it, so on_input cannot apply: check the text first"
 
 
 @contextlib.asynccontextmanager
@@ -77,6 +78,8 @@ class Cluster:
         for name in "store", "run_id", "budget", "keep_closed":
             if options.get(name) is not None:
                 raise ConfigError(f"the option {name} does not apply to a worker: set it on the cluster or on each run")
+        if options.get("on_input"):
+            raise ConfigError(_UNCHECKED)
         if not agents:
             raise ConfigError("a worker needs at least one agent")
         registry: Registry = {}
@@ -102,6 +105,7 @@ class Cluster:
         under its original budget.
         """
         run_id = os.urandom(8).hex() if run_id is None else _check_name("run_id", run_id)
+        _refuse_input_checks(agent)
         await record_run(self._store, agent, run_id, prompt, budget)
         await self._start_run(run_id)
         return run_id
@@ -190,6 +194,7 @@ class Cluster:
         """
         _check_number("concurrency", concurrency, 1, _map.MAX_CONCURRENCY)
         _check_number("retries", retries, 0)
+        _refuse_input_checks(agent)
         plan = _map.plan_for(_check_name("job", job), concurrency, retries, budget, keep_stale)
         return _map.open_map(self._link, self._store, agent, prompts, plan)
 
@@ -211,6 +216,11 @@ class Cluster:
             f"Temporal has no workflow for the run {run_id!r} on the task queue {self._link.task_queue!r}: "
             "it was not started there, or has been forgotten and needs starting again"
         )
+
+
+def _refuse_input_checks(agent: Agent[Any]) -> None:
+    if agent.on_input:
+        raise ConfigError(_UNCHECKED)
 
 
 def _check_name(what: str, name: object) -> str:
