@@ -309,3 +309,12 @@ async def test_call_ids_do_not_repeat_after_a_delete(options):
         first = (await chats.send("k", "ask pay 1")).pending
         await chats.delete("k")
         assert (await chats.send("k", "ask pay 1")).pending.call_id != first.call_id
+
+
+async def test_a_mistyped_option_of_send_is_answered_with_the_real_ones():
+    async with serve(Shop(), {}) as chats:
+        with pytest.raises(ConfigError, match="message_id"):
+            await chats.send("k", "Hello.", mesage_id="1")
+        with pytest.raises(ConfigError) as refused:
+            await chats.send("k", "Hello.", xyz=1)
+    assert all(name in str(refused.value) for name in ("message_id", "if_busy", "if_pending", "deps", "allowances"))
