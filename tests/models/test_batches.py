@@ -212,6 +212,42 @@ async def test_calls_reserve_against_a_cap_before_they_are_sent(autojump_clock):
     assert max(provider.sizes) > 10
 
 
+def replying_with(length_of):
+    """A model whose reply to a prompt needs `length_of(its number)` tokens, and is cut at the request's limit."""
+
+    def answer(style, body):
+        needed = length_of(int(body["messages"][-1]["content"].split()[1]))
+        tokens = min(needed, body.get("max_tokens") or body["max_completion_tokens"])
+        reply = whole(style, "Whole." if tokens == needed else "Cu")
+        reply["choices"][0]["finish_reason"] = "stop" if tokens == needed else "length"
+        return reply | {"usage": {"prompt_tokens": 10, "completion_tokens": tokens, "total_tokens": 10 + tokens}}
+
+    return Batches(answer, checks=False)
+
+
+@pytest.mark.parametrize(
+    ("budget", "length_of", "batches"),
+    [
+        (Budget(max_cost_usd=0.5), lambda row: 20 + row % 9, 2),
+        (Budget(max_tokens=60_000), lambda row: 20 + row % 9, 2),
+        (Budget(max_cost_usd=20), lambda row: 2000 + row, 2),
+        (Budget(max_cost_usd=0.5), lambda row: 200 if row % 100 == 50 else 20, 3),
+        (Budget(max_cost_usd=1000), lambda row: 9000 if row == 250 else 20, 1),
+    ],
+    ids=["dollars", "tokens", "long replies", "a few are cut", "a far cap"],
+)
+async def test_under_a_cap_the_first_batch_shows_how_to_fit_the_rest(budget, length_of, batches, autojump_clock):
+    provider = replying_with(length_of)
+    results, _ = await run_job(provider, "openai", 400, budget=budget, price={"input": 3, "output": 15})
+    assert ([result.text for result in results], len(provider.sizes)) == (["Whole."] * 400, batches)
+
+
+async def test_a_cap_holds_when_later_replies_are_far_longer_than_the_first(autojump_clock):
+    provider, price = replying_with(lambda row: 20 if row < 20 else 5000), {"input": 3, "output": 15}
+    _, (spent, _) = await run_job(provider, "openai", 400, budget=Budget(max_cost_usd=0.5), price=price)
+    assert 0.45 < spent <= 0.502
+
+
 @pytest.mark.parametrize("kills", [True, False], ids=["kill", "ctrl-c"])
 @pytest.mark.parametrize("style", VENDORS)
 async def test_a_job_that_is_cut_at_any_step_sends_and_is_charged_nothing_twice(style, kills, autojump_clock):

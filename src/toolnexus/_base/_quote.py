@@ -3,6 +3,9 @@
 A call cannot cost more than its prompt and its output limit. So under a cap every call has such a limit: its `LLM`'s
 own, or one that is chosen here from the room that is left and from what earlier calls have cost. A high limit lets few
 calls run at once, and a low one cuts replies, which are then paid for twice.
+
+A call in a batch that finds no room waits for the next batch, which can take a day. So once the first batch has shown
+how long replies are, the limit goes as low as it must for all calls to fit, down to twice the longest reply.
 """
 
 import math
@@ -17,6 +20,7 @@ from ._messages import EXACT, Usage
 
 # Output limits, in tokens.
 LEAST_LIMIT = 256  # however little is left
+LEAST_BATCH_LIMIT = 64
 USUAL_LIMIT = 4096
 ROOMY_LIMIT = 16_384  # where the cap is far away
 HIGHEST_LIMIT = 131_072
@@ -53,6 +57,7 @@ class Demand(Struct, frozen=True):
     rates: Rates | None = None
     thinking: int = 0  # tokens that the provider sets aside out of any limit
     cut_at: int = 0  # the limit that cut the last reply, which this attempt must exceed
+    batched: bool = False
 
 
 class Room(Struct, frozen=True):
@@ -125,8 +130,13 @@ class Quote:
         if demand.own_limit:
             return demand.own_limit
         share = min(self._output_for(Decimal(room.left) / room.sharers, room.in_dollars) for room in rooms)
+        usual, least = USUAL_LIMIT, LEAST_LIMIT
+        if demand.batched and self.history.longest_reply:
+            # Beside a long prompt a higher limit costs little, and a cut much.
+            usual = min(usual, max(2 * self.history.longest_reply, self._prompt_tokens() // 10))
+            least, share = LEAST_BATCH_LIMIT, share // 2  # the room shrinks while the last batch is being charged
         wanted = max(
-            USUAL_LIMIT + demand.thinking,
+            usual + demand.thinking,
             min(share, ROOMY_LIMIT),
             self.history.longest_reply * 3 // 2,
             demand.cut_at * GROWTH_AFTER_A_CUT,
@@ -134,7 +144,7 @@ class Quote:
         left = min(self._output_for(room.left, room.in_dollars) for room in rooms)
         if left < 2 * wanted:  # a cut reply could not be asked for again, and no second call would fit beside this one
             wanted = left
-        return max(min(wanted, self.limit), LEAST_LIMIT + demand.thinking)
+        return max(min(wanted, self.limit), least + demand.thinking)
 
     def is_too_small(self, room: Room) -> bool:
         """Whether a reply that was cut would get no more room than it had."""

@@ -146,12 +146,16 @@ class Cap:
     def is_spent(self) -> bool:
         return bool(self.left() <= 0)
 
-    def room_for(self, agent: AgentState) -> Room:
-        """Each handle between the agent and the cap is taken to divide its part among its children."""
+    def room_for(self, agent: AgentState, batched: bool) -> Room:
+        """Each handle between the agent and the cap is taken to divide its part among its children.
+
+        A map's children all end with their batch, so there the part is divided among those who are about to start.
+        """
         sharers = 1 + agent.open_children
         while agent is not self.owner and agent.parent:
             agent = agent.parent
-            sharers *= max(agent.open_children, DEFAULT_CONCURRENT if agent.kind == "map" else 1)
+            expected = 1 if agent.kind != "map" else cap(agent, "max_concurrent") if batched else DEFAULT_CONCURRENT
+            sharers *= max(agent.open_children, expected)
             if agent.turn and agent.turn.active_tasks:  # it works beside them
                 sharers *= 2
         return Room(self.left(), self.in_dollars, sharers)
@@ -182,7 +186,8 @@ class Claim:
 
     def measure(self) -> list[Cap]:
         """Size the reservation for the room that there is now. Return the caps under which it does not fit."""
-        quote, rooms = self._quote, {each: each.room_for(self._agent) for each in self._caps}
+        quote = self._quote
+        rooms = {each: each.room_for(self._agent, quote.demand.batched) for each in self._caps}
         self._limit = quote.limit_within(list(rooms.values()))
         self._amounts = {each: quote.reservation(self._limit, room) for each, room in rooms.items()}
         self.too_small = next((each for each, room in rooms.items() if quote.is_too_small(room)), None)

@@ -61,7 +61,7 @@ class MeteredCall(Mutable):
         if not self.context.reserves:
             return self.context.acquire(None, "", batched)
         cut_at, cut_text = (self.cut.limit, self.cut.message.get("content") or "") if self.cut else (0, "")
-        demand = Demand(self.prompt_tokens, max_output_tokens, self._rates(), thinking, cut_at)
+        demand = Demand(self.prompt_tokens, max_output_tokens, self._rates(), thinking, cut_at, batched)
         return self.context.acquire(demand, cut_text, batched)
 
     def _rates(self) -> Rates | None:

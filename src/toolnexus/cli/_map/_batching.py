@@ -9,7 +9,7 @@ import attrs
 import click
 
 from ... import LLM
-from ...agents import Agent, AgentRuntime, Budget, TaskResult
+from ...agents import Agent, AgentRuntime, TaskResult
 from .._flags import Command, allow_open_files
 from .._team import Team
 from .._terminal import note
@@ -55,16 +55,6 @@ def rows_at_once(first: Agent[Any]) -> int:
         return ROWS_AT_ONCE
     allow_open_files(256 + 4 * ROWS_WITH_TOOLS_AT_ONCE)
     return ROWS_WITH_TOOLS_AT_ONCE
-
-
-def warn_of_small_batches(mode: Mode, budget: Budget, llm: LLM) -> None:
-    is_capped = budget.max_cost_usd is not None or budget.max_tokens is not None
-    if mode is True and is_capped and llm.max_output_tokens is None:
-        note(
-            "The cap must hold even if every reply is long, so the rows may go in many small batches, one after "
-            "another. To send them together, set max_output_tokens under [llm].",
-            "yellow",
-        )
 
 
 async def up_to_last_unfinished(prompts: Prompts, runtime: AgentRuntime, is_last_model: bool) -> AsyncIterator[Any]:

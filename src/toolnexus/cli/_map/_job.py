@@ -14,8 +14,8 @@ from .._report import limit_name
 from .._team import Team, cap_invalid_outputs
 from .._terminal import note
 from .._text import one_line
-from ._batching import put_own_models_in_mode, showing_progress, warn_of_small_batches
-from ._dry_run import llm_of, print_plan
+from ._batching import put_own_models_in_mode, showing_progress
+from ._dry_run import print_plan
 from ._input import Input
 from ._model_run import Job, ModelRun
 from ._notes import report_input
@@ -43,7 +43,6 @@ async def run_job(job: Job, team: Team, source: Input, chosen: Sequence[int]) ->
             results.check_owner(job.flags.store, job_exists=exists, overwrite=job.overwrite)
             report_input(source)
             runs = [ModelRun(job, team, agent, options, source, chosen, results, model) for model in models]
-            warn_of_small_batches(job.batch, job.flags.budget, llm_of(agent, runs[0].llm))
             for run in runs:
                 await run.prepare(job_exists=exists)
             if job.dry_run:

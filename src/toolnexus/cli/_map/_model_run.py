@@ -139,7 +139,9 @@ class ModelRun:
     async def ask(self, tally: Tally) -> str | None:
         """Return the cause if the job has to stop, since every row would fail."""
         job, results, budget = self._job, self._results, self._job.flags.budget
-        concurrency = budget.max_concurrent or (rows_at_once(self._agent) if job.batch else DEFAULT_CONCURRENCY)
+        concurrency = budget.max_concurrent or DEFAULT_CONCURRENCY
+        if job.batch and not budget.max_concurrent:  # a cap is divided among that many
+            concurrency = min(rows_at_once(self._agent), max(len(self._to_map) * job.samples, concurrency))
         brake = Brake(concurrency)
 
         def settle(entry: Entry, result: Mapping[str, Any]) -> None:
