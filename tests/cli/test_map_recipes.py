@@ -120,7 +120,7 @@ async def test_show_gives_the_transcript_behind_one_row(bench):
     bench.reply = lambda request: f"new {name_in(request)}"
     await bench.run(*MAP, *OUT, "--key=id")
     shown = (await bench.run("show", "out.csv", "--key=b")).stdout
-    assert "1 agent, 1 model call" in shown and "new b" in shown
+    assert "1 agent, 1 model call" in shown and "new b" in shown and "queued" not in shown
     await bench.run("show", "out.csv", "--key=b", "--html=b.html")
     assert "new b" in bench.read("b.html") and "new a" not in bench.read("b.html")
     assert "no result with the key 'z'" in (await bench.run("show", "out.csv", "--key=z", code=2)).stderr

@@ -194,6 +194,32 @@ async def test_an_endpoint_with_no_batch_api_fails_at_once(autojump_clock):
     assert ({result.error.reason for result in results}, spend[1]) == ({"address"}, 0)
 
 
+async def test_a_batch_that_cannot_be_sent_fails_its_rows_before_the_other_rows_have_their_turn(autojump_clock):
+    uploads = []
+
+    def refuse(request):
+        uploads.append(request)
+        raise httpx.ConnectError("refused")
+
+    transport = httpx.AsyncClient(transport=httpx.MockTransport(refuse))
+    async with (
+        AgentRuntime(llm=llm(batch=True, price=PRICE, retries=2), transport=transport) as rt,
+        rt.map(SUBJECT, prompts(100), concurrency=100, budget=Budget(max_cost_usd=100)) as items,
+    ):
+        assert ((await anext(items)).result.error.reason, len(uploads)) == ("unreachable", 3)
+
+
+@pytest.mark.parametrize("style", VENDORS)
+async def test_a_batch_that_is_turned_away_for_a_moment_is_sent_once(style, autojump_clock):
+    provider, refusals = Batches(), [httpx.Response(429, headers={"retry-after": "60"})] * 2
+
+    def serve(request):
+        return refusals.pop() if refusals and request.url.path.endswith("/batches") else provider(request)
+
+    results, spend = await run_job(serve, style, 3, store=Disk(), retries=2)
+    assert ([result.status for result in results], provider.sizes, spend) == (["done"] * 3, [3], (3 * EACH, 0))
+
+
 async def test_a_transport_with_only_post_is_refused_by_name(autojump_clock):
     class Transport:
         def post(self, *_):

@@ -9,12 +9,12 @@ import trio
 from support.model_wires import Script, answer, failing, llm, whole
 
 from toolnexus.agents import AgentRuntime, agent
-from toolnexus.models import _provider
+from toolnexus.models import _backoff
 
 
 @pytest.fixture(autouse=True)
 def seeded_jitter(monkeypatch):
-    monkeypatch.setattr(_provider, "_jitter", random.Random(0))
+    monkeypatch.setattr(_backoff, "_jitter", random.Random(0))
 
 
 # Each limiter is asked at a time, and gives 0 or the seconds until it has room.

@@ -20,7 +20,7 @@ from ._messages import EXACT, Usage
 
 # Output limits, in tokens.
 LEAST_LIMIT = 256  # however little is left
-LEAST_BATCH_LIMIT = 64
+LEAST_BATCH_LIMIT = 32
 USUAL_LIMIT = 4096
 ROOMY_LIMIT = 16_384  # where the cap is far away
 HIGHEST_LIMIT = 131_072

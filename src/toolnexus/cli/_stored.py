@@ -60,18 +60,23 @@ def as_data(run: RunView) -> dict[str, Any]:
 
 
 def only_under(run: RunView, ids: Collection[str]) -> RunView:
-    """The run as if it had only these handles, and those under them."""
-    tops = tuple(handle for handle in run.handles if handle.id in ids)
-    costs = [top.cost_usd for top in tops if top.cost_usd is not None]
-    root = attrs.evolve(
-        run.root,
-        children=tops,
-        total_tokens=sum(top.total_tokens for top in tops),
-        estimated_tokens=sum(top.estimated_tokens for top in tops),
-        tool_calls=sum(top.tool_calls for top in tops),
-        cost_usd=sum(costs, Decimal(0)) if len(costs) == len(tops) else None,
+    """The run as if its job had only these items."""
+    items = tuple(handle for handle in run.handles if handle.id in ids)
+    jobs = tuple(_with_only(items, job) for job in run.root.children if any(each.id in ids for each in job.children))
+    handles = tuple(handle for job in jobs for handle in _subtree(job))
+    return attrs.evolve(run, root=_with_only(jobs, run.root), handles=handles)
+
+
+def _with_only(children: tuple[StoredHandle, ...], parent: StoredHandle) -> StoredHandle:
+    costs = [child.cost_usd for child in children if child.cost_usd is not None]
+    return attrs.evolve(
+        parent,
+        children=children,
+        total_tokens=sum(child.total_tokens for child in children),
+        estimated_tokens=sum(child.estimated_tokens for child in children),
+        tool_calls=sum(child.tool_calls for child in children),
+        cost_usd=sum(costs, Decimal(0)) if len(costs) == len(children) else None,
     )
-    return attrs.evolve(run, root=root, handles=tuple(handle for top in tops for handle in _subtree(top)))
 
 
 def rows_by_request(run: RunView) -> dict[str, str]:

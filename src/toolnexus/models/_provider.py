@@ -1,6 +1,5 @@
 """A model behind an endpoint: attempts, the waits between them, and fallbacks."""
 
-import random
 from collections.abc import Callable, Hashable
 
 import attrs
@@ -10,12 +9,12 @@ from .._base._callbacks import logger
 from .._base._errors import ProviderError
 from .._base._messages import ModelCall, Reply
 from ._adapt import Draft, Switches
+from ._backoff import retry_delay
 from ._cut_prompt import check_prompt_was_read
 from ._endpoint import Endpoint
 from ._exchange import Exchange, Post, fresh_key
 from ._failure import Failure, SendAgain
 from ._gate import Gate
-from ._llm import LLM
 from ._provider_names import provider_name
 from ._tariff import Tariff
 from ._ticket import Ticket
@@ -26,10 +25,7 @@ from ._wire._transcript import Ask
 
 KnownQuirks = dict[tuple[str, str], Switches]  # by address and model
 
-MAX_RETRY_AFTER = 120.0
-MAX_BACKOFF = 30.0
 MAX_EXTRA_RETRIES = 8  # for a call that is refused with 429 while the endpoint serves the others
-_jitter = random.SystemRandom()  # leaves the host's seeded sequence alone
 
 
 @attrs.frozen(repr=False)
@@ -134,7 +130,7 @@ class ProviderModel:
                         failure.retry = True
                     elif draft.move_key(post):
                         continue
-                delay = _delay(failure, failures, llm)
+                delay = retry_delay(failure, failures, llm)
                 if failure.status == 429:
                     pace.refused(attempts[-1], delay)
                 if failures < llm.retries:
@@ -202,15 +198,3 @@ def _all_failed(errors: list[ProviderError]) -> ProviderError:
     reasons = [error.reason for error in errors]
     reason = "too_long" if "too_long" in reasons else reasons[0] if all(reasons) else None
     return ProviderError(" Then the fallback failed: ".join(map(str, errors)), status=errors[-1].status, reason=reason)
-
-
-def _delay(failure: Failure, failures: int, llm: LLM) -> float:
-    """The seconds before another attempt. Raises `failure` if no wait would help."""
-    if not failure.retry:
-        raise failure
-    backoff = min(llm.retry_base_ms / 1000 * 2.0 ** min(failures, 32), MAX_BACKOFF)
-    delay = failure.wait or backoff * _jitter.uniform(0.75, 1.25)
-    if delay > MAX_RETRY_AFTER:
-        failure.args = (f"{failure} (it asks for a wait of {delay:.0f} s, which is too long to retry)",)
-        raise failure
-    return delay

@@ -39,6 +39,7 @@ class Layout:
     line_end: str = "\n"
     has_bom: bool = False
     sheet: str | None = None
+    last_used: int = 0  # the last column of the sheet with a value or a formula, also above the header
 
 
 def as_text(value: Any) -> str:

@@ -14,6 +14,7 @@ from openpyxl.worksheet.cell_range import CellRange
 class SheetFacts:
     """Rows and columns count from 1."""
 
+    last_formula: int = 0  # its column
     hidden_rows: set[int] = attrs.Factory(set)
     # By row, the columns whose formula has no saved result.
     unsaved: defaultdict[int, list[int]] = attrs.Factory(lambda: defaultdict(list))
@@ -43,6 +44,7 @@ def _note_row(facts: SheetFacts, number: int, row: ElementTree.Element) -> None:
     for cell in row:
         column = coordinate_to_tuple(cell.attrib["r"])[1] if "r" in cell.attrib else column + 1
         if cell.find(f"{namespace}f") is not None:
+            facts.last_formula = max(facts.last_formula, column)
             result = cell.findtext(f"{namespace}v")
             if result is None or (result == "" and cell.get("t") != "str"):  # a result may be the empty text
                 facts.unsaved[number].append(column)

@@ -47,6 +47,7 @@ def _as_seen(rows: Iterable[Row], facts: SheetFacts, layout: Layout) -> Iterator
     merged: list[tuple[int, int, Any]] = []  # those that reach this row: the column, the last row and the value
     for row in rows:
         row.is_hidden, row.unsaved = row.number in facts.hidden_rows, facts.unsaved.get(row.number, ())
+        layout.last_used = max(layout.last_used, facts.last_formula, len(row.cells))
         if row.number > layout.header:
             merged = [each for each in merged if each[1] >= row.number]
             if merged and row.cells:  # a row with nothing of its own only makes the one above it taller

@@ -23,6 +23,7 @@ from openpyxl.worksheet.table import TableColumn
 
 MAX_COLUMNS, MAX_CELL_CHARS = 2**14, 2**15 - 1  # Excel's
 _CUT = " [cut: a cell holds no more]"
+_STYLE = "font", "fill", "border", "alignment", "protection"
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -50,14 +51,13 @@ def extend_xlsx(path: str, rows: Iterable[tuple[Row, Sequence[Any]]], layout: La
     with unreadable(), warnings.catch_warnings(action="ignore"):
         book = openpyxl.load_workbook(original, rich_text=True)
     sheet: Any = book[layout.sheet or ""]
-    # The values that were read leave out a formula that has no saved result, and the empty part of a merged cell.
-    used = (cell.column for cell in sheet._cells.values() if cell.value is not None)
-    last = max(layout.width, *used, *(merged.max_col for merged in sheet.merged_cells.ranges))
+    last = max([layout.width, layout.last_used, *(merged.max_col for merged in sheet.merged_cells.ranges)])
     for row, added in rows:
         for column, value in enumerate(added, last + 1):
             cell = _fill(sheet.cell(row.number, column), _cleaned(value))
             if row.number == layout.header:
-                cell._style = copy.copy(sheet.cell(row.number, len(layout.columns))._style)
+                for part in _STYLE:
+                    setattr(cell, part, copy.copy(getattr(sheet.cell(row.number, len(layout.columns)), part)))
         if row.number == layout.header:
             # Sorting a filter or a table that left the new columns out would part the rows from their results.
             _widen(sheet.auto_filter, last + len(added))

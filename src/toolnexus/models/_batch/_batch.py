@@ -16,7 +16,9 @@ import msgspec
 import trio
 from trio_util import AsyncValue
 
+from .._backoff import retry_delay
 from .._failure import Failure, SendAgain
+from .._llm import LLM
 from .._ticket import Receipt
 from ._apis import QUEUE_IS_FULL, BatchApi, Result, Status
 
@@ -38,6 +40,7 @@ class Waiter(Protocol):
     """A model call that waits for a batch."""
 
     body: bytes  # of its request
+    llm: LLM
 
     @property
     def can_resume(self) -> bool:
@@ -121,7 +124,7 @@ class Batch:
         self._was_alone = not self._account.running.value
         self._account.running.value += 1
         try:
-            doubt = None if self._receipt else await self._send()
+            doubt = None if self._receipt else await self._send_with_retries()
             self._end(*await self._collect(doubt))
         except Exception as error:
             self._end({}, error)
@@ -135,6 +138,19 @@ class Batch:
                 before = self._joined
                 await trio.sleep(QUIET_SECONDS)
         self.is_gathering = False
+
+    async def _send_with_retries(self) -> Failure | None:
+        """The batch tries again for all its calls. Under a cap, each would first wait behind all the others."""
+        llm, failures = next(iter(self._waiters.values())).llm, 0
+        while True:
+            try:
+                return await self._send()
+            except Failure as failure:
+                failure.retry &= failures < llm.retries
+                delay = retry_delay(failure, failures, llm)
+                progress.warning("Trying again to send a batch: %s", self._explain(failure))
+            failures += 1
+            await trio.sleep(delay)
 
     async def _send(self) -> Failure | None:
         """Raises the failure if the batch was not made, and returns it if that is not known."""
