@@ -86,7 +86,8 @@ class Conversations(Editing[OutputT]):
         """Answer open requests, including deferred ones, and continue the conversation to its next result.
 
         Raises `UnknownRequest` for a request that is not open. With no answers, this continues whatever can go on by
-        itself, such as a turn that was cut or whose request has expired, or else returns the last result.
+        itself, such as a turn that was cut or whose request has expired, or else returns the last result. With
+        `work=False`, that includes the next submitted message that is due.
         """
         return await self._answers(key, answers, **options)(None)
 
@@ -263,6 +264,10 @@ class Conversations(Editing[OutputT]):
         async def run(attach: Attach) -> TaskResult[OutputT]:
             if (cell := directory.running(key)) and _turns.can_join(cell, answers):
                 return self._resumable(key, await _turns.join(cell, answers, attach), given)
+            if not (answers or self._shared.work) and (self._keeps_mail or directory.mailbox):
+                directory.check_open(key)
+                if (result := await self._mailbox.run_due(key, given, attach)) is not None:
+                    return self._resumable(key, result, given)
             filled = await _calls.with_setup(self._shared, key, given)
             async with directory.holding(key, runs_a_turn=True) as held:
                 return self._resumable(key, await _calls.resume_on(held, answers, filled, attach), given)

@@ -26,16 +26,17 @@ from ...stores import _listing, _mail, _scheduled
 from ...stores._mail import Body, Mail, Wake, Worker
 from ...stores._mail_table import MailTable, MemoryMail
 from ...stores._scheduled import Scheduled
-from .._calls import check_ahead
+from .._calls import Given, check_ahead
 from .._checking import has_checks
 from .._conversation import Conversation
 from .._directory import Directory
 from .._options import CALL_OPTIONS
 from .._reading import read_message
 from .._repeats import check_key, stored_id
+from .._turns import Attach
 from ._delivery import Deliveries
 from ._results import stored_result
-from ._running import LONGEST_ID_OF_A_SCHEDULE, NotNow, Runner
+from ._running import LONGEST_ID_OF_A_SCHEDULE, NotNow, Runner, Visitor
 from ._tasks import Tasks
 from ._timing import first_cron_time, time_of
 from ._worker import Dispatcher
@@ -194,6 +195,17 @@ class Mailbox:
         except NotNow as error:
             why = "has a submitted message that was cut short, and this replica cannot finish it"
             raise ConversationBusy(f"{held.key!r} {why}") from error.__cause__
+
+    async def run_due(self, key: str, given: Given, attach: Attach) -> TaskResult[Any] | None:
+        """Run the conversation's next due message in this task. Return `None` if there is none for this replica."""
+        mail = await self.table.read(functools.partial(_mail.next_of, key, self._worker.agent))
+        id, was_interrupted, visitor = mail.id if mail else None, False, Visitor(given, attach)
+        try:
+            while id and visitor.result is None and not was_interrupted:  # a wake has no id, and is left to `resume`
+                id, was_interrupted = await self._runner.run_next(key, id, visitor)
+        except NotNow as error:
+            raise error.__cause__ or error from None
+        return visitor.result
 
     def forget(self, key: str) -> None:
         """The conversation has been deleted. A store deletes its mail in the same transaction."""

@@ -25,7 +25,7 @@ from .._conversation import Conversation
 from .._directory import Directory
 from .._repeats import stored_id
 from .._storage import unfinished_origins
-from .._turns import can_join, interrupt
+from .._turns import Attach, can_join, interrupt
 from ._delivery import Deliveries
 from ._feed import Feed, Feeds
 from ._results import failure, receipt_of
@@ -42,6 +42,14 @@ class Running(msgspec.Struct):
     is_cancelled: bool = False
 
 
+class Visitor(msgspec.Struct):
+    """A caller of `resume` on a replica that does not work. It runs one piece of mail as if that were its own call."""
+
+    given: _calls.Given
+    attach: Attach
+    result: TaskResult[Any] | None = None
+
+
 class NotNow(Exception):
     """This replica cannot run the mail at present, which stays in the store. `__cause__` says why."""
 
@@ -56,12 +64,15 @@ class Runner:
         self.feeds = Feeds(directory.store is not None)
         self.running: dict[str, Running] = {}  # by key
 
-    async def run_next(self, key: str, id: str) -> tuple[str | None, bool]:
+    async def run_next(self, key: str, id: str, visitor: Visitor | None = None) -> tuple[str | None, bool]:
         """Run the conversation's next mail, if it has this id. Raises `ConversationBusy` if another replica is there.
 
         Return the id of the mail that is next then, and whether somebody has interrupted this one.
         """
-        async with self._directory.holding(key, stored_id(id) if id else None, runs_a_turn=True, at_once=True) as held:
+        stored = stored_id(id) if id else None
+        async with self._directory.holding(key, stored, runs_a_turn=True, at_once=visitor is None) as held:
+            if visitor and held.was_cut_in_other_than(stored):  # it has come for that turn
+                return None, False
             if held.was_interrupted:  # that concerns no stored mail, but whoever did it is waiting behind this task
                 return id, True
             interrupts, batch = held.interrupts, _last_batch(held)
@@ -72,7 +83,7 @@ class Runner:
                 await self._check_deps(held, mail)
             if mail.recurs:
                 return await self._fire(held, mail), False
-            following = await self._run(held, mail, interrupts)
+            following = await self._run(held, mail, interrupts, visitor)
             return following, mail.body.receipt is not None and mail.body.receipt.outcome.status == "interrupted"
 
     async def carry_on(self, held: Conversation) -> None:
@@ -137,34 +148,45 @@ class Runner:
         await self.write(schedule.key, functools.partial(_mail.fire, schedule, firing, next_due))
         return id
 
-    async def _run(self, held: Conversation, mail: Mail, interrupts: int) -> str | None:
+    async def _run(self, held: Conversation, mail: Mail, interrupts: int, visitor: Visitor | None = None) -> str | None:
         if mail.body.outcome:  # it is damaged
             return await self._end(mail, Body(outcome=mail.body.outcome))
         feed, result = Feed(held.writer, _last_batch(held), mail.number, mail.state == _mail.WAITING), None
         running = self.running[held.key] = Running(mail, held, mail.state == _mail.STOPPING)
         self.feeds.add(mail.key, mail.id, feed)
+
+        def attach(cell: Cell) -> None:
+            feed.listen_to(cell)
+            if visitor and visitor.attach:
+                visitor.attach(cell)
+
         try:
-            given = None if running.is_cancelled else await self._prepare(held, mail)
+            given = None if running.is_cancelled else await self._prepare(held, mail, visitor)
             if given is None or running.is_cancelled or held.interrupts != interrupts:
                 return await self._end(mail, await _withdraw(held, mail))
             try:
-                ended = await _run_turn(held, mail, feed, given)
+                ended = await _run_turn(held, mail, attach, given)
             except (ConfigError, UnknownRequest, StoreError) as error:
                 await _flush(held)
-                return await self._end(mail, Body(outcome=failure(error)))
+                following = await self._end(mail, Body(outcome=failure(error)))
+                if visitor:
+                    raise
+                return following
             following = await self._end(mail, Body(receipt=receipt_of(ended), last_batch=_last_batch(held)), ended)
             result = ended
+            if visitor:
+                visitor.result = ended
             return following
         finally:
             del self.running[held.key]
             self.feeds.finish(mail.key, mail.id, result)
 
-    async def _prepare(self, held: Conversation, mail: Mail) -> _calls.Given:
+    async def _prepare(self, held: Conversation, mail: Mail, visitor: Visitor | None = None) -> _calls.Given:
         """What fails here is the replica's fault and not the message's, so another replica or a later try may work."""
         try:
             self._directory.check_open(held.key)
             with self._directory.until_closing():
-                given = await _calls.with_setup(self._directory.shared, held.key, {})
+                given = await _calls.with_setup(self._directory.shared, held.key, visitor.given if visitor else {})
             self._directory.check_open(held.key)
             held.check_model(given)
             held.agent_or_new()
@@ -211,18 +233,16 @@ def _with_allowances(given: _calls.Given, body: Body) -> _calls.Given:
     return {**given, "allowances": list(by_name.values())}
 
 
-async def _run_turn(held: Conversation, mail: Mail, feed: Feed, given: _calls.Given) -> TaskResult[Any]:
+async def _run_turn(held: Conversation, mail: Mail, attach: Attach, given: _calls.Given) -> TaskResult[Any]:
     """Return the result once it is stored."""
     body = mail.body
     try:
         if (prompt := body.refusal or body.item or body.prompt) is None:
             filed = cell.agent.answered if (cell := held.agent()) else ()  # by an earlier try, which may have finished
             answers = [body.answer] if body.answer and answer_digest(body.answer) not in filed else []
-            result = await _calls.resume_on(held, answers, given, feed.listen_to)
+            result = await _calls.resume_on(held, answers, given, attach)
         else:
-            result = await _calls.send_on(
-                held, stored_id(mail.id), prompt, given, feed.listen_to, None, body.checked_for
-            )
+            result = await _calls.send_on(held, stored_id(mail.id), prompt, given, attach, None, body.checked_for)
     except HandleStateError as error:
         raise NotNow(may_give_up=False) from error  # the work had deps
     cell = held.agent()

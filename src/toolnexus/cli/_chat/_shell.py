@@ -6,7 +6,7 @@ steers the turn, stops it, or keeps the line for afterwards. So everything typed
 
 import contextlib
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 import trio
@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ... import Answer, Request, ToolnexusError, agents
+from ...stores import Scheduled
 from .._report import why_not_done
 from .._screen import FRAME_SECONDS
 from .._terminal import note, open_console
@@ -25,6 +26,7 @@ from ._conversation import Conversation
 from ._keyboard import Key, Keyboard
 from ._mentions import context, with_files
 from ._prompt import LivePrompt
+from ._reminders import Reminders
 from ._view import LiveView, PlainView, View
 
 
@@ -60,18 +62,39 @@ class Shell:
         if first_prompt.strip():
             self._aside.print(Text(clean(f"> {first_prompt}"), "bold"))
             self._waiting.append(first_prompt)
+        reminders = Reminders(conversation)
         async with trio.open_nursery() as self._nursery:
-            while not _leaves(line := self._waiting.popleft() if self._waiting else await keyboard.read_prompt()):
-                if isinstance(line, str) and line.strip():
+            while not _leaves(line := self._waiting.popleft() if self._waiting else await self._read(reminders)):
+                if isinstance(line, Scheduled) or (isinstance(line, str) and line.strip()):
                     keyboard.set_busy()
                     with self._reporting_errors():
                         await self._handle(line)
                     conversation.save_state()
                     if isinstance(keyboard, LivePrompt):
                         self._console.line()
+        await reminders.say_what_is_left()
 
-    async def _handle(self, line: str) -> None:
+    async def _read(self, reminders: Reminders) -> str | Key | Scheduled:
+        """Wait for a line, or for a reminder that comes due first."""
+        if not (reminders.are_possible and self.keyboard.is_person):
+            return await self.keyboard.read_prompt()
+        got: list[str | Key | Scheduled] = []
+
+        async def wait(read: Callable[[], Awaitable[str | Key | Scheduled]]) -> None:
+            got.append(await read())
+            race.cancel_scope.cancel()
+
+        async with trio.open_nursery() as race:
+            race.start_soon(wait, self.keyboard.read_prompt)
+            race.start_soon(wait, reminders.until_due)
+        self._waiting += [each for each in got[1:] if not isinstance(each, Scheduled)]
+        return got[0]
+
+    async def _handle(self, line: str | Scheduled) -> None:
         conversation = self._conversation
+        if isinstance(line, Scheduled):
+            self._aside.print(Text(clean(f"Reminder: {line.text}"), "bold"))
+            return await self._turn(None, is_mail=True)
         match _slash.parse(line):
             case None if line.strip() == "!":
                 note("Put a command after the !, as in !git status")
@@ -88,10 +111,10 @@ class Shell:
             case words:
                 self._console.print(await _slash.obey(words, conversation))
 
-    async def _turn(self, prompt: Any) -> None:
+    async def _turn(self, prompt: Any, *, is_mail: bool = False) -> None:
         conversation, chats, key = self._conversation, self._conversation.chats, self._conversation.key
         self._shown.clear()
-        async with chats.stream(key, prompt) as events:
+        async with chats.stream_resume(key) if is_mail else chats.stream(key, prompt) as events:
             if prompt is not None:
                 conversation.news, conversation.attachments = [], []
             conversation.begin_turn()
@@ -268,5 +291,5 @@ def _is_answer(line: str, request: Request) -> bool:
     return not _is_command(line)
 
 
-def _leaves(line: str | Key) -> bool:
+def _leaves(line: str | Key | Scheduled) -> bool:
     return line is Key.END or (isinstance(line, str) and _slash.parse(line) == ["/exit"])
