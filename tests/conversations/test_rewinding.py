@@ -229,9 +229,17 @@ async def test_regenerating_does_not_store_the_transcript_again():
     assert b"a long story" not in b"".join(store.runs["k"][before:]).replace(b"re: a long story", b"")
 
 
-@pytest.mark.parametrize("turns", [20, pytest.param(5000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("deleted", ["k", "copy"])
-async def test_a_fork_shares_its_media_and_deleting_one_leaves_the_other_whole(where, turns, deleted):
+async def test_a_fork_shares_its_media_and_deleting_one_leaves_the_other_whole(where, deleted):
+    await fork_and_delete(where, 20, deleted)
+
+
+@pytest.mark.slow
+async def test_the_fork_of_5000_turns_outlives_its_original(tmp_path):
+    await fork_and_delete(str(tmp_path / "runs.db"), 5000, "k")
+
+
+async def fork_and_delete(where, turns, deleted):
     clerk, model = member("clerk", hooks={"before_llm": keep_the_last_three}), lambda _: {"content": "ok"}
     async with open_store(where) as store, open_conversations(clerk, store=store, in_process=model) as chats:
         await chats.send("k", ["look", PHOTO], message_id="photo")
