@@ -1,5 +1,9 @@
+import contextlib
 import gc
+import os
+import shlex
 import signal
+import subprocess
 import uuid
 
 import pytest
@@ -25,6 +29,24 @@ def pytest_collection_finish():
 def postgres_server(request):
     with server_url(alone="server_down" in request.fixturenames) as url:
         yield url
+
+
+@pytest.fixture
+def server_down(postgres_server):
+    """A block during which the server has crashed."""
+    command = shlex.split(os.environ.get("TOOLNEXUS_TEST_POSTGRES_CTL", ""))
+    if not command:
+        pytest.skip("needs a server that it may restart: set TOOLNEXUS_TEST_POSTGRES_CTL, as .ci/run does")
+
+    @contextlib.contextmanager
+    def down():
+        subprocess.run([*command, "stop", "--mode", "immediate"], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run([*command, "start"], check=True)
+
+    return down
 
 
 @pytest.fixture

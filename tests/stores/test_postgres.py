@@ -1,8 +1,5 @@
 import contextlib
 import gc
-import os
-import shlex
-import subprocess
 import sys
 import threading
 import traceback
@@ -22,24 +19,6 @@ OURS = "FROM pg_stat_activity WHERE application_name = current_setting('applicat
 @pytest.fixture
 def where(new_postgres_url):
     return new_postgres_url()
-
-
-@pytest.fixture
-def server_down(postgres_server):
-    """A block during which the server has crashed."""
-    command = shlex.split(os.environ.get("TOOLNEXUS_TEST_POSTGRES_CTL", ""))
-    if not command:
-        pytest.skip("needs a server that it may restart: set TOOLNEXUS_TEST_POSTGRES_CTL, as .ci/run does")
-
-    @contextlib.contextmanager
-    def down():
-        subprocess.run([*command, "stop", "--mode", "immediate"], check=True)
-        try:
-            yield
-        finally:
-            subprocess.run([*command, "start"], check=True)
-
-    return down
 
 
 def told(error):
