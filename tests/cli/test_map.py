@@ -142,3 +142,13 @@ async def test_it_works_in_a_pipeline(folder):
     async with open_endpoint(ScriptedModel([shout])) as endpoint:
         done = await cli(folder, "map", "solo.toml", "-", "--out", "-", endpoint=endpoint, stdin="a\n")
     assert [item["text"] for item in json_lines(done.stdout)] == ["A"]
+
+
+async def test_a_handoff_to_an_agent_that_could_not_fill_the_columns_is_refused(folder):
+    write_prompts(folder, 1)
+    (folder / "desk.toml").write_text(
+        'entry = "a"\n[agents.a]\ndoes = "x"\nhandoffs = ["b"]\noutput = { city = "string" }\n[agents.b]\ndoes = "y"\n'
+    )
+    async with open_endpoint(model := ScriptedModel([])) as endpoint:
+        done = await in_process(folder, "map", "desk.toml", "in.txt", "--out", "out.jsonl", endpoint=endpoint)
+    assert "a can hand off to b, so give both the same output" in done.stderr and not model.requests

@@ -1,3 +1,4 @@
+import asyncio
 import hashlib
 
 import pytest
@@ -166,3 +167,24 @@ async def test_an_interrupt_ends_a_message_that_is_being_checked(options):
         await trio.testing.wait_all_tasks_blocked()
         go_on.set()
     assert (results[0].status, said(results[0].messages), desk.requests) == ("interrupted", [], [])
+
+
+def test_checks_souls_and_handoffs_work_on_asyncio(where):
+    async def check(event):
+        await asyncio.sleep(0)
+        return redact(event)
+
+    async def soul(deps):
+        await asyncio.sleep(0)
+        return f"You work for {deps}."
+
+    async def main():
+        desk = Desk(on_input=[check], on_output=[check])
+        desk.billing.soul = soul
+        async with open_store(where) as store, serve(desk, {"store": store}, deps="Acme") as chats:
+            await chats.handoff("k", "billing")
+            result, _ = await result_of(chats, "k", await chats.submit("k", CARD))
+            assert (result.text, result.messages[0]["content"]) == ("billing: [card]", "You work for Acme.")
+            assert (await chats.send("k", "to legal")).agent == "legal"
+
+    asyncio.run(main())

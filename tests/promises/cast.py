@@ -1,6 +1,7 @@
 """Three agents, with a model, tools and hooks that dawdle, fail and use the verbs as the dice say."""
 
 import contextlib
+import copy
 import json
 import re
 from contextvars import ContextVar
@@ -48,6 +49,7 @@ class Cast:
         self.on_busy = None  # Ctrl-C is pressed in the next piece of the host's code, which then calls this
         self.has_own_deps = False  # the host gives deps to handles, and not only to the runtime
         self.on_request = lambda id, messages: None
+        self.speaking, self.makers = {}, {}  # the agent of each handle's latest request, and of each call by number
         self.on_ending = lambda id: None  # a turn has ended or parked, and its result is not yet out
         caps = setting.priced(Budget(max_tokens=setting.allowance))
         shared = {"max_tokens": caps.max_tokens, "max_cost_usd": caps.max_cost_usd}
@@ -60,6 +62,11 @@ class Cast:
         worker = self._agent("worker", [*plain, relay], [leaf])
         errand = define_tool(self.errand, timeout_ms=700)
         self.boss = self._agent("boss", [*plain, relay, errand, self._leaf], [worker, leaf])
+
+    def add_a_deputy(self):
+        """The boss's double, to whom it can hand off, and who can hand back."""
+        deputy = copy.copy(self.boss)
+        deputy.name, deputy.budget, self.boss.handoffs = "deputy", None, [deputy]
 
     def options(self):
         setting = self.setting
@@ -186,11 +193,15 @@ class Cast:
 
     def _call(self, id, messages):
         names = CALLS[name_of(id)] + (BACKGROUND if self.setting.background and name_of(id) != "leaf" else [])
+        names += ["handoff"] * 5 if self.boss.handoffs and name_of(id) == "boss" else []
         name, number = self.dice.choice(names), next(self.oracle.numbers)
+        self.makers[number] = self.speaking[id]
         arguments = {"prompt": f"job{number}"} if name in ("task", "start_task", "leaf") else {"n": number}
         if name in ("wait_tasks", "message_task", "stop_task"):
             ids = [json.loads(each["content"])["id"] for each in messages if each["content"].startswith('{"id"')]
             arguments = self._about_tasks(name, self.dice.choice(ids[-3:] or ["nobody.1"]))
+        if name == "handoff":
+            arguments = {"agent": "boss" if self.speaking[id] == "deputy" else "deputy"}
         if name == "start_task":
             self.oracle.in_background.add(number)
         if name in ("task", "start_task"):
@@ -226,6 +237,8 @@ class Cast:
         self.oracle.require(
             ctx.deps == self.deps_of(ctx.handle_id), "a tool got the wrong deps", ctx.handle_id, ctx.deps
         )
+        self.oracle.require(ctx.agent == self.makers[number], "a call did not stay with its agent", ctx.agent, number)
+        self.oracle.seen["call of an earlier agent"] += ctx.agent != self.speaking[ctx.handle_id]
         gated = name in ("pay", "guarded")
         self.oracle.require(bool(ctx.approval) == gated, "a tool does not see its approval", ctx.handle_id, name)
         with self.working(ctx.handle_id, "a tool"):
@@ -254,6 +267,7 @@ class Cast:
 
     async def before_llm(self, event):
         _speaker.set(event["handle_id"])
+        self.speaking[event["handle_id"]] = event["agent"]
         self.oracle.steered(event["handle_id"], event["messages"])
         try:
             await self.hook(event)

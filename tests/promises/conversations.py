@@ -1,4 +1,4 @@
-"""One conversation's machine: two replicas get messages, repeats, answers, edits, cancels and kills at random."""
+"""One conversation: two replicas get messages, repeats, answers, edits, handoffs, cancels and kills at random."""
 
 import contextlib
 import logging
@@ -53,6 +53,9 @@ class ConversationMachine:
         self.note, self.require, oracle.answers_arrive = oracle.note, oracle.require, False
         self.cast = Cast(self.setting, oracle, self.dice, self.meddle)
         self.cast.restored, self.cast.on_request = {"root"}, self.check_request
+        self.has_handoffs, self.host_hands_over = seed % 7 < 4, seed % 7 == 0
+        if self.has_handoffs:
+            self.cast.add_a_deputy()
         lag = lambda: self.dice.choice([0, 1, 1, 3, 8])  # noqa: E731
         self.store = FlakyConversation(self.note, oracle.replies.clear, lag, self.cast.allowances) if stored else None
         self.replicas = [None] * (2 if stored else 1)
@@ -90,6 +93,7 @@ class ConversationMachine:
             await self.nursery.start(self.live, at)
         rules = [self.send] * 4 + [self.repeat, self.answer, self.answer, self.answer, self.interrupt]
         rules += [self.rewind, self.rewind, self.fork, self.append] if self.seed % 2 else []
+        rules += [self.handoff] * self.host_hands_over
         for _ in range(STEPS_PER_RUN):
             self.seen["step"] += 1
             match self.dice.choice(["call"] * 8 + ["cancel", "time", "time", "time", "restart"]):
@@ -214,6 +218,10 @@ class ConversationMachine:
         self.note("append", text := f"said{next(self.oracle.numbers)}")
         await chats.append("k", text, role=self.dice.choice(["user", "assistant"]), message_id=text)
 
+    async def handoff(self, chats):
+        self.note("host's handoff", name := self.dice.choice(["boss", "deputy"]))
+        await chats.handoff("k", name)
+
     async def rewind(self, chats):
         if self.sent:
             self.note("rewind", before := self.dice.choice(self.sent[-4:]))
@@ -237,6 +245,7 @@ class ConversationMachine:
         prompts = self.check_history(history, last, await chats.dialogue(key))
         is_whole = before not in prompts if before else due - self.rewound <= set(prompts)
         self.require(is_whole, "a fork has the wrong messages", prompts, before)
+        self.check_speaker((await chats.inspect(key)).agent, history)
         self.require(not (last.requests or await chats.pending(key=key)), "a fork has an open request")
 
     # The checks.
@@ -256,6 +265,14 @@ class ConversationMachine:
         self.require(shown == due, "the dialogue is not that of the history", shown, said)  # a hook may refuse a reply
         return prompts
 
+    def check_speaker(self, name, messages):
+        """The conversation is with the agent that its latest handoff names, whatever was cut, rewound or deferred."""
+        if self.host_hands_over or any(map(stands_for_refused, messages)):  # neither is in the transcript
+            return
+        told = re.findall(r"handed over to (\w+)", "\n".join(str(message["content"]) for message in messages))
+        self.seen["handoff"] += bool(told)
+        self.require(name == ["boss", *told][-1], "the wrong agent has the conversation", name, told)
+
     def take(self, what, result):
         self.note("result", what, result.status, result.limit, result.text)
         if not was_left(result):
@@ -266,6 +283,7 @@ class ConversationMachine:
         if id != TOP:
             return
         self.require(not any(other == TOP for other, _ in self.oracle.accounts.in_flight), "two turns ran at once")
+        self.check_speaker(self.cast.speaking[TOP], messages)
         self.seen["deferred"] += any(message["content"].startswith("not finished") for message in messages[-3:])
         prompts, own = re.findall(r"wake\d+m", user_text(messages)), current_wake.get().prompt
         self.require(len(prompts) == len(set(prompts)), "a message had two turns", prompts)
@@ -300,6 +318,7 @@ class ConversationMachine:
         self.require(last.status == "done" or last.limit, "a message failed in a conversation at rest", last)
         prompts = self.check_history(history, last, await chats.dialogue("k"))
         self.oracle.transcript(TOP, history)
+        self.check_speaker((await chats.inspect("k")).agent, history)
         self.require(all(prompts.count(each) == 1 for each in self.acknowledged), "a message is not there once")
         self.require((self.gone - self.repeated).isdisjoint(prompts), "a rewind was lost", prompts)
         self.oracle.accounts.compare_allowances(self.cast.allowances)

@@ -9,7 +9,7 @@ from promises.machine import abuse
 MUST_HAPPEN = ["done", "pending", "interrupted", "closed", "error", "maxTurns", "maxTokens", "maxToolCalls"]
 MUST_HAPPEN += ["maxWallMs", "tool", "answer", "inline request", "more budget", "item", "meddling", "on_close"]
 MUST_HAPPEN += ["ctrl-c", "set_deps", "expired", "typed output", "maxCost", "allowance", "background result"]
-MUST_HAPPEN += ["acknowledged", "deferred", "from a snapshot", "repeat", "rewound", "forked", "append"]
+MUST_HAPPEN += ["acknowledged", "deferred", "from a snapshot", "repeat", "rewound", "forked", "append", "handoff"]
 
 
 @pytest.mark.parametrize("first", [0, pytest.param(60, marks=pytest.mark.slow)])

@@ -31,7 +31,7 @@ async def run_job(job: Job, team: Team, source: Input, chosen: Sequence[int]) ->
     async with job.flags.open(team, needs_model=not (job.temporal or job.dry_run)) as (agent, options):
         cap_invalid_outputs(agent)
         put_own_models_in_mode(agent, job.batch)
-        output = agent.registry()[agent.name].output
+        output = _output_of(agent)
         schema, models = output.schema if output else None, _models(job, team, agent)
         expected = check_expected(job.expect, schema, source.layout)
         table = table_for(job.out, source, schema, models, voted=job.samples > 1, expected=expected)
@@ -121,3 +121,12 @@ def _say_what_is_left(job: Job, tally: Tally, limit: str | None) -> None:
         how = f"`toolnexus pending {flags.store_flag()}` lists them; answer{where}, then run this again"
         how = how if flags.store else "with --store they could get one"
         note(f"Some items wait for an answer: {how}.", "yellow")
+
+
+def _output_of(agent: Agent[Any]) -> Any:
+    """The table has one set of columns, so whoever answers after a handoff must fill them."""
+    first = agent.registry()[agent.name]
+    for each in first.family().values() if first.output else ():
+        if first.output and (each.output and each.output.schema) != first.output.schema:
+            raise ConfigError(f"{agent.name} can hand off to {each.name}, so give both the same output")
+    return first.output
