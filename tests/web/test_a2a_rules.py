@@ -38,6 +38,27 @@ async def test_tasks_are_listed_by_the_time_of_their_status(serve):
         assert await ann.a2a("ListTasks", statusTimestampAfter="yesterday") == -32602
 
 
+async def test_a_page_of_tasks_reads_no_more_among_many(serve, monkeypatch):
+    async with serve(store=None) as ann:
+        chats, reads = ann.app._service.chats, []
+        for _ in range(12):
+            await ann.task("hello")
+        result = chats.result
+        monkeypatch.setattr(chats, "result", lambda *names: reads.append(names) or result(*names))
+        found = await ann.a2a("ListTasks", status="TASK_STATE_COMPLETED", pageSize=2)
+    assert (len(found["tasks"]), found["totalSize"], len(reads)) == (2, 12, 2)
+
+
+async def test_the_list_learns_of_an_answer_on_another_replica(serve):
+    async with serve() as here, serve() as there:
+        task = await here.task("refund 5")
+        await there.task("yes", taskId=task["id"])
+        assert [each["id"] for each in (await here.a2a("ListTasks", status="TASK_STATE_COMPLETED"))["tasks"]] == [
+            task["id"]
+        ]
+        assert (await here.a2a("ListTasks", status="TASK_STATE_INPUT_REQUIRED"))["totalSize"] == 0
+
+
 async def test_every_spelling_of_protojson_is_read(serve, model):
     parts = [{"raw": "Pz8_Pg", "media_type": "text/plain"}, {"data": {"order_id": None}, "text": None}]
     message = {"message_id": "m", "context_id": "mine", "task_id": None, "role": 1, "parts": parts}

@@ -40,9 +40,11 @@ class Node:
     parent: Self | None = attrs.field(repr=False)
     children: list[Self] = attrs.Factory(list)
     status: str = "queued"
+    speaker: str = ""  # the agent that has it now, which after a handoff is not `agent`
     prompt: str = ""
     limit: str | None = None  # that its last turn met
     error: str = ""  # the text of the error that ended its last turn
+    refusal: str = ""  # the reason of a check that blocked its last turn
     is_model_error: bool = False
     spend: Spend = attrs.Factory(Spend)
     calls: dict[str, agents.ToolCallEvent] = attrs.Factory(dict)  # those under way, by `call_id`
@@ -51,6 +53,11 @@ class Node:
     @property
     def name(self) -> str:
         return self.id.rpartition("/")[2]
+
+    @property
+    def successor(self) -> str:
+        """The agent that has taken over from its first one, if any."""
+        return "" if self.speaker == self.agent else self.speaker
 
     def lineage(self) -> Iterator[Self]:
         node: Self | None = self
@@ -88,7 +95,7 @@ class AgentTree(Generic[N]):
 
     def restore(self, run: RunInfo, handle: StoredHandle) -> N:
         node = self.node(handle.id)
-        node.agent, node.prompt = handle.agent, handle.prompt or ""
+        node.agent, node.speaker, node.prompt = handle.agent, handle.speaker, handle.prompt or ""
         if handle.state in ("running", "queued"):
             node.status = handle.state if run.owned else "cut off"
         elif handle.state == "suspended":
@@ -96,6 +103,7 @@ class AgentTree(Generic[N]):
         else:
             node.status = "idle" if handle.status == "pending" else handle.status or handle.state
             node.limit, node.error = handle.limit, handle.text if handle.status == "error" else ""
+            node.refusal = handle.text if handle.limit == "blocked" else ""
             node.is_model_error = handle.error == ProviderError.__name__
         node.spend = Spend(
             handle.total_tokens, handle.estimated_tokens, handle.cost_usd, handle.estimated_usd, handle.tool_calls
@@ -104,6 +112,7 @@ class AgentTree(Generic[N]):
 
     def apply(self, event: agents.Event) -> None:
         node = self.node(event.handle_id)
+        node.speaker = event.to if isinstance(event, agents.HandoffEvent) else event.agent
         match event:
             case agents.SpawnedEvent(call_id=str(call_id)) if call := self.node(event.parent_id).calls.get(call_id):
                 node.prompt = str(call.args.get("prompt", ""))
@@ -125,6 +134,7 @@ class AgentTree(Generic[N]):
             case agents.DoneEvent(result=result):
                 node.status, node.limit = result.status, result.limit
                 node.error = result.text if result.status == "error" else ""
+                node.refusal = result.text if result.limit == "blocked" else ""
                 node.is_model_error = isinstance(result.error, ProviderError)
 
     def _count_calls(self, node: N, change: int) -> None:

@@ -4,7 +4,10 @@ The text of an error can hold addresses, queries and other people's data. So non
 gets one of our own sentences.
 """
 
+from typing import Any
+
 from .. import ProviderError, ToolResult
+from ..agents import TaskResult
 
 SERVER_FAILED = "the server failed: its log has the cause"
 
@@ -37,6 +40,20 @@ def call_status(result: ToolResult) -> str:
 def failed_call_words(status: str) -> str | None:
     """What to show in place of the output of a call with this status. `None` if the call has not failed."""
     return _CALL_WORDS.get(status)
+
+
+def refusal_words(reason: str) -> str:
+    """A check's reason is written for the user."""
+    return f"A check refused it: {reason}" if reason else "A check refused it."
+
+
+def unfinished_words(result: TaskResult[Any]) -> str:
+    """Why a turn that failed or is incomplete has no answer."""
+    if result.status == "error":
+        return failed_turn_words(result.error)
+    if result.limit == "blocked":
+        return refusal_words(result.text)
+    return f"the turn reached its limit: {result.limit}" if result.limit else result.status
 
 
 def failed_turn_words(error: BaseException | None) -> str:

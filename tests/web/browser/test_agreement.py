@@ -32,6 +32,7 @@ SHOWN = """() => {
   return {
     status: document.querySelector("#status").textContent,
     chat: all("#chat > *", (each) => [each.dataset.status, each.textContent]),
+    scheduled: all("#scheduled > *", (each) => each.textContent),
     cards: all("form.request", (each) => each.dataset.request).sort(),
     meters: all("#meters > *", (each) => each.textContent),
     tree: all("#tree .row", ({ dataset }) => [dataset.agent, dataset.status]),

@@ -111,3 +111,47 @@ def test_code_is_copied_exactly(serve, page):
     say(page, "say ```py\nif a < b:\n    pass\n```")
     button(page, "Copy the code").click()
     assert page.evaluate("navigator.clipboard.readText()") == "if a < b:\n    pass\n"
+
+
+def test_a_message_is_edited_and_its_answer_regenerated(serve, page, model):
+    page.goto(serve().address)
+    for word in "one", "two":
+        say(page, f"say {word}")
+        expect(page.locator("#chat .reply").last).to_have_text(word)
+    button(page, "Edit this message").first.click()
+    page.get_by_label("Edited message").fill("say three")
+    button(page, "Send again").click()
+    expect(page.locator("#chat .reply")).to_have_text(["three"])
+    with page.expect_response("**/redo"):
+        button(page, "Regenerate the answer").click()
+    expect(page.locator("body")).to_have_attribute("data-turn", "done")
+    expect(page.locator("#chat .reply")).to_have_text(["three"])
+    assert [len(request["messages"]) for request in model.requests] == [1, 3, 1, 1]
+
+
+def test_a_message_whose_response_was_lost_runs_once_after_a_reload(serve, page, model):
+    page.goto(serve().address)
+    page.route("**/send", lambda route: (route.fetch(), route.abort()), times=1)
+    box = page.get_by_label("Message", exact=True)
+    box.fill("say once")
+    box.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    page.reload()
+    expect(box).to_have_value("say once")
+    box.press("Enter")
+    expect(box).to_have_value("")
+    expect(page.locator("#conversations a")).to_have_count(1)
+    expect(page.locator("#chat .reply")).to_have_text(["once"])
+    assert len(model.requests) == 1
+
+
+def test_a_message_that_waits_is_cancelled(serve, page, model):
+    page.goto(serve().address)
+    say(page, "hold on")
+    page.locator("#picker").set_input_files({"name": "notes.txt", "mimeType": "text/plain", "buffer": b"Notes."})
+    say(page, "say never")
+    expect(page.locator("#scheduled")).to_contain_text("say never")
+    button(page.locator("#scheduled"), "Cancel").click()
+    expect(page.locator("#scheduled")).to_be_hidden()
+    model.release.set()
+    expect(page.locator("#chat .reply")).to_have_text(["released"])

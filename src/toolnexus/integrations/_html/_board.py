@@ -175,7 +175,7 @@ class Board(AgentTree[PageNode]):
 
     def _stream(self, node: PageNode, kind: Kind, delta: str) -> None:
         if not (node.streamed and node.entries[-1].kind == kind):
-            node.entries.append(Entry(kind))
+            node.entries.append(Entry(kind, author=node.successor if kind == "assistant" else ""))
             node.streamed, node.retrying = node.streamed + 1, ""
         node.entries[-1].add(delta)
 

@@ -29,7 +29,6 @@ _OTHER_LIMITS = {
     "contentFilter": "The provider's filter stopped the reply.",
     "emptyReply": "The model's reply was empty.",
     "completion": "The answer did not pass its check.",
-    "blocked": "A check refused the message or the reply.",
 }
 
 
@@ -86,7 +85,8 @@ def limit_words(board: Board, node: PageNode, caps: Caps) -> str:
     else:
         found = [cap for each in node.lineage() for cap in _own_caps(each, caps, field)]
         found += _run_caps(board, caps, field)
-    if (cap := _tightest(found)) is None:
+    has_second_cap = getattr(caps.agents.get(node.successor), field, None) is not None  # counted from the handoff on
+    if has_second_cap or (cap := _tightest(found)) is None:
         return f"It reached its cap on {what}."
     most = seconds(float(cap.most) / 1000) if field == "max_wall_ms" else _figure(cap.most)
     return f"It reached {cap.whose} cap on {what}, which is {most}."

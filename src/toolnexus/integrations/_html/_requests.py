@@ -13,7 +13,9 @@ from ._words import moment, value_text
 
 def request_card(request: Request, *, live: bool) -> Html:
     is_approval = request.kind == "approval"
-    asker = tag("span", " / ".join(request.path[1:]), " wants to run " if is_approval else " asks through ")
+    is_successor = request.agent and request.path[1:] and request.agent != request.path[-1].rpartition(".")[0]
+    who = " / ".join(request.path[1:]), f" as {request.agent}" if is_successor else None
+    asker = tag("span", who, " wants to run " if is_approval else " asks through ")
     options = request.data.get("options") if isinstance(request.data, dict) and not is_approval else None
     choices = [value_text(option) for option in options] if isinstance(options, list) else []
     only_repeats = request.kind == "question" and request.args.get("question") == request.prompt

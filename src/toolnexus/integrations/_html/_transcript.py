@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .._failures import failed_call_words
+from .._failures import failed_call_words, refusal_words
 from ._board import Board, PageNode
 from ._entries import Entry, name_and_address
 from ._markup import Content, Html, link, markdown, tag, verbatim
@@ -71,6 +71,10 @@ def _entry(entry: Entry, with_errors: bool) -> Html:
             return tag("div.said", author, media, bubble, _redo_buttons(entry) if entry.is_message else None)
         case "call" if entry.name == "final_result" and entry.status == "done":  # the answer, in its output type
             return tag("div.reply", arguments(entry.args))
+        case "call" if entry.name == "handoff" and entry.text.startswith("The conversation is handed over"):
+            args = entry.args if isinstance(entry.args, dict) else {}
+            reason = f": {args['reason']}" if args.get("reason") else None
+            return tag("p.handoff", "Handed over to ", tag("b", str(args.get("agent", "another agent"))), reason)
         case "call":
             return _step(entry, media, with_errors)
         case _:
@@ -110,6 +114,8 @@ def ending(board: Board, node: PageNode, caps: Caps, *, with_errors: bool, can_r
         case "error":
             words = "The turn failed.", failure_words(node)
             details = node.error
+        case "incomplete" if node.limit == "blocked":
+            words = "Blocked.", refusal_words(node.refusal)
         case "incomplete":
             words = "Incomplete.", limit_words(board, node, caps)
         case "interrupted":

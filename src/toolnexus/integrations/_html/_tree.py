@@ -19,6 +19,7 @@ def row(node: PageNode, *, live: bool, with_errors: bool, cap: int | None = None
     depth = node.id.count("/") - 1
     tokens = token_count(node.spend) + (f" / {cap:,}" if cap is not None else " tokens")
     cost = f" · {dollars(node.spend.cost_usd + node.spend.estimated_usd)}" if node.spend.cost_usd else None
+    as_successor = f" as {node.successor}" if node.successor else None
     can_stop = live and node.status in UNDER_WAY
     stop = tag("button.stop", data_action="stop", title="Stop", aria_label=f"Stop {node.name}", tabindex=-1)
     turns, calls = (
@@ -26,7 +27,7 @@ def row(node: PageNode, *, live: bool, with_errors: bool, cap: int | None = None
     )
     return tag(
         "div.row",
-        tag("span.who", tag("span.dot"), tag("a" if href else "b", node.name, href=href)),
+        tag("span.who", tag("span.dot"), tag("a" if href else "b", node.name, as_successor, href=href)),
         tag("span.state", status_word(node.status)),
         tag("span.spent", tokens, cost),
         stop if can_stop else None,
@@ -44,6 +45,8 @@ def row(node: PageNode, *, live: bool, with_errors: bool, cap: int | None = None
 def _doing(node: PageNode, with_errors: bool) -> str:
     if node.error:
         return gist(node.error) if with_errors else failure_words(node)
+    if node.limit == "blocked":
+        return "A check refused a text."
     if node.limit or node.retrying:
         return "It reached a limit." if node.limit else "Its model call is being tried again."
     calls = node.open_calls.values() if node.status in UNDER_WAY else ()

@@ -15,8 +15,15 @@ page_context: ContextVar[str] = ContextVar("toolnexus page context", default="")
 
 
 def with_page_context(agent: Agent[Any], runtime_hooks: Any) -> Agent[Any]:
-    """A copy of the agent that is shown `page_context`. It keeps its hooks, or else those that it would have had."""
-    given = runtime_hooks if agent.hooks is None else agent.hooks
+    """A copy of the agent that is shown `page_context`, as are those to which it can hand the conversation over."""
+    speakers = [served := _copy_team(agent, {})]
+    for speaker in speakers:
+        speakers += [each for each in speaker.handoffs if each not in speakers]
+        speaker.hooks = _adding_context(runtime_hooks if speaker.hooks is None else speaker.hooks)
+    return served
+
+
+def _adding_context(given: Any) -> dict[str, Any]:
     hooks = dict(given) if isinstance(given, Mapping) else {name: getattr(given, name, None) for name in HOOKS}
     own = hooks.get("before_llm")
 
@@ -33,9 +40,7 @@ def with_page_context(agent: Agent[Any], runtime_hooks: Any) -> Agent[Any]:
         changes = own(event) if own else None
         return add_context_later(changes) if inspect.isawaitable(changes) else add_context(changes)
 
-    served = _copy_team(agent, {})
-    served.hooks = hooks | {"before_llm": functools.update_wrapper(before_llm, own) if own else before_llm}
-    return served
+    return hooks | {"before_llm": functools.update_wrapper(before_llm, own) if own else before_llm}
 
 
 def _copy_team(agent: Agent[Any], copies: dict[int, Agent[Any]]) -> Agent[Any]:
@@ -43,4 +48,5 @@ def _copy_team(agent: Agent[Any], copies: dict[int, Agent[Any]]) -> Agent[Any]:
     if id(agent) not in copies:
         copies[id(agent)] = copy.copy(agent)
         copies[id(agent)].team = [_copy_team(member, copies) for member in agent.team]
+        copies[id(agent)].handoffs = [_copy_team(target, copies) for target in agent.handoffs]
     return copies[id(agent)]

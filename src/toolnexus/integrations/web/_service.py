@@ -24,7 +24,7 @@ Watcher = Callable[[Turn], None]
 class Summary:
     """A conversation's first words, and how its latest turn ended."""
 
-    title: str
+    title: str = ""  # read once it is listed
     status: str | None = None
 
 
@@ -103,9 +103,7 @@ class Service:
 
     @contextlib.contextmanager
     def _summarized(self, key: str, turn: Turn) -> Iterator[None]:
-        parts = turn.prompt if isinstance(turn.prompt, list) else [turn.prompt]
-        title = next((part[:1000] for part in reversed(parts) if isinstance(part, str)), "")
-        remember(self.summaries, key, summary := self.summaries.pop(key, Summary(title)))
+        remember(self.summaries, key, summary := self.summaries.pop(key, Summary()))
         yield
         if turn.has_begun and not turn.failure:
             summary.status = turn.result.status if turn.result else "interrupted"

@@ -9,7 +9,7 @@ import anyio
 from starlette.exceptions import HTTPException
 
 from ... import Answer, ConfigError, UnknownRequest
-from ...agents import DoneEvent, Event, HandleStateError, Stream, TaskResult
+from ...agents import DoneEvent, Event, HandleStateError, SpawnedEvent, Stream, TaskResult
 from ._context import page_context
 from ._http import explain, logger
 
@@ -120,9 +120,8 @@ class Turn:
         self._wake_readers()
         async for event in stream:
             self.events.append(event)
-            if not isinstance(event, DoneEvent):  # which is all that mail has if it never ran
-                self.has_begun = True
-            elif (result := event.result).status == "error":  # a client is not told the cause, so the log must have it
+            self.has_begun |= not isinstance(event, SpawnedEvent | DoneEvent)  # mail that never runs has those too
+            if isinstance(event, DoneEvent) and (result := event.result).status == "error":  # no client is told why
                 logger.warning("a turn of %s in %r failed: %s", event.agent, result.run_id, result.text)
             self._wake_readers()
 

@@ -11,7 +11,7 @@ import msgspec
 
 from .... import Request
 from ....agents import TaskResult
-from ..._failures import failed_turn_words
+from ..._failures import unfinished_words
 from .._access import Access
 from .._http import encode
 from .._input import answer_schema, fingerprint
@@ -57,8 +57,7 @@ class Task:
 
     @classmethod
     def of_result(cls, id: TaskId, result: TaskResult[Any]) -> Self:
-        note = f"the turn reached its limit: {result.limit}" if result.status == "incomplete" else ""
-        note = failed_turn_words(result.error) if result.status == "error" else note
+        note = unfinished_words(result) if result.status in ("error", "incomplete") else ""
         return cls(id, _STATES.get(result.status, "FAILED"), note, result)
 
     @classmethod
@@ -106,7 +105,7 @@ class Task:
 
     def answer(self) -> Json | None:
         """The one part of the task's one artifact."""
-        if self.result is None or self.result.status not in ("done", "incomplete"):
+        if self.result is None or self.result.status not in ("done", "incomplete") or self.result.limit == "blocked":
             return None
         if self.result.output is not None:
             return {"data": msgspec.json.decode(self.result.text), "mediaType": "application/json"}

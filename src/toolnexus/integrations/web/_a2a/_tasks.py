@@ -17,6 +17,8 @@ from ._index import Seen, TaskIndex
 from ._task import Task, TaskId
 from ._types import NO_SUCH_TASK, NOT_CANCELABLE, UNSUPPORTED, ListParams, Message, RpcError
 
+CHECKED_AT_ONCE = 20  # unfinished tasks that each `ListTasks` looks at, besides its page
+
 
 class Tasks:
     """The tasks of one app."""
@@ -84,7 +86,7 @@ class Tasks:
     async def page(self, access: Access, params: ListParams) -> tuple[list[Task], int | None, int]:
         """A page of the caller's tasks; the token of the next page; and how many there are in all."""
         index, caller = self._index, access.caller.name
-        checked = {id: await self._find(access, id) for id in index.next_to_check(caller, params.page_size)}
+        checked = {id: await self._find(access, id) for id in index.next_to_check(caller, CHECKED_AT_ONCE)}
         ids, after, total = index.page(caller, params)
         tasks = [checked[id] if id in checked else await self._find(access, id) for id in ids]
         return [task for task in tasks if task and params.state in (None, task.state)], after, total

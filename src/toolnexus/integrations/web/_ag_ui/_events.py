@@ -16,9 +16,9 @@ import msgspec
 
 from .... import Request
 from ....agents import (
-    Agent,
     DoneEvent,
     Event,
+    HandoffEvent,
     ProgressEvent,
     ReasoningEvent,
     RetryEvent,
@@ -29,7 +29,7 @@ from ....agents import (
     ToolResultEvent,
     UsageEvent,
 )
-from ..._failures import call_status, failed_call_words, failed_turn_words
+from ..._failures import call_status, failed_call_words, unfinished_words
 from .._http import encode
 from .._input import CLIENT_TOOL, answer_schema
 from .._turn import Turn, is_top
@@ -42,12 +42,6 @@ _CODES = {400: "bad_request", 404: "unknown_interrupt", 409: "busy", 429: "too_m
 
 def run_error(status: int, message: str) -> Json:
     return {"type": "RUN_ERROR", "message": message, "code": _CODES.get(status, "server_error")}
-
-
-def _why_not_done(result: TaskResult[Any]) -> str:
-    if result.status == "error":
-        return failed_turn_words(result.error)
-    return f"the turn reached its limit: {result.limit}" if result.limit else result.status
 
 
 def _json(**fields: Any) -> Json:
@@ -120,6 +114,8 @@ class Translator:
                     message = self._add(_Message("tool", speaker.subagent, deltas=[output], call_id=event.call_id))
                     about = {"messageId": message.id, "toolCallId": event.call_id, "role": "tool"}
                     yield speaker.event("TOOL_CALL_RESULT", **about, content=output)
+            case HandoffEvent():
+                yield speaker.event("CUSTOM", name="handoff", value={"to": event.to, "reason": event.reason})
             case UsageEvent():
                 if speaker.is_charged:  # another call has ended, which sent nothing
                     yield from self._close(speaker)
@@ -131,7 +127,7 @@ class Translator:
             case DoneEvent():
                 yield from self._done(event.handle_id, event.result)
 
-    def finished(self, turn: Turn, agent: Agent[Any], deferred: Sequence[Request] = ()) -> list[Json]:
+    def finished(self, turn: Turn, deferred: Sequence[Request] = ()) -> list[Json]:
         """Close what is open, and end the run as the turn did. `deferred` are open requests of an earlier turn."""
         if turn.failure or turn.is_cut:
             return [run_error(*turn.failure or (503, "the server is shutting down: send the same message again"))]
@@ -140,7 +136,7 @@ class Translator:
         interrupts = [self._interrupt(each) for each in requests if each.kind != CLIENT_TOOL]
         closing = [event for handle_id in reversed(self._speakers) for event in self._leave_open(handle_id, requests)]
         if result and result.status in ("error", "incomplete"):
-            message = _why_not_done(result)
+            message = unfinished_words(result)
             return [*closing, _json(type="RUN_ERROR", message=message, code=result.limit or "error", usage=usage)]
         closing += self._missed_calls(requests)
         output = None
@@ -150,7 +146,7 @@ class Translator:
             outcome = _json(type="interrupt", interrupts=interrupts)
         else:
             outcome = _json(type="success", pendingToolCallIds=[each.call_id for each in requests] or None)
-            output = msgspec.json.decode(result.text) if agent.output and result.status == "done" else None
+            output = msgspec.json.decode(result.text) if result.output is not None and result.status == "done" else None
         run = {"threadId": self._run.thread_id, "runId": self._run.run_id}
         return [*closing, _json(type="RUN_FINISHED", **run, outcome=outcome, result=output, usage=usage)]
 
@@ -236,7 +232,7 @@ class Translator:
         if speaker.subagent and result.status == "done":
             yield speaker.event("SUBAGENT_FINISHED", result=result.text, outcome={"type": "success"})
         elif speaker.subagent:
-            yield speaker.event("SUBAGENT_ERROR", message=_why_not_done(result), code=result.limit or result.status)
+            yield speaker.event("SUBAGENT_ERROR", message=unfinished_words(result), code=result.limit or result.status)
 
     def _leave_open(self, handle_id: str, requests: list[Request]) -> Iterator[Json]:
         speaker = self._speakers[handle_id]

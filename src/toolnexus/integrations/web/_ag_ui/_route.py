@@ -80,7 +80,7 @@ class _Run:
             turn = access.resume(thread, *answers.values(), tools=offered, context=context)
             result = await self._follow(turn)
             if not (result and result.status in ("done", "pending") and await self._is_new(message_id)):
-                return self._translator.finished(turn, access.agent)
+                return self._translator.finished(turn)
         elif (unanswered := [each.id for each in waiting if each.kind != CLIENT_TOOL]) and (
             message_id is None or await self._is_new(message_id)
         ):
@@ -90,7 +90,7 @@ class _Run:
         turn = await self._send(prompt, message_id, tools=tools, context=context, if_pending=policy)
         has_ended_early = turn.failure or turn.is_cut or access.service.draining.is_set()
         deferred = await access.requests(thread) if (answers or continues) and not has_ended_early else []
-        return self._translator.finished(turn, access.agent, deferred)
+        return self._translator.finished(turn, deferred)
 
     async def _send(self, prompt: Any, message_id: str | None, **options: Any) -> Turn:
         """Stream a message's turn. One that comes again, edited or to be regenerated, replaces what followed it."""

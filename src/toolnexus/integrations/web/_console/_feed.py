@@ -195,7 +195,7 @@ def _waiting(scheduled: list[Scheduled]) -> Iterator[tuple[str, Html]]:
         else:
             when = f"Scheduled for {moment(entry.due)}" if entry.due > time.time() else "Waits for its turn"
         text = ("An answer: yes" if entry.answer.ok else "An answer: no") if entry.answer else gist(entry.text, 500)
-        about = tag("div", tag("small", when), tag("p", text or "Files", dir="auto"))
+        about = tag("div", tag("small", when), tag("p", text or "A message with no text", dir="auto"))
         cancel = tag("button", "Cancel", data_action="cancel", data_message=json.dumps(entry.message_id))
         yield ascii(entry.message_id), tag("div.scheduled", about, cancel)
     if len(scheduled) > MAX_SCHEDULED:
@@ -203,10 +203,10 @@ def _waiting(scheduled: list[Scheduled]) -> Iterator[tuple[str, Html]]:
 
 
 def team_of(agent: Agent[Any]) -> dict[str, Agent[Any]]:
-    """The agent and its team, recursively, by name."""
+    """The agent, its team and its handoffs, recursively, by name."""
     found, waiting = {}, [agent]
     while waiting:
         if (member := waiting.pop(0)).name not in found:
             found[member.name] = member
-            waiting += member.team
+            waiting += [*member.team, *member.handoffs]
     return found

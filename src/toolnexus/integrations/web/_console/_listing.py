@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..._html._entries import split_content
 from ..._html._words import gist
 from .._access import Access
 
@@ -17,10 +18,11 @@ async def conversations(access: Access, limit: int) -> list[dict[str, Any]]:
             rows.append((run.run_id, gist(run.title, TITLE_CHARS), status, run.updated))
     else:
         waiting = {each.run_id for each in await access.chats.pending(prefix=access.prefix)}
-        for key, summary in reversed(access.service.summaries.items()):
+        for key, summary in reversed(list(access.service.summaries.items())):
             if key.startswith(access.prefix) and (summary.status or key in running) and len(rows) < limit:
                 ended = "interrupted" if summary.status == "pending" else summary.status or ""
-                rows.append((key, gist(summary.title, TITLE_CHARS), "pending" if key in waiting else ended, None))
+                summary.title = summary.title or await _first_words(access, key)
+                rows.append((key, summary.title, "pending" if key in waiting else ended, None))
     if access.service.has_mailbox and len(rows) < limit:  # a conversation that has only timers has had no turn
         known = {key for key, *_ in rows}
         for entry in await access.chats.scheduled(prefix=access.prefix, limit=limit - len(rows)):
@@ -36,3 +38,11 @@ async def conversations(access: Access, limit: int) -> list[dict[str, Any]]:
         }
         for key, title, status, updated in rows
     ]
+
+
+async def _first_words(access: Access, key: str) -> str:
+    """From the dialogue, since a check may have changed what was typed."""
+    if access.store is not None and access.turns(key.removeprefix(access.prefix)):  # reading would wait for the turn
+        return ""
+    dialogue = await access.chats.dialogue(key)
+    return gist(split_content(dialogue[0]["content"])[0], TITLE_CHARS) if dialogue else ""

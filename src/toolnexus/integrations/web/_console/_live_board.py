@@ -4,13 +4,16 @@ import contextlib
 import time
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import anyio
 import anyio.to_thread
+from starlette.exceptions import HTTPException
 
-from ....agents import DoneEvent, PendingEvent, SpawnedEvent, StateEvent
+from ....agents import DoneEvent, PendingEvent, SpawnedEvent, StateEvent, TaskResult
 from ....stores import Scheduled
 from ..._agent_tree import UNDER_WAY
+from ..._failures import refusal_words
 from ..._html._board import Board
 from ..._html._entries import Entry, name_authors, read_messages
 from ..._html._words import status_word
@@ -187,6 +190,7 @@ class LiveBoard:
             steering = [entry for entry in top.entries + top.held if entry.is_steering]
             unread = steering[-view.inbox :] if view and view.inbox else []
             top.entries, top.held = [*(seen.get(entry.id, entry) for entry in read_messages(history)), *unread], []
+            top.speaker = view.agent if view else top.speaker
             name_authors(top.entries, dialogue, self.access.agent.name)
             top.open_calls |= {entry.id: entry for entry in top.entries if entry.status == "waiting"}
             if top.status in UNDER_WAY:
@@ -219,7 +223,7 @@ class LiveBoard:
         self.problem = ""
         for answer in turn.answers:
             self.board.answer(answer)
-        turn.at_end.callback(self.note_mail)
+        turn.at_end.callback(self._on_end, turn)
         is_run_elsewhere = not self._followed and self.board.top and self.board.top.status in ("running", "cut off")
         is_next = all(each is turn or each in self._followed for each in self.turns())
         if self._is_loaded and is_next and not (turn.mail_id and is_run_elsewhere):
@@ -229,6 +233,13 @@ class LiveBoard:
             self.access.service.tasks.start_soon(self._follow, turn, name="console")
         self.announce()
 
+    def _on_end(self, turn: Turn) -> None:
+        if turn.failure:
+            self.problem = turn.failure[1]
+        elif turn.result and turn.result.limit == "blocked" and not turn.has_begun:
+            self.problem = not_sent_words(turn.result)
+        self.note_mail()
+
     async def _follow(self, turn: Turn) -> None:
         try:
             async with self._applying:
@@ -237,7 +248,6 @@ class LiveBoard:
         except Exception as error:  # the task group is the whole app's
             self.problem = explain(error)[1]
         finally:
-            self.problem = turn.failure[1] if turn.failure else self.problem
             self._followed.remove(turn)
             self._stamp = None
             self.announce()
@@ -248,9 +258,9 @@ class LiveBoard:
 
         Events from another replica's records have no states. Those of an answer that joined a turn repeat that turn's.
         """
-        with anyio.move_on_after(POLL_SECONDS):
-            await turn.events_after(0)
-        first = next(iter(turn.events), None)
+        with contextlib.suppress(HTTPException):
+            await turn.begun(POLL_SECONDS)
+        first = turn.events[0] if turn.has_begun else None
         if not isinstance(first, SpawnedEvent | StateEvent) or first.cursor == self._first_cursor:
             return False
         self._first_cursor = first.cursor
@@ -280,6 +290,10 @@ class LiveBoard:
             board.say(top, entry)
         if not self.access.service.can_read:
             self._state.boards[self.key] = board
+
+
+def not_sent_words(blocked: TaskResult[Any]) -> str:
+    return f"The message was not sent. {refusal_words(blocked.text)}"
 
 
 async def _is_a_turn_of_its_own(turn: Turn) -> bool:

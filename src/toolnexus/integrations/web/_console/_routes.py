@@ -1,5 +1,6 @@
 """The console's routes. Each names a conversation by the caller's own id for it, so none can reach another's."""
 
+import contextlib
 import os
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
@@ -12,6 +13,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
 from .... import ConfigError
+from ....agents import ConversationBusy
 from ..._html._document import stylesheet
 from ..._html._entries import read_messages
 from .._access import Access
@@ -20,7 +22,7 @@ from .._turn import Turn
 from ._feed import Feed, View, team_of
 from ._input import Cancel, Message, Redo, Replies, Stop, Target, left_out, prompt_of, to_answer, to_redo
 from ._listing import conversations
-from ._live_board import POLL_SECONDS, LiveBoard
+from ._live_board import POLL_SECONDS, LiveBoard, not_sent_words
 
 MAX_LISTED = 1000
 CALLER_HEADER = "x-toolnexus-caller"
@@ -105,6 +107,7 @@ async def _send(request: Request) -> Response:
         await live.refresh(at_once=True)
         async with live.sending:
             if await live.has_taken(id := message.message_id or os.urandom(8).hex()):
+                await _raise_if_refused(live, id)
                 return json_response({}, 202)
             if not (message.files or live.has_queue()) and await live.steer(message.text, id):
                 return json_response({}, 202)
@@ -209,7 +212,17 @@ async def _begun(live: LiveBoard, turn: Turn) -> Response:
     if live.turns() == [turn]:
         await turn.begun(POLL_SECONDS)
     live.note_mail()
+    if turn.message_id and not turn.has_begun:
+        await _raise_if_refused(live, turn.message_id)
     return json_response({}, 202)
+
+
+async def _raise_if_refused(live: LiveBoard, message_id: str) -> None:
+    """A message that a check has refused is not in the conversation, so it must stay in the page's box."""
+    with contextlib.suppress(ConversationBusy):
+        result = await live.access.chats.result(live.key, message_id) if live.access.service.has_mailbox else None
+        if result and result.limit == "blocked":
+            raise HTTPException(422, not_sent_words(result))
 
 
 ROUTES: list[BaseRoute] = [

@@ -317,6 +317,7 @@ addEventListener("click", ({ target, detail }) => {
     watchCards();
     if (detail > 1 || element.ariaDisabled === "true") return; // the click was aimed at what was there before
   }
+  if (detail > 1 && element?.closest("#scheduled")) return; // the first click has moved the next row here
   if (element) attempt(actions[element.dataset.action], element);
   else if (target.closest("#tree .row")) showAgent(target.closest(".row").dataset.agent);
   else if (target.closest("#conversations a")) body.classList.remove("menu");
