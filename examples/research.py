@@ -1,92 +1,92 @@
-"""A research job: typed findings, one budget and a progress bar. Kill it, start it again, and it carries on.
+"""A research pipeline as a workflow: plan, research each question, verify each, and write.
 
-python examples/research.py                  # 300 made-up topics
-python examples/research.py topics.txt       # one topic a line
+python examples/research.py "tides"                        # kill it at any moment, and the same command carries on
+python examples/research.py "tides" --run two --reuse one  # after an edit, pay only for the steps that it changes
 
 A function stands in for the model unless TOOLNEXUS_MODEL names one.
 """
 
 import argparse
 import dataclasses
-import json
 import os
 import random
 import sys
-from pathlib import Path
 from typing import Literal
 
 import trio
-from rich.console import Console
-from rich.progress import Progress
 
 from toolnexus import ToolnexusError
-from toolnexus.agents import AgentRuntime, Budget, agent
+from toolnexus.agents import Budget, Flow, agent, workflow
 from toolnexus.stores import SqliteStore
 from toolnexus.testing import ScriptedModel, tool_call
 
 
 @dataclasses.dataclass
-class Finding:
-    claim: str
-    confidence: Literal["low", "medium", "high"]
+class Plan:
+    questions: list[str]
 
 
-researcher = agent(
-    "researcher",
-    does="finds out one thing about a topic",
-    soul="State the most important fact about the topic, and how sure you are of it.",
-    output=Finding,
-    budget=Budget(max_turns=4, max_wall_ms=120_000),  # for each topic, so that none can hang
-)
+@dataclasses.dataclass
+class Check:
+    verdict: Literal["holds", "doubtful"]
+
+
+each = Budget(max_turns=4, max_wall_ms=120_000)  # so that no question can hang
+planner = agent("planner", does="splits a topic", soul="List up to 20 questions that cover the topic.", output=Plan)
+researcher = agent("researcher", does="answers a question", soul="Answer in one sentence.", budget=each)
+checker = agent("checker", does="checks a claim", soul="Say whether the claim holds.", output=Check, budget=each)
+writer = agent("writer", does="writes a report", soul="Write a short report from the findings.")
+
+
+async def verified(flow: Flow, question: str) -> str | None:
+    claim = (await flow.run(researcher, f"Question: {question}")).text
+    check = await flow.run(checker, f"Claim: {claim}")
+    flow.progress(f"{question} {check.output.verdict}")
+    return claim if check.output.verdict == "holds" else None
+
+
+@workflow
+async def report(flow: Flow, topic: str) -> str:
+    """Researches a topic."""
+    plan = await flow.run(planner, f"Topic: {topic}")
+    claims = await flow.map(verified, plan.output.questions, concurrency=5)
+    return (await flow.run(writer, "Findings:\n" + "\n".join(filter(None, claims)))).text
 
 
 async def pretend(request):
-    await trio.sleep(random.uniform(0.2, 1))
-    return tool_call("final_result", claim=f"{request['messages'][-1]['content']} needs more study.", confidence="low")
-
-
-async def research(topics, *, store, max_tokens, concurrency):
-    """Print a line of JSON for each finding. Return how many there are."""
-    name = os.environ.get("TOOLNEXUS_MODEL")
-    model = {"llm": {"model": name, "max_output_tokens": 2000}} if name else {"in_process": ScriptedModel([pretend])}
-    found = 0
-    # The run's id and the job's name are what the next process finds its work by.
-    runtime = AgentRuntime(
-        registry=researcher.registry(), store=store, run_id="research", max_concurrent_turns=concurrency, **model
-    )
-    budget = Budget(max_tokens=max_tokens)
-    with Progress(console=Console(stderr=True), redirect_stdout=sys.stdout.isatty()) as progress:
-        bar = progress.add_task("Researching", total=len(topics))
-        async with (
-            runtime as rt,
-            rt.map(researcher, topics, concurrency=concurrency, budget=budget, retries=1, job="topics") as results,
-        ):
-            async for item in results:
-                if finding := item.result.output:
-                    found += 1
-                    print(json.dumps({"topic": item.prompt, **dataclasses.asdict(finding)}), flush=True)
-                else:
-                    print(f"{item.prompt!r}: {item.result.limit or item.result.text!r}", file=sys.stderr)
-                progress.advance(bar)
-    if results.limit:
-        print(f"The job stopped at {results.limit}. Raise --max-tokens to carry on.", file=sys.stderr)
-    return found
+    await trio.sleep(random.uniform(0.05, 0.25))
+    kind, _, text = request["messages"][-1]["content"].partition(":")
+    return {
+        "Topic": tool_call("final_result", questions=[f"What is point {n} about{text}?" for n in range(1, 21)]),
+        "Question": f"Nobody knows:{text}",
+        "Claim": tool_call("final_result", verdict="holds"),
+        "Findings": f"A report on {len(text.strip().splitlines())} findings.",
+    }[kind]
 
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("topics", nargs="?", type=Path)
+    parser.add_argument("topic")
     parser.add_argument("--store", type=SqliteStore, default="research.db", metavar="PATH")
-    parser.add_argument("--max-tokens", type=int, default=500_000, help="for the whole job, over all its starts")
-    parser.add_argument("--concurrency", type=int, default=20)
+    parser.add_argument("--run", default="one", help="the name by which the next start finds this work")
+    parser.add_argument("--reuse", metavar="RUN")
+    parser.add_argument("--max-tokens", type=int, default=500_000, help="for the whole run, over all its starts")
     args = parser.parse_args()
+    name = os.environ.get("TOOLNEXUS_MODEL")
+    model = {"llm": {"model": name, "max_output_tokens": 2000}} if name else {"in_process": ScriptedModel([pretend])}
+    options = {"store": args.store, "run_id": args.run, "budget": Budget(max_tokens=args.max_tokens), **model}
     try:
-        lines = args.topics.read_text("utf-8-sig").splitlines() if args.topics else [f"Topic {n}" for n in range(300)]
-        topics = [line.strip() for line in lines if line.strip()]
-        found = await research(topics, store=args.store, max_tokens=args.max_tokens, concurrency=args.concurrency)
-    except (ToolnexusError, OSError, UnicodeError) as error:
+        async with report.stream(args.topic, reuse=args.reuse, **options) as events:
+            async for event in events:
+                if event.type == "progress":
+                    print(repr(event.delta), file=sys.stderr)
+    except ToolnexusError as error:
         return str(error)
-    return 0 if found == len(topics) else f"{found} of {len(topics)} topics have a finding."
+    if events.result.limit:
+        return f"The run stopped at {events.result.limit}. Raise --max-tokens to carry on."
+    if events.result.is_error:
+        return f"{events.result.text}\nThe same command tries that step again."
+    print(events.result.text)
 
 
 if __name__ == "__main__":

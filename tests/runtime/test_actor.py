@@ -13,6 +13,7 @@ from toolnexus import Answer, Request
 from toolnexus._base import _records as records
 from toolnexus._base._errors import HandleStateError, InboxFull, SpawnError, UnknownRequest
 from toolnexus._base._inbox import InboxItem
+from toolnexus._base._plan_records import ChildReopened
 from toolnexus._base._state import AgentState, Outcome, RunState
 from toolnexus._runtime import _actor, _owner
 from toolnexus._runtime import _messages as m
@@ -27,7 +28,8 @@ QUICK = "HOST", "CALL", "STEP"
 DEFINITION = agent("a", does="acts", on_close=print).registry()["a"]
 SETTINGS = Settings(Options(inbox_cap=1), ())
 REPLY = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "pay", "arguments": "{}"}}]}
-VERBS = m.Spawn | m.Wake | m.Post | m.Interrupt | m.Answer | m.Detach | m.Resume | m.CallbackStarted  # may be refused
+# These may be refused.
+VERBS = m.Spawn | m.Reopen | m.Wake | m.Post | m.Interrupt | m.Answer | m.Detach | m.Resume | m.CallbackStarted
 
 
 class Rig:
@@ -101,7 +103,7 @@ class Rig:
         leaving = actor.leaving and (type(actor.leaving), bool(actor.leaving.grace_ms), actor.keeps_work)
         progress = turn and (turn.parked, bool(turn.stop), bool(turn.requests), turn.has_ready_calls())
         ending = actor.ended and actor.ended.outcome.status
-        counts = min(len(actor.waiting), 1), bool(actor.delegates), actor.unfinalised_children
+        counts = min(len(actor.waiting), 1), bool(actor.delegates), actor.unfinalised_children, bool(reopen(self))
         return (
             actor.phase,
             actor.activity,
@@ -128,6 +130,11 @@ def spawn(rig, delegated):
     if rig.children() or not may_spawn:
         return None  # one child shows all that more would
     return m.Spawn(records.Spawned("b", "delegated" if delegated else "spawned", call=0 if delegated else None))
+
+
+def reopen(rig):
+    closed = [child for child in rig.agent.children.values() if child.closed and child.kind == "spawned"]
+    return m.Reopen(ChildReopened(closed[0].id)) if closed and not rig.children() else None
 
 
 def park(rig, reports):
@@ -157,6 +164,7 @@ MESSAGES = [
     lambda rig: spawn(rig, delegated=False),
     lambda rig: spawn(rig, delegated=True),
     lambda rig: m.Wake("go"),
+    reopen,
     lambda rig: m.Post(InboxItem(text="mail"), False),
     lambda rig: m.Interrupt(),
     lambda rig: m.Close(),

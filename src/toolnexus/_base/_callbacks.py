@@ -38,7 +38,7 @@ def invoke(
     fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] = _NO_KEYWORDS, blocking: Blocking = False
 ) -> Awaitable[Any]:
     """Call `fn`; await the result. With `blocking`, a sync `fn` runs in a thread that a cancel abandons."""
-    if (type(fn) is FunctionType and fn.__code__.co_flags & inspect.CO_COROUTINE) or _is_async(fn):
+    if (type(fn) is FunctionType and fn.__code__.co_flags & inspect.CO_COROUTINE) or is_async(fn):
         return await_unprotected(fn, fn(*args, **kwargs))
     return _invoke_sync(fn, args, kwargs, blocking)
 
@@ -56,7 +56,7 @@ def call_unprotected(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     return fn(*args, **kwargs)
 
 
-def _is_async(fn: object) -> bool:
+def is_async(fn: object) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 

@@ -11,7 +11,7 @@ from ._inbox import InboxItem, render, result_item
 from ._json import to_storable
 from ._messages import Message
 from ._results import Answer, ToolResult, fit
-from ._state import AgentState, Call, Content, Letter, Outcome, Turn, digest_of
+from ._state import AgentState, Call, Content, Letter, Outcome, PlannedCall, Turn, digest_of
 
 
 def turn_of(agent: AgentState) -> Turn:
@@ -78,6 +78,9 @@ def finish(agent: AgentState, turn: Turn, call: Call, result: ToolResult) -> Non
     """Set a call's result. When the reply's last call finishes, all results enter the transcript in call order."""
     if call.request:
         agent.run.set_request(agent, call, None)
+    if isinstance(call, PlannedCall) and agent.plan:
+        call.result, call.place = result, len(agent.plan.results)
+        return agent.plan.results.append(call)
     call.result, call.children = result, ()
     turn.unfinished -= 1
     if not turn.unfinished:

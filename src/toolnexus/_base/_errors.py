@@ -9,13 +9,15 @@ ToolnexusError
 ├── UnknownRequest     an answer to a request that is not open
 ├── ConversationBusy   a conversation has another turn or an open request, and the message would not wait
 ├── ListenerLagged     a listener fell too far behind its events
+├── StepFailed         a step of a workflow has failed
+├── WorkflowChanged    a workflow asks for a recorded step with another input
 ├── InvalidArguments   a tool's arguments do not fit; becomes an error result
 └── StoreError         a journal cannot be read or written
     └── RunLocked      another owner has the run
 """
 
 from collections.abc import Collection, Iterable
-from typing import Literal
+from typing import Any, Literal
 
 Reason = Literal["api_key", "quota", "model", "address", "unreachable", "too_long"]
 
@@ -66,6 +68,18 @@ class ConversationBusy(ToolnexusError):
 
 class ListenerLagged(ToolnexusError):
     """An event listener fell too far behind, and gets no further events."""
+
+
+class StepFailed(ToolnexusError):
+    """A step of a workflow has failed. `result` is the child's `TaskResult`, or the call's `ToolResult`."""
+
+    def __init__(self, message: str, result: Any = None, _step: Any = None) -> None:
+        super().__init__(message)
+        self.result, self._step = result, _step
+
+
+class WorkflowChanged(ToolnexusError):
+    """A resumed workflow asks for a new step in place of a recorded one. The message shows both inputs."""
 
 
 class InvalidArguments(ToolnexusError):

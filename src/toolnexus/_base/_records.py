@@ -44,6 +44,8 @@ from ._state import (
     Kind,
     Origin,
     Outcome,
+    Plan,
+    PlannedCall,
     Progress,
     StoredAllowance,
     Terms,
@@ -207,20 +209,24 @@ class Dropped(Record, tag="dropped"):
 class Began(Record, tag="turn"):
     """The oldest wake gets its turn, and takes the inbox, and the `detached` steps with these numbers.
 
-    A turn that runs another `body` than the agent's own takes nothing. With `mail_first`, the model reads the inbox
-    before the prompt.
+    A turn that runs another `body` than the agent's own takes nothing. One that is `planned` takes only its prompt,
+    and asks for its mail by steps. With `mail_first`, the model reads the inbox before the prompt.
     """
 
     of_turn = True
     detached: list[int] = []
     body: str | None = None
     mail_first: bool = False
+    planned: bool = False
 
     def apply(self, agent: AgentState) -> None:
-        prompt, letters = agent.wakes[0], () if self.body else agent.inbox
+        prompt, letters = agent.wakes[0], () if self.body or self.planned else agent.inbox
+        agent.plan = agent.plan if self.planned and prompt is None and agent.unfinished else None
         agent.wakes, agent.calls_made, agent.unfinished = agent.wakes[1:], (), None
         agent.turn = Turn(agent.messages, len(agent.messages), letters, len(agent.history or ()), self.body)
         count_working(agent, +1)
+        if self.planned:
+            return _take_up_plan(agent, agent.turn, prompt)
         if self.body:
             return
         agent.inbox, agent.turn.keeps_prompt = (), bool(self.detached or (prompt is None and agent.origins))
@@ -256,6 +262,17 @@ class Began(Record, tag="turn"):
         turn.requests = sorted(below, key=attrgetter("place"))
 
 
+def _take_up_plan(agent: AgentState, turn: Turn, prompt: Content | None) -> None:
+    """Go on with the plan that has failed, or begin one. With no prompt, that is for the oldest item of the inbox."""
+    if agent.plan is None:
+        if prompt is None and agent.inbox:
+            (item, _), *agent.inbox = agent.inbox
+            prompt = item.text
+        agent.plan, agent.task = Plan(), prompt or ""
+        agent.say({"role": "user", "content": agent.task})
+    turn.calls, turn.keeps_prompt = agent.plan.steps, True
+
+
 def _ask_to_go_on(agent: AgentState) -> None:
     """Providers refuse a transcript that leaves nothing to answer."""
     if not (agent.messages and agent.messages[-1]["role"] in ("user", "tool")):
@@ -263,18 +280,17 @@ def _ask_to_go_on(agent: AgentState) -> None:
 
 
 class Reopened(Record, tag="reopened"):
-    """The latest turn, which had ended without an answer, goes on. So does its handle, if that had closed with it."""
+    """The latest turn, which had ended without an answer, goes on."""
 
     def apply(self, agent: AgentState) -> None:
         progress, agent.unfinished = agent.unfinished, None
         if progress is None or agent.turn:
             raise LookupError(f"{agent.id} has no turn to reopen")
-        if agent.closed and agent.parent:
-            agent.parent.open_children += 1
-        agent.closed, agent.closing = None, False
-        _ask_to_go_on(agent)
+        if agent.plan is None:
+            _ask_to_go_on(agent)
         agent.turn = turn = Turn(agent.messages, len(agent.messages), (), len(agent.history or ()))
         turn.steps, turn.text, turn.keeps_prompt = progress.replies, progress.text, True
+        turn.calls = agent.plan.steps if agent.plan else ()
         count_working(agent, +1)
 
 
@@ -511,7 +527,8 @@ class Admitted(Record, tag="admitted"):
 
     def apply(self, agent: AgentState) -> None:
         turn = turn_of(agent)
-        calls = [call for call in turn.calls if call.result is None and not call.admitted][: self.count]
+        waiting = () if agent.plan else turn.calls  # a plan's steps are counted one by one, as each starts
+        calls = [call for call in waiting if call.result is None and not call.admitted][: self.count]
         for call in calls:
             call.admitted = True
         agent.calls_made = extended(agent.calls_made, calls)
@@ -616,7 +633,8 @@ class CarriedOn(Record, tag="carried"):
 
     def apply(self, agent: AgentState) -> None:
         turn = turn_of(agent)
-        turn.crashes += not (turn.set_aside or turn.submitted)  # waiting for a batch kills no process
+        open_steps = {step.kind for step in agent.plan.steps if step.result is None} if agent.plan else set()
+        turn.crashes += not (turn.set_aside or turn.submitted or open_steps == {"sleep"})  # waiting kills no process
         turn.set_aside = turn.was_cut = False
         agent.run.has_crashed |= turn.crashes > 0
 
@@ -670,6 +688,8 @@ class Ended(Record, tag="ended"):
             if call.result is None:
                 not_run = ToolResult(f"not run: the turn was stopped ({outcome.limit or outcome.status})", True)
                 finish(agent, turn, call, UNKNOWN if call.started else not_run)
+                if isinstance(call, PlannedCall):
+                    call.was_cut = call.is_to_be_retried = True
         left_out = outcome.status == "interrupted" and not (turn.steps or self.partial or self.keeps_prompt)
         if self.partial:
             agent.say({"role": "assistant", "content": self.partial})
@@ -690,6 +710,8 @@ class Ended(Record, tag="ended"):
             agent.run.last_status = outcome.status
         if outcome.status not in ("done", "pending") and not (left_out or turn.body):
             agent.unfinished = Progress(turn.steps, turn.text)
+        else:
+            agent.plan = None
         agent.turn = None
         settle_wakes(agent, outcome, 1, left_out)
 

@@ -30,8 +30,18 @@ Letter = tuple[InboxItem, bool]  # an item, and whether it steers
 StoredAllowance = tuple[str, int | None, Decimal | None]  # a name, spelled in ASCII, with its caps
 
 # Who holds a step until it has its result. A reply awaits its calls. A step that is detached gives its result as mail.
-# It is held by the turn, which it runs beside, or by the handle, until a later turn takes it up.
-Holder = Literal["reply", "turn", "handle"]
+# It is held by the turn, which it runs beside, or by the handle, until a later turn takes it up. A body that plans its
+# own steps awaits each by itself, and keeps the result out of the transcript.
+Holder = Literal["reply", "turn", "handle", "body"]
+StepKind = Literal["run", "call", "ask", "receive", "sleep", "now"]
+
+# The kinds of request that the runtime answers itself, when the time or an inbox item has come. No host sees them.
+TIMER, MAIL = "toolnexus.timer", "toolnexus.mail"
+UNKNOWN_OUTCOME = "unknown_outcome"  # the kind that asks whether a cut call is to run again
+
+
+def is_for_host(request: Request) -> bool:
+    return request.kind not in (TIMER, MAIL)
 
 
 def digest_of(value: object) -> str:
@@ -53,6 +63,7 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     limit: str | None = None
     error: str | None = None
     agent: str = ""
+    is_text: bool = False  # a typed answer is this very string, and not what it would be as JSON
 
     def for_caller(self) -> str:
         """As the model that delegated reads it."""
@@ -140,6 +151,32 @@ class Call(Mutable):
     def unique_id(self, run_id: str, agent: "AgentState") -> str:
         """`ctx.call_id`: it names this call and no other, also after a restart."""
         return f"{run_id}:{agent.id}:{self.number}{agent.nonce}"
+
+
+class PlannedCall(Call):
+    """A step of a `Plan`. It keeps its child and its result for as long as the plan lasts."""
+
+    key: str = ""
+    kind: StepKind = "call"
+    recipe: str = ""
+    due: float | None = None
+    place: int | None = None  # of its result, in `Plan.results`
+    given_up_after: float | None = None  # seconds, if the body has cancelled it
+    is_to_be_retried: bool = False
+    was_cut: bool = False  # its result only says that it was stopped
+
+    @property
+    def has_result(self) -> bool:
+        """Whether it has one that the body is to be given."""
+        return self.result is not None and not self.is_to_be_retried and self.given_up_after is None
+
+
+class Plan(Mutable):
+    """The steps that a body has asked for. It outlasts a turn that fails, so that the turn can be reopened."""
+
+    steps: list[PlannedCall] = []
+    results: list[PlannedCall] = []  # in the order in which they came
+    reusable: Any = None  # not recorded: what it can take over from an earlier run
 
 
 class Asking(Mutable):
@@ -257,6 +294,7 @@ class RunState(Mutable):
     has_expiring_requests: bool = False  # or ever had
     receipts: dict[str, Receipt | None] | None = None  # by message id, until a store holds them. `None` if rewound
     changed: dict[str, Request | None] | None = None  # requests opened or settled since the store last heard
+    reuses: str | None = None  # the id of the run whose steps it takes over
     adopted: dict[str, str] = {}  # see the record `Adopted`
     log: Any = None  # a conversation's, which is shown each record if there is no journal to read later
 
@@ -295,7 +333,7 @@ class RunState(Mutable):
             for turn in turns:
                 with contextlib.suppress(ValueError, AttributeError):  # a later turn than the one that delegated
                     turn.requests.remove(asking)
-        if self.changed is not None:
+        if self.changed is not None and is_for_host(known):
             self.changed[known.id] = request
 
 
@@ -334,6 +372,7 @@ class AgentState(Mutable):
     inbox: Sequence[Letter] = ()
     wakes: Sequence[Content | None] = ()  # prompts that wait
     turn: Turn | None = None
+    plan: Plan | None = None
     origins: Sequence[Origin] = ()  # of its latest wake, or of the steps that it took up, which share its result
     answered: Sequence[str] = ()  # the digests of the latest answers in its chain of delegation
     detached: Sequence[Call] = ()  # the steps that have outlived their turns
@@ -399,6 +438,11 @@ class AgentState(Mutable):
     def is_active(self) -> bool:
         """Whether any wake of this agent has no final result yet."""
         return bool(self.turn or self.wakes)
+
+    @property
+    def is_failed_item(self) -> bool:
+        """Whether it is a job's item whose plan the job's next run goes on with, so that it must not be forgotten."""
+        return self.plan is not None and self.terms is not None
 
     @property
     def cost_usd(self) -> Decimal | None:

@@ -59,6 +59,8 @@ async def send_on(
     receipt = held.storage.receipt if held.storage else None
     with held.turn(cell, given):
         wake = m.Wake(content, origin=caller.origin(cell, id, digest, isinstance(prompt, InboxItem)), body=body)
+        if isinstance(prompt, InboxItem) and held.shared.definition.body:  # code needs no warning about mail
+            wake.prompt, wake.mail = prompt.text, prompt
         if_pending = given.get("if_pending", "defer")
         return await _turns.run_message(cell, wake, receipt, caller, if_pending, held.was_interrupted)
 

@@ -171,7 +171,8 @@ class Conversation:
 
     def check_model(self, given: Mapping[str, Any]) -> None:
         """A missing model raises `ConfigError`, as it is the host's mistake."""
-        shared = self.shared
+        if (shared := self.shared).definition.body:
+            return
         options = for_subtree(shared.options, {"llm": given["llm"]}) if "llm" in given else shared.options
         shared.pool.models.resolve(
             shared.definition.model, llm=options.llm, in_process=options.in_process, transport=options.transport

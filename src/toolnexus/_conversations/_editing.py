@@ -74,7 +74,8 @@ class Editing(Submitting[OutputT]):
                     return
             if self._keeps_mail and conversation.was_cut_in_other_than(None):
                 await self._mailbox.carry_on(conversation)
-            await uninterrupted(end_unfinished_turn, cell)
+            if not cell.agent.plan:  # a workflow has no transcript to keep valid
+                await uninterrupted(end_unfinished_turn, cell)
             cell.record(Appended(role, content, author, id, digest))
 
     @one_shot

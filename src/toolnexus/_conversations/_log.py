@@ -14,6 +14,7 @@ from .._base import _records as records
 from .._base._dialogue import Checkpoint, Line, Role, first_said
 from .._base._edit_records import Appended, Forked, Rewound
 from .._base._messages import Message
+from .._base._plan_records import Joined, Returned
 from .._base._state import NO_ORIGIN, AgentState, Content, Letter, Mutable, Turn
 from .._turn._hooks import as_parts
 
@@ -127,6 +128,13 @@ class Log(Mutable):
             self._drop_lines(_place(agent, turn.history_mark))
         self._turn = self._reply_from = None
 
+    def _on_joined(self, agent: AgentState, record: Joined) -> None:
+        if not agent.origin.is_mail:
+            self._add_line(agent, "user", record.text, agent.origin.message_id, None)
+
+    def _on_returned(self, agent: AgentState, record: Returned) -> None:
+        self._add_reply(agent, record.text)
+
     def _on_appended(self, agent: AgentState, record: Appended) -> None:
         if (id := record.message_id) is not None:
             self._add_checkpoint(agent, id, agent.messages, len(agent.messages) - 1, len(agent.history or ()) - 1)
@@ -166,6 +174,8 @@ _HANDLERS: Final[dict[type, Callable[[Log, AgentState, Any], None]]] = {
     records.Rejected: Log._on_rejected,
     records.Refused: Log._on_refused,
     records.Ended: Log._on_ended,
+    Joined: Log._on_joined,
+    Returned: Log._on_returned,
     Appended: Log._on_appended,
     Rewound: Log._on_rewound,
     Forked: Log._on_forked,

@@ -8,7 +8,7 @@ import msgspec
 from .._base._errors import ConfigError, ConversationBusy
 from .._base._messages import Message
 from .._base._results import for_host
-from .._base._state import AgentState, Receipt
+from .._base._state import AgentState, Receipt, is_for_host
 from .._runtime._handle import HandleView, view_of, view_of_state
 from .._runtime._restoring import replay_all
 from .._turn._approval import is_expired
@@ -106,5 +106,10 @@ async def read_requests(directory: Directory, key: str | None, prefix: str) -> l
         loaded = (directory.idle | directory.busy).values() if key is None else [directory.get(key)]
         trees = (each.tree for each in loaded if each and each.key.startswith(prefix))
         requests = ((tree.run_id, tree.root.agent.run.requests.values()) for tree in trees if tree)
-        found = [OpenRequest(id, for_host(asking.request)) for id, all_asking in requests for asking in all_asking]
+        found = [
+            OpenRequest(id, for_host(asking.request))
+            for id, all_asking in requests
+            for asking in all_asking
+            if is_for_host(asking.request)
+        ]
     return [each for each in found if not is_expired(each.request)]

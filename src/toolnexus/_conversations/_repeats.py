@@ -6,7 +6,7 @@ import msgspec
 
 from .._base._errors import ConfigError
 from .._base._results import for_host
-from .._base._state import AgentState, Origin, Outcome, Receipt
+from .._base._state import AgentState, Origin, Outcome, Receipt, is_for_host
 from .._runtime._messages import CANCELLED
 from .._runtime._outcomes import BUDGET_LIMITS
 from .._runtime._result import TaskResult, recorded_result
@@ -46,9 +46,11 @@ def can_be_reopened(agent: AgentState) -> bool:
     outcome = agent.outcome
     if not (outcome and agent.unfinished) or agent.is_active:
         return False
+    if agent.plan and outcome.status == "error":
+        return True
     if outcome.error == "ProviderError":  # what the provider has refused is not sent again
         return not any("refused" in message for message in agent.messages[-1:])
-    return outcome.error == CANCELLED.error or outcome.limit in BUDGET_LIMITS
+    return outcome.error == CANCELLED.error or outcome.limit in (*BUDGET_LIMITS, "maxChildren")
 
 
 def recorded(
@@ -57,6 +59,8 @@ def recorded(
     still_open = agent.run.requests
     requests = [for_host(still_open[id].request) for id in receipt.requests if id in still_open]
     requests = [request for request in requests if not is_expired(request)]
-    if receipt.outcome.status == "pending" and not requests:  # they have expired, or a later message has settled them
+    is_settled = receipt.requests and not requests  # they have expired, or a later message has settled them
+    requests = [request for request in requests if is_for_host(request)]
+    if receipt.outcome.status == "pending" and is_settled and not (definition and definition.body):
         receipt = msgspec.structs.replace(receipt, outcome=Outcome("interrupted", receipt.outcome.text))
     return recorded_result(runtime, key, definition, receipt, agent.messages, requests)

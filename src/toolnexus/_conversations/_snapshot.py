@@ -17,7 +17,7 @@ from ..stores._codec import encode_state
 
 # For each class, the fields that point to other objects, or that a restore works out again.
 _NOT_COPIED: dict[type[msgspec.Struct], set[str]] = {
-    AgentState: {"run", "parent", "children", "call", "turn", "detached", "calls_made", "call_ids", "history"},
+    AgentState: {"run", "parent", "children", "call", "turn", "detached", "calls_made", "call_ids", "history", "plan"},
     Turn: {"calls", "tasks", "requests", "ready", "ready_tasks", "was_cut"},
     Call: {"children", "ready", "inline", "collects"},
 }
@@ -57,8 +57,10 @@ def _form() -> int:
 
 
 def dump(root: AgentState) -> bytes | None:
-    """`None` if the state is nested too deeply to write."""
+    """`None` if the state is nested too deeply to write, or has a plan, which is replayed from its start anyway."""
     run = root.run
+    if any(agent.plan for agent in run.agents.values()):
+        return None
     try:
         snapshot = _Snapshot(_form(), _dump(root), run.working, run.last_status, run.has_crashed, list(run.requests))
         return msgspec.json.encode(snapshot)

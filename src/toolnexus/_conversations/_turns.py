@@ -14,10 +14,12 @@ import msgspec
 from .._base._allowance import Allowance, as_stored, from_stored
 from .._base._budget import NO_BUDGET, Budget
 from .._base._changes import answer_digest
-from .._base._errors import ConversationBusy, HandleStateError
+from .._base._errors import ConfigError, ConversationBusy, HandleStateError
+from .._base._inbox import InboxItem
+from .._base._plan_records import Joined
 from .._base._records import Abandoned, Budgeted, Finished
 from .._base._results import Answer, ToolResult, for_host
-from .._base._state import NO_ORIGIN, Asking, Origin, Outcome, Receipt, Turn
+from .._base._state import NO_ORIGIN, Asking, Origin, Outcome, Receipt, Turn, is_for_host
 from .._base._tasks import in_context
 from .._runtime import _messages as m
 from .._runtime._actor import OPEN, RUNNING
@@ -28,14 +30,13 @@ from .._runtime._hosting import Inside, result_of, run_as_caller, start_in_calle
 from .._runtime._result import TaskResult
 from .._runtime._supervisor import change_budget
 from .._runtime._tree import Cell
-from .._turn._approval import answered, is_expired
+from .._turn._approval import EXPIRED, answered, is_expired
 from ._repeats import can_be_reopened, check_is_same, is_forgotten, recorded
 
 IfPending = Literal["defer", "decline", "reject"]
 Attach = Callable[[Cell], None] | None
 
 MOVED_ON = "a new message came before it was answered"
-EXPIRED = "the request expired before it was answered"
 
 
 class Caller(msgspec.Struct, frozen=True):
@@ -96,10 +97,14 @@ async def run_message(
 
 async def _run_new_message(cell: Cell, wake: m.Wake, caller: Caller, if_pending: IfPending) -> TaskResult[Any]:
     agent = cell.agent
+    if wake.body and cell.definition and cell.definition.body:
+        raise ConfigError(f"{agent.name} is a workflow, which has no transcript to {wake.body}")
     if cell.actor.next_wake and wake.body:
         raise ConversationBusy(f"{cell.tree.run_id!r} has a turn that was cut: resume or interrupt it first")
     if agent.run.requests and if_pending == "reject":
         _refuse_while_pending(cell)
+    if agent.plan and agent.turn:
+        return await _deliver(cell, wake, caller, if_pending)
     if agent.detached:
         caller.check_deps(cell, (call.origin for call in agent.detached if any(approved_calls(cell, [call]))))
     if cell.actor.next_wake and any(approved_calls(cell)):
@@ -114,10 +119,27 @@ async def _run_new_message(cell: Cell, wake: m.Wake, caller: Caller, if_pending:
         make_way(cell, if_pending)
     _set_budget(cell, caller.budget)
     result = await _run(cell, wake, caller)
-    if agent.turn and agent.parked and not agent.turn.steps and cell.actor.phase == OPEN:
+    if agent.turn and agent.parked and not (agent.turn.steps or agent.plan) and cell.actor.phase == OPEN:
         detach(cell)  # steps that it took up have asked again, and the message must not wait for them
         result = await _run(cell, m.Wake(origin=wake.origin), caller.unattached())
     return result
+
+
+async def _deliver(cell: Cell, wake: m.Wake, caller: Caller, if_pending: IfPending) -> TaskResult[Any]:
+    """Give a message to a workflow that is under way, and run that as far as it then can go."""
+    caller.check_deps(cell, cell.agent.origins)
+    if not isinstance(wake.prompt, str | None):
+        raise ConfigError(f"the workflow of {cell.tree.run_id!r} is under way, and receives only text")
+
+    def start() -> None:
+        if isinstance(wake.prompt, str):
+            cell.send(m.Post(wake.mail or InboxItem(from_="user", text=wake.prompt, trusted=True), steer=False))
+            cell.record(Joined(wake.prompt, wake.origin))
+        _decline_requests(cell, everything=if_pending == "decline")
+        if cell.actor.paused and cell.actor.next_wake:
+            cell.send(m.Resume())
+
+    return await _run(cell, start, caller)
 
 
 async def run_answers(cell: Cell, answers: Sequence[Answer], caller: Caller) -> TaskResult[Any]:
@@ -173,7 +195,7 @@ async def join(cell: Cell, answers: Sequence[Answer], attach: Attach) -> TaskRes
 def takes_steering(cell: Cell) -> bool:
     """Whether a turn is under way that would still read an item before it answers."""
     turn = cell.agent.turn
-    return bool(cell.actor.activity == RUNNING and turn and not (turn.stop or turn.body))
+    return bool(cell.actor.activity == RUNNING and turn and not (turn.stop or turn.body or cell.agent.plan))
 
 
 def interrupt(cell: Cell) -> None:
@@ -218,13 +240,13 @@ def _allowances(cell: Cell, caller: Caller) -> tuple[Allowance, ...]:
 def _last_result(cell: Cell) -> TaskResult[Any]:
     """An outcome that was `pending` stays so only while there is a request to answer."""
     result = cell.make_result(cell.agent.outcome or m.INTERRUPTED)
-    if result.status != "pending" or result.requests:
+    if result.status != "pending" or result.requests or cell.agent.parked:
         return result
     return _pending_on_open_requests(cell) or cell.make_result(Outcome("interrupted", result.text))
 
 
 def _pending_on_open_requests(cell: Cell) -> TaskResult[Any] | None:
-    requests = [for_host(asking.request) for asking in cell.agent.run.requests.values()]
+    requests = [for_host(asking.request) for asking in _for_host(cell)]
     return attrs.evolve(cell.make_result(Outcome("pending")), requests=requests) if requests else None
 
 
@@ -234,15 +256,15 @@ def _set_budget(cell: Cell, budget: Budget, again: bool = False) -> None:
 
 
 def _refuse_while_pending(cell: Cell) -> None:
-    if count := sum(not is_expired(asking.request) for asking in cell.agent.run.requests.values()):
+    if count := sum(not is_expired(asking.request) for asking in _for_host(cell)):
         raise ConversationBusy(f"{cell.tree.run_id!r} has {count} open request(s): answer them with resume first")
 
 
 def make_way(cell: Cell, if_pending: IfPending) -> None:
     """Deal with a turn that is parked or was cut, and with the open requests, so that a new message can run."""
-    agent, tree, turn = cell.agent, cell.tree, cell.agent.turn
+    agent, turn = cell.agent, cell.agent.turn
     waiting = [asking for asking in agent.run.requests.values() if not is_expired(asking.request)]
-    if turn and if_pending == "defer" and any(asking in waiting for asking in turn.requests):
+    if turn and if_pending == "defer" and not agent.plan and any(asking in waiting for asking in turn.requests):
         detach(cell)
     elif agent.is_active:  # the model reads the refusals with the new message, and so needs no call for them alone
         refusal = ToolResult(f"declined: {MOVED_ON if waiting else EXPIRED}", True)
@@ -251,10 +273,19 @@ def make_way(cell: Cell, if_pending: IfPending) -> None:
             if agent.parked or call in held_up:
                 cell.record(Finished(call.index, refusal))
         cell.send(m.Interrupt())
-    for asking in list(agent.run.requests.values()):  # all are detached by now, and the next turn takes them up
-        if if_pending == "decline" or asking not in waiting:
+    _decline_requests(cell, everything=if_pending == "decline")  # all are detached by now, for the next turn
+
+
+def _decline_requests(cell: Cell, *, everything: bool) -> None:
+    """Decline the requests that have expired, or all that the host could answer."""
+    for asking in list(cell.agent.run.requests.values()):
+        if (everything and is_for_host(asking.request)) or is_expired(asking.request):
             no = answered(asking.request, Answer(asking.request.id, False, reason=MOVED_ON))
-            tree.cells[asking.agent.id].send(m.Answer(no))
+            cell.tree.cells[asking.agent.id].send(m.Answer(no))
+
+
+def _for_host(cell: Cell) -> list[Asking]:
+    return [asking for asking in cell.agent.run.requests.values() if is_for_host(asking.request)]
 
 
 def _is_of_turn(turn: Turn | None, asking: Asking) -> bool:

@@ -50,7 +50,8 @@ from typing import Any, Final
 
 from .._base import _records as records
 from .._base._errors import HandleStateError, InboxFull, SpawnError, UnknownRequest
-from .._base._state import GROUPS, AgentState, Asking, Mutable, Outcome, State, Turn, are_parked
+from .._base._results import Answer
+from .._base._state import GROUPS, MAIL, AgentState, Asking, Mutable, Outcome, State, Turn, are_parked
 from . import _messages as m
 from ._ledger import check_room_for_child
 from ._messages import KEPT
@@ -164,6 +165,11 @@ class Actor(Mutable):
         self._record(message.record)
         self._count_child(next(reversed(agent.children.values())))
 
+    def _on_reopen(self, message: m.Reopen) -> None:
+        self.check_is_open()
+        self._record(message.record)
+        self._count_child(self.agent.children[message.record.id])
+
     def _on_wake(self, wake: m.Wake) -> None:
         agent = self.agent
         self.check_is_open()
@@ -186,6 +192,9 @@ class Actor(Mutable):
         if len(inbox) >= self.settings.options.inbox_cap and not merges:
             raise InboxFull(f"{self.agent.id} has {len(inbox)} unread items: wake it, or raise inbox_cap")
         self._record(records.Posted(item, message.steer or not self.owner.is_host))  # no next wake may come
+        for asking in list(self.agent.turn.requests) if self.agent.turn else ():
+            if asking.request.kind == MAIL and asking.agent is self.agent:
+                return self._on_answer(m.Answer(records.Answered(Answer(asking.request.id, True))))
 
     def _on_interrupt(self, message: m.Interrupt) -> None:
         agent = self.agent
@@ -294,7 +303,9 @@ class Actor(Mutable):
         self._effects.append(m.StartTurn(message.wake))
 
     def _begin(self, wake: m.Wake) -> None:
-        agent = self.agent
+        agent, setup = self.agent, self.settings.setup
+        if setup and setup.definition.body:
+            return self._record(records.Began(planned=True))
         if wake.body or not (agent.detached or agent.inbox):
             return self._record(records.Began(body=wake.body))
         steps, was_steered = agent.steps_to_take_up(), any(steers for _, steers in agent.inbox)
@@ -378,7 +389,8 @@ class Actor(Mutable):
         turn, limit = self.agent.turn, message.limit
         if turn is None or self.activity != RUNNING:  # a queued wake meets the limit before its first model call
             return
-        has_answer = turn.final and limit != "maxWallMs"
+        # A plan spends only through its steps, which meet the limit themselves.
+        has_answer = (turn.final or self.agent.plan) and limit != "maxWallMs"
         was_admitted = limit == "maxToolCalls" and (turn.calls or self.is_due_a_reply(turn))
         if message.own or not (has_answer or was_admitted):
             self._stop(Outcome("incomplete", message.text, limit))
@@ -628,6 +640,7 @@ def _is_of_turn(child: AgentState) -> bool:
 
 _HANDLERS: Final[dict[type, Callable[[Actor, Any], None]]] = {
     m.Spawn: Actor._on_spawn,
+    m.Reopen: Actor._on_reopen,
     m.Wake: Actor._on_wake,
     m.Post: Actor._on_post,
     m.Interrupt: Actor._on_interrupt,

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from .._base._errors import ConfigError, HandleStateError, InvalidArguments, SpawnError, refuse_unknown
 from .._base._records import Detached
 from .._base._results import Answer
+from .._base._state import is_for_host
 from .._base._tasks import ki_protected
 from .._turn._approval import answered
 from .._turn._definition import AgentDef
@@ -106,12 +107,13 @@ def file_answers(tree: Tree, answers: Iterable[Answer]) -> list[Handle]:
         if asking is None and (top := tree.expiry.declined.get(answer.id)):  # it has been declined, as this would be
             tops.append(top)
             continue
-        if asking is None or answer.id in mail:
+        if asking is None or answer.id in mail or not is_for_host(asking.request):
             raise unknown_request(answer.id)
         cell = tree.cells[asking.agent.id]
         cell.actor.check_answer(answer.id)
         check_deps(cell)
-        record, definition = answered(asking.request, answer), cell.definition_of(asking.call.agent)
+        record = answered(asking.request, answer)
+        definition = None if cell.agent.plan else cell.definition_of(asking.call.agent)  # only its code has the tools
         if record.answer.ok and definition and asking.call.name not in definition.tools:
             raise missing_tool(cell, asking.call)
         if record.answer.ok and definition and record.answer.args not in (None, asking.request.args):

@@ -26,4 +26,4 @@ def approved_calls(cell: Cell, calls: Iterable[Call] | None = None) -> Iterator[
 
 def outlasts_caller(cell: Cell) -> bool:
     """Whether a cancelled caller leaves the turn for later. A handle of the host's will still be there by then."""
-    return cell.has_caller and cell.actor.owner.is_host and any(approved_calls(cell))
+    return cell.has_caller and cell.actor.owner.is_host and bool(cell.agent.plan or any(approved_calls(cell)))

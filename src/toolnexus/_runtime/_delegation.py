@@ -27,7 +27,9 @@ from ._tree import Cell
 _PARKED = ToolResult("[pending]")  # no model sees this
 
 
-def resume_child(cell: Cell, definition: AgentDef, options: Mapping[str, Any], can_park: bool) -> None:
+def resume_child(
+    cell: Cell, definition: AgentDef, options: Mapping[str, Any], can_park: bool, *, reopen: bool = False
+) -> None:
     """Continue a delegated child, with the current code. `run_as_caller` must follow."""
     assert cell.parent is not None
     settings = cell.parent.actor.settings.for_child(definition, options, can_park)
@@ -35,7 +37,7 @@ def resume_child(cell: Cell, definition: AgentDef, options: Mapping[str, Any], c
         attach_limits(cell)
     cell.deps, cell.lacks_deps = options.get("deps", cell.parent.deps), False
     cell.draw_on(options.get("allowances", ()))
-    start_in_caller(cell, Resume(settings=settings.as_acting(cell.agent)))
+    start_in_caller(cell, Resume(settings=settings.as_acting(cell.agent), reopen=reopen))
 
 
 class Delegation:

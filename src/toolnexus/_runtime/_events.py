@@ -8,9 +8,10 @@ import attrs
 
 from .._base._handoff_records import HandedOff
 from .._base._messages import Usage
+from .._base._plan_records import GivenUp, Planned, Retried
 from .._base._records import Asked, Finished, NestedWork, Record, Replied, Spent
 from .._base._results import Request, ToolResult, for_host
-from .._base._state import AgentState, Call, State
+from .._base._state import AgentState, Call, PlannedCall, State, is_for_host
 from .._turn._arguments import shown
 from .._turn._context import usage_details
 from .._turn._definition import FINAL_RESULT, AgentDef
@@ -185,11 +186,17 @@ def events_of(
         case Replied() if agent.turn:
             for call in _tool_calls(agent.turn.calls, definition):
                 yield ToolCallEvent(*who, call.name, shown(call), call.id, call.unique_id(run_id, agent))
+        case Planned() | Retried() if agent.plan:
+            step = agent.plan.steps[record.step if isinstance(record, Retried) else -1]
+            for call in _tool_calls([step], definition):
+                yield ToolCallEvent(*who, call.name, shown(call), call.id, call.unique_id(run_id, agent))
+        case GivenUp():
+            yield from result_events([calls[record.step]], agent, definition, run_id)
         case Finished():
             yield from result_events([calls[record.call]], agent, definition, run_id)
         case HandedOff() if record.by != record.to:
             yield HandoffEvent(agent.id, record.by, record.to, record.reason)
-        case Asked():
+        case Asked() if is_for_host(record.request):
             yield PendingEvent(agent.id, calls[record.call].agent or agent.name, for_host(record.request))
 
 
@@ -203,6 +210,9 @@ def result_events(
 
 
 def _tool_calls(calls: Sequence[Call], definition: AgentDef | None) -> Sequence[Call]:
+    """Of a plan's steps, a child has its own events, and reading the clock is not worth any."""
+    if calls and isinstance(calls[0], PlannedCall):
+        return [call for call in calls if isinstance(call, PlannedCall) and call.kind not in ("run", "now")]
     return [
         call
         for call in calls

@@ -30,7 +30,7 @@ def checks_of(cell: Cell) -> "Checks | None":
     return input_checks(cell.options.on_input, definition, cell.tree.run_id, cell.deps) if definition else None
 
 
-async def check_delegated(parent: Cell, definition: AgentDef, prompt: str, deps: Any) -> str | Outcome:
+async def check_delegated(parent: Cell, definition: AgentDef, prompt: T, deps: Any) -> T | Outcome:
     """A prompt from another agent passes only the checks of the agent that gets it."""
     checks = input_checks((), definition, parent.tree.run_id, deps)
     return await checks.run(prompt, functools.partial(call_back, parent)) if checks else prompt

@@ -120,7 +120,8 @@ class Slots(Mutable, Generic[T]):
             yield heapq.heappop(self.queue)[-1]
 
     def _has_room(self) -> bool:
-        most = cap(self.owner, "max_concurrent", DEFAULT_CONCURRENT if self.owner.parent else None)
+        has_default = self.owner.parent and not self.owner.plan  # a program says itself how much runs at once
+        most = cap(self.owner, "max_concurrent", DEFAULT_CONCURRENT if has_default else None)
         return most is None or self.taken < most
 
 

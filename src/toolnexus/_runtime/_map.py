@@ -16,7 +16,7 @@ from .._base._allowance import Allowance
 from .._base._budget import Budget, tighter
 from .._base._callbacks import call_unprotected
 from .._base._errors import ConfigError, HandleStateError, SpawnError
-from .._base._media import Prompt, to_content
+from .._base._media import Prompt
 from .._base._messages import Message
 from .._base._records import Adopted
 from .._base._state import AgentState, Content, Outcome, Receipt, Terms
@@ -34,8 +34,9 @@ from ._ledger import cap, turn_cap_under
 from ._map_items import END, KeyFunction, MapItem, Prompts, Source
 from ._messages import INTERRUPTED, Close, Interrupt, Resume, Wake
 from ._options import check_count
+from ._reopening import reopen
 from ._result import OutputT
-from ._spawning import resolve_model, spawn, spawn_map
+from ._spawning import check_model, spawn, spawn_map
 from ._supervisor import extend, limit_reached
 from ._tree import Cell, Tree
 
@@ -90,7 +91,7 @@ async def open_map(
 ) -> AsyncIterator[MapResults[Any]]:
     check_count("concurrency", concurrency, 1)
     plan.check(tree)
-    resolve_model(tree.root, plan.definition)
+    check_model(tree.root, plan.definition)
     llm = plan.definition.model if isinstance(plan.definition.model, LLM) else tree.options.llm
     if concurrency > (most := tree.options.max_concurrent_turns) and not (llm and llm.batch):
         warnings.warn(f"concurrency is {concurrency}, but max_concurrent_turns allows {most} model calls", stacklevel=3)
@@ -176,9 +177,12 @@ def _find_or_spawn(tree: Tree, budget: Budget, job: str | None) -> Cell:
 
 async def _read_prompt(cell: Cell, plan: Plan, given: Prompt) -> tuple[Prompt, Content, Outcome | None]:
     """The prompt as its item shows it, and as the checks leave it. One that they refuse is stored as empty."""
-    prompt = to_content(given)
+    prompt = plan.definition.to_content(given)
     checks = input_checks(cell.options.on_input, plan.definition, cell.tree.run_id, cell.deps)
-    shown, checked = prompt if isinstance(prompt, str) else given, await checks.run(prompt) if checks else prompt
+    shown, checked = (
+        prompt if isinstance(prompt, str) and not plan.definition.body else given,
+        await checks.run(prompt) if checks else prompt,
+    )
     return (shown, "", checked) if isinstance(checked, Outcome) else (shown, checked, None)
 
 
@@ -318,6 +322,9 @@ class _Reader:
             item = items.recorded_item(index, shown, kept, tries, tree.runtime, tree.run_id, plan.definition)
             self._nursery.start_soon(self._hand_over, item, name=kept.id)
             return True
+        elif last and not again and (cell := self._cell.tree.cells.get(last.id)) and cell.agent.is_failed_item:
+            cell, is_ours = reopen(self._cell, cell.agent, plan.definition), True
+            begin_call(cell, Resume(plan.retries, reopen=True))
         elif may_be_known and not last and await self._is_at_limit():
             return False
         else:

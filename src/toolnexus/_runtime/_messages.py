@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from .._base._inbox import InboxItem
+from .._base._plan_records import ChildReopened
 from .._base._records import Answered, Detached, Record, Spawned
 from .._base._state import AgentState, Call, Content, Origin, Outcome, State
 from ._settings import Settings
@@ -25,6 +26,12 @@ class Spawn(Struct):
     record: Spawned
 
 
+class Reopen(Struct):
+    """Count a closed child as open again."""
+
+    record: ChildReopened
+
+
 class Wake(Struct, eq=False):
     """Take a turn. The message then stands for that turn until it has its one result, as a future would.
 
@@ -36,6 +43,7 @@ class Wake(Struct, eq=False):
     origin: Origin | None = None
     body: str | None = None  # the name of what to run in place of the agent's own body
     run: Callable[[], Awaitable[Outcome]] | None = None  # that body, if it comes from the caller
+    mail: InboxItem | None = None  # what the prompt was made from, for a turn that is under way to receive
     context: Context | None = None  # the waker's contextvars
     arrival: int = 0  # its place in the line for a slot
     error: Exception | None = None
@@ -175,7 +183,8 @@ class LimitReached(Struct):
 
 
 Message = (
-    (Spawn | Wake | Post | Interrupt | Close | Answer | Detach | Become | Recover | Resume | Unload | CallerLeft)
+    (Spawn | Reopen | Wake | Post | Interrupt | Close | Answer | Detach | Become | Recover | Resume | Unload)
+    | CallerLeft
     | (SlotGranted | SlotPending | SlotRefused | AwaitingAnswer | TurnEnded | TurnReported | Unblocked)
     | (ChildClosed | CallbackStarted | CallbackDone | LimitReached)
 )

@@ -5,9 +5,9 @@ from typing import Any
 
 import trio
 
-from .._base._budget import Budget, tighter
+from .._base._budget import Budget, fields_set, tighter
 from .._base._errors import ConfigError
-from .._base._media import Prompt, to_content
+from .._base._media import Prompt
 from .._base._messages import Message
 from .._base._results import Answer
 from .._base._state import Content, Outcome
@@ -20,10 +20,11 @@ from ._lifetime import let_ctrl_c_out, shut, wait_until_quiet
 from ._messages import Close, Resume, Wake
 from ._nesting import OuterCall, enclosing_call, nested_in
 from ._options import NO_OPTIONS, Options
+from ._reopening import reopen
 from ._restoring import restore
 from ._result import TaskResult
 from ._runtime import AgentRuntime
-from ._spawning import resolve_model, spawn
+from ._spawning import check_model, spawn
 from ._supervisor import extend
 from ._tree import Cell, Tree
 
@@ -60,7 +61,8 @@ async def run_once(
                 attach=attach,
                 outer_call=outer_call,
             )
-    content, definition = to_content(prompt), registry[name]
+    definition = registry[name]
+    content = definition.to_content(prompt)
     if options.get("keep_closed") == 0:  # a stored run's result is that of its closed agent
         options = {**options, "keep_closed": 1}
     runtime = AgentRuntime._for_one_call(registry, Options(**options))
@@ -75,13 +77,15 @@ async def run_once(
         cell = _recorded(tree, name, checked) if tree.root.agent.spawned else None
         start = Resume() if cell else checked if isinstance(checked, Outcome) else Wake(checked)
         # A missing model is the host's mistake, and so raises here.
-        model = resolve_model(tree.root, definition) if cell is None or cell.actor.next_wake else None
+        model = check_model(tree.root, definition) if cell is None or cell.actor.next_wake else None
         if cell is None:
             cell = spawn(tree.root, definition, "called", {"budget": budget} if budget else NO_OPTIONS, history=history)
             assert cell.actor.settings.setup is not None
             cell.actor.settings.setup.model = model
-        elif budget:
-            _tighten(cell, budget)
+        elif cell.agent.plan and cell.agent.closed and definition.body:
+            cell, start = reopen(tree.root, cell.agent, definition), Resume(reopen=True)
+        if budget and isinstance(start, Resume):
+            _set_budget(cell, budget)
         if cell.lacks_deps and cell.actor.next_wake:
             check_deps(cell)
         if attach:
@@ -129,12 +133,15 @@ async def resume_once(
         await trio.lowlevel.checkpoint_if_cancelled()  # a cancel has begun to unload it, so it would refuse the answers
         for answer in answers:
             if budget and (asking := tree.root.agent.run.requests.get(getattr(answer, "id", ""))):
-                _tighten(tree.cells[asking.agent.id].top(), budget)
+                _set_budget(tree.cells[asking.agent.id].top(), budget)
         return await runtime._resume(answers)
 
 
-def _tighten(cell: Cell, budget: Budget) -> None:
-    if not cell.agent.closed and (met := tighter(cell.agent.given_budget, budget)) != cell.agent.given_budget:
+def _set_budget(cell: Cell, budget: Budget) -> None:
+    """An agent's caps can only be lowered. A plan's are replaced, since that is how one that they stopped goes on."""
+    old = cell.agent.given_budget
+    met = Budget(**fields_set(old) | fields_set(budget)) if cell.agent.plan else tighter(old, budget)
+    if not cell.agent.closed and met != old:
         extend(cell, met, replace=True)
 
 

@@ -75,7 +75,7 @@ async def _replay_journal(tree: Tree) -> None:
             while lines:
                 _, agent, record = next(replaying)
                 if type(record) is Closed and agent.parent and agent.parent.kind == "map" and not agent.open_children:
-                    closed.append(agent)
+                    closed += () if agent.is_failed_item else (agent,)
                     if len(closed) > keep:
                         tree.note_forgotten(item := closed.popleft())
                         agents.forget(item)
@@ -154,7 +154,7 @@ def _revive(tree: Tree, agent: AgentState, earlier: Cell | None, needs_tools: bo
     agent.call_ids = None  # another replica may have added calls
     cell.lacks_deps = parent.lacks_deps or (agent.has_deps and not known) or (agent.inherits_deps and cell.deps is None)
     cell.context = earlier.context if earlier else None
-    for call in agent.turn.calls if agent.turn and definition and needs_tools else ():
+    for call in agent.turn.calls if agent.turn and definition and needs_tools and not agent.plan else ():
         can_do_without = call.result or call.request or refusal(call)  # a no needs no tool
         if (
             call.vetted

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Generic
 import attrs
 import msgspec
 
-from .._base._errors import ConfigError, ProviderError, ToolnexusError, UnknownRequest
+from .._base._errors import ConfigError, ProviderError, StepFailed, ToolnexusError, UnknownRequest, WorkflowChanged
 from .._base._results import Request, ToolResult
-from .._base._state import AgentState, Outcome, Receipt, Status
+from .._base._state import AgentState, Outcome, Receipt, Status, is_for_host
 from .._turn._definition import AgentDef
 
 if TYPE_CHECKING:
@@ -91,7 +91,11 @@ def make_result(
 ) -> TaskResult[Any]:
     name = outcome.agent or agent.speaker_name
     is_parked = outcome.status == "pending" and agent.turn
-    requests = [asking.for_results() for asking in agent.turn.requests] if is_parked and agent.turn else []
+    requests = (
+        [each.for_results() for each in agent.turn.requests if is_for_host(each.request)]
+        if is_parked and agent.turn
+        else []
+    )
     return TaskResult(
         text=outcome.text,
         status=outcome.status,
@@ -154,6 +158,8 @@ def recorded_result(
 
 
 def _output(definition: AgentDef | None, name: str, outcome: Outcome) -> Any:
+    if definition and definition.body:
+        return definition.body.output(outcome) if outcome.status == "done" else None
     output = definition and definition.as_agent(name).output
     if output and outcome.status == "done" and outcome.text:  # a compaction has no text
         return output.value(outcome.text)
@@ -164,7 +170,7 @@ def _stored_error(outcome: Outcome) -> Exception | None:
     """A journal keeps no exception."""
     if outcome.status != "error":
         return None
-    kinds = {kind.__name__: kind for kind in (ProviderError, ConfigError, UnknownRequest)}
+    kinds = {kind.__name__: kind for kind in (ProviderError, ConfigError, UnknownRequest, StepFailed, WorkflowChanged)}
     return kinds.get(outcome.error or "", ToolnexusError)(outcome.text)
 
 

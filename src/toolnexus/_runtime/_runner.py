@@ -84,7 +84,8 @@ async def _run_turn(cell: Cell, wake: m.Wake) -> None:
                         take_over(cell)
                         context.read_settings()
                     setup, context.began = context.setup, True
-                    context.model = setup.model = setup.model or resolve_model(cell, setup.definition)
+                    if not setup.definition.body:
+                        context.model = setup.model = setup.model or resolve_model(cell, setup.definition)
                     if turn.crashes >= MAX_CRASHES:
                         raise ToolnexusError(
                             f"the process has died {turn.crashes} times in this turn, which is not tried again"
@@ -93,7 +94,7 @@ async def _run_turn(cell: Cell, wake: m.Wake) -> None:
                     if cell.meter or definition.background or (definition.on_spawn and not cell.agent.on_spawn_done):
                         outcome = await _run_with_side_tasks(cell, context, turn)
                     else:
-                        outcome = await run_turn(context, turn)
+                        outcome = await _run_body(cell, context, turn)
         except Exception as raised:
             wake.error = _first(raised)
             outcome = _failure(wake.error, for_a_model=cell.actor.owner.is_turn)
@@ -116,6 +117,13 @@ async def _run_turn(cell: Cell, wake: m.Wake) -> None:
             else:
                 cell.send(m.TurnEnded(outcome, "".join(context.deltas), keep=not outcome and outlasts_caller(cell)))
                 end_job(cell.tree)
+
+
+def _run_body(cell: Cell, context: CellContext, turn: Turn) -> Awaitable[Outcome | None]:
+    body = context.setup.definition.body
+    if (body is None) != (cell.agent.plan is None):
+        raise ToolnexusError(f"{cell.agent.name} has changed between an agent and a workflow during this turn")
+    return body.run(cell, context) if body else run_turn(context, turn)
 
 
 def _surroundings(cell: Cell, context: CellContext) -> contextlib.AbstractContextManager[object]:
@@ -168,7 +176,7 @@ async def _run_with_side_tasks(cell: Cell, context: CellContext, turn: Turn) -> 
         if context.setup.definition.background:
             context.background = Background(cell, turn, nursery)
             nursery.start_soon(context.background.resume_when_answered, name=f"{cell.agent.id} tasks")
-        outcome = await run_turn(context, turn)
+        outcome = await _run_body(cell, context, turn)
         nursery.cancel_scope.cancel()
     return outcome
 

@@ -21,7 +21,7 @@ from .._base._errors import ConfigError, HandleStateError, SpawnError
 from .._base._inbox import InboxItem
 from .._base._media import Prompt, to_content
 from .._base._results import Answer, Request, for_host
-from .._base._state import Outcome, RunKind
+from .._base._state import Outcome, RunKind, is_for_host
 from .._base._tasks import ki_protected, protected_context
 from .._turn._approval import is_expired
 from .._turn._definition import AgentDef
@@ -52,7 +52,7 @@ from ._map_items import KeyFunction, Prompts
 from ._options import Options, RunOptions, check_count, check_options
 from ._result import OutputT, TaskResult
 from ._runner import EFFECTS, start_on_spawn
-from ._spawning import resolve_model, spawn
+from ._spawning import check_model, spawn
 from ._tree import Cell, ModelPool, Tree
 
 
@@ -181,10 +181,12 @@ class AgentRuntime:
     def wake(self, handle: Handle, prompt: Prompt | None = None) -> Ticket:
         """Start a turn, or queue it behind earlier turns, and return a ticket for `wait`.
 
-        With no prompt, the agent reads its inbox or continues where it stopped.
+        With no prompt, the agent reads its inbox or continues where it stopped. A workflow that waits receives the
+        prompt as an inbox item, and the ticket is for its next result.
         """
         cell = open_cell(self._tree, handle)
-        wake = m.Wake(None if prompt is None else to_content(prompt), context=contextvars.copy_context())
+        as_content = cell.definition.to_content if cell.definition and not cell.agent.parked else to_content
+        wake = m.Wake(None if prompt is None else as_content(prompt), context=contextvars.copy_context())
         wake.arrival = next(self._tree.arrivals)
         check_is_open_agent(cell)
         if not cell.actor.owner.is_host:
@@ -196,6 +198,9 @@ class AgentRuntime:
                 return Ticket(cell, m.Wake(result=cell.result))
             wake.prompt = checked
         decline_expired(cell)
+        if cell.agent.plan and cell.agent.parked and isinstance(wake.prompt, str):
+            cell.send(m.Post(InboxItem(from_="user", text=wake.prompt, trusted=True), steer=False))
+            return ticket_for(self._tree, handle, current=True)
         cell.send(wake)
         return Ticket(cell, wake)
 
@@ -365,7 +370,7 @@ class AgentRuntime:
         """Return the open requests, oldest first, except those that have expired or that a `wait_for` is answering."""
         cells, requests = self._tree.cells, self._tree.root.agent.run.requests
         offered = (asking.request for asking in requests.values() if cells[asking.agent.id].actor.offers(asking))
-        return [for_host(request) for request in offered if not is_expired(request)]
+        return [for_host(request) for request in offered if is_for_host(request) and not is_expired(request)]
 
     def answer(self, answer: Answer) -> Handle:
         """Answer a request, so that the parked work continues. Return the top handle of the parked delegation chain.
@@ -435,8 +440,9 @@ class AgentRuntime:
     ) -> TaskResult[Any]:
         await trio.lowlevel.checkpoint()
         root = open_cell(self._tree, self.root)
-        content, definition = to_content(prompt), definition_of(self._tree, agent)
-        resolve_model(root, definition)
+        definition = definition_of(self._tree, agent)
+        content = definition.to_content(prompt)
+        check_model(root, definition)
         earlier = None if history is None else check_history(history, bool(definition.soul or definition.soul_for))
         options = check_options(given)
         checks = input_checks(root.options.on_input, definition, self.run_id, options.get("deps", root.deps))

@@ -7,7 +7,7 @@ from .._base._allowance import check_store_keeps_allowances
 from .._base._budget import NO_BUDGET, Budget, tighter
 from .._base._messages import Message, Model
 from .._base._records import Redefined, Spawned
-from .._base._state import Call, Content, Kind, Terms
+from .._base._state import Call, Content, Kind, PlannedCall, Terms
 from .._turn._definition import AgentDef
 from ._events import SpawnedEvent
 from ._messages import Spawn
@@ -78,9 +78,21 @@ def _add(parent: Cell, record: Spawned, settings: Settings, deps: Any) -> Cell:
     agent = next(reversed(parent.agent.children.values()))
     child = parent.tree.add_cell(parent, agent, settings, deps)
     if parent.tree.listeners:
-        call_id = parent.call_id(agent.call) if agent.call and agent.call.number else None
-        child.emit(SpawnedEvent(agent.id, agent.name, parent.agent.id, call_id))
+        announce(child)
     return child
+
+
+def announce(cell: Cell) -> None:
+    """A child that is a step by itself has no tool call."""
+    agent, call, parent = cell.agent, cell.agent.call, cell.parent
+    assert parent is not None
+    has_call = call and call.number and not (isinstance(call, PlannedCall) and call.kind == "run")
+    cell.emit(SpawnedEvent(agent.id, agent.name, parent.agent.id, parent.call_id(call) if call and has_call else None))
+
+
+def check_model(cell: Cell, definition: AgentDef) -> Model | None:
+    """Like `resolve_model`, but an agent with a body of its own needs none."""
+    return None if definition.body else resolve_model(cell, definition)
 
 
 def resolve_model(cell: Cell, definition: AgentDef) -> Model:

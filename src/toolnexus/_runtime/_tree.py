@@ -280,9 +280,12 @@ class Tree(Mutable):
 
     def remember(self, cell: Cell) -> None:
         """Keep a closed handle, and forget the oldest beyond `keep_closed`."""
-        self.closed.append(cell)
+        if not cell.agent.is_failed_item:
+            self.closed.append(cell)
         while len(self.closed) > self.options.keep_closed:
-            agent = self.closed.popleft().agent
+            agent = (oldest := self.closed.popleft()).agent
+            if self.cells.get(agent.id) is not oldest:  # it has been reopened
+                continue
             del self.cells[agent.id], agent.run.agents[agent.id]
             if agent.parent:
                 del agent.parent.children[agent.id]

@@ -20,6 +20,8 @@ from ._context import TurnContext
 from ._definition import Callback
 from ._hooks import tool_event
 
+EXPIRED = "the request expired before it was answered"
+
 
 async def consult_guardrails(context: TurnContext, turn: Turn, call: Call, args: dict[str, Any]) -> ToolResult | None:
     """The first denial, else the first request, else `None`."""
@@ -68,7 +70,7 @@ def seconds_until(expires_at: float) -> float:
 
 def answered(request: Request, answer: Answer) -> Answered:
     if is_expired(request):
-        answer = Answer(request.id, False, reason="the request expired before it was answered")
+        answer = Answer(request.id, False, reason=EXPIRED)
     elif answer.args is not None:
         try:  # a private copy, and the same one as a journal would give
             answer = attrs.evolve(answer, args=msgspec.json.decode(msgspec.json.encode(answer.args)))

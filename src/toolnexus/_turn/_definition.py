@@ -9,8 +9,9 @@ import msgspec
 
 from .._base._budget import NO_BUDGET, Budget
 from .._base._errors import ConfigError, refuse_unknown
+from .._base._media import to_content
 from .._base._messages import Model, ToolSpec
-from .._base._state import Speaker, Turn
+from .._base._state import Content, Outcome, Speaker, Turn
 from ..models import LLM
 from ..tools import Tool
 from ..tools._handoff import HANDOFF, HandoffTool
@@ -30,6 +31,22 @@ class Output(Protocol):
         """The answer's JSON, from the arguments of `final_result` and their text. Raises `InvalidArguments`."""
 
     def value(self, text: str) -> Any: ...
+
+
+class Body(Protocol):
+    """What an agent runs in place of the model loop. It plans its own steps, and calls no model itself."""
+
+    async def run(self, cell: Any, context: Any) -> Outcome:
+        """Take the turn as far as it can go."""
+
+    def to_content(self, given: object) -> Content:
+        """Check an input, and give it as a prompt. Raises `ConfigError`."""
+
+    def output(self, outcome: Outcome) -> Any:
+        """The typed value of an outcome that is `done`."""
+
+    def ingredients(self) -> Iterable[object]:
+        """What its recipe is made from."""
 
 
 @attrs.frozen
@@ -132,6 +149,7 @@ class AgentDef:
     soul_for: Callback | None = None  # it makes the soul from the deps, for each turn
     on_input: tuple[Callback, ...] = ()
     on_output: tuple[Callback, ...] = ()
+    body: Body | None = None
     handoffs: Mapping[str, "AgentDef"] = _NOTHING
     call_tools: Mapping[str, Tool] = _NOTHING  # those of its `tools` that came with a call, and outlast a handoff
     first: "AgentDef | None" = None  # of the handle that runs this definition after a handoff
@@ -140,6 +158,9 @@ class AgentDef:
 
     def __repr__(self) -> str:
         return f"<AgentDef {self.name}>"
+
+    def to_content(self, prompt: object) -> Content:
+        return self.body.to_content(prompt) if self.body else to_content(prompt)
 
     def offer(self) -> tuple[list[ToolSpec], int]:
         """The tools as a model sees them, and their size in characters."""

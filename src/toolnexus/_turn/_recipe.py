@@ -11,7 +11,7 @@ Stored answers are found by this digest. Whatever changes it for an unchanged ag
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -30,16 +30,22 @@ def recipe(definition: AgentDef, llm: LLM | None = None) -> str:
 
     def place_of(member: AgentDef, inherited: LLM | None) -> int:
         """Agents refer to each other by their place in `agents`, so a team may have cycles."""
+        if member.body:  # its definition is made anew each time that a function names it
+            member = next((known for known, _ in agents if known.body is member.body), member)
         if (member, inherited) not in agents:
             agents.append((member, inherited))
         return agents.index((member, inherited))
 
     described = []
     for agent, inherited in agents:  # it grows as members are found
+        if agent.body:
+            parts = [_describe_ingredient(each, inherited, place_of) for each in agent.body.ingredients()]
+            described.append([agent.output and _unordered(agent.output.schema), [part for part in parts if part]])
+            continue
         team = {name: [member.does, place_of(member, inherited)] for name, member in sorted(agent.team.items())}
         tools = {}
         for name, tool in sorted(agent.tools.items()):
-            tools[name] = _describe_tool(tool)
+            tools[name] = describe_tool(tool)
             if member := getattr(tool, "_definition", None):  # from `as_tool`
                 options = getattr(tool, "_options", None)
                 own = options.get("llm") if isinstance(options, Mapping) else None
@@ -65,6 +71,15 @@ def _strings_in(function: Callback) -> list[str]:
     return sorted(each for each in constants if isinstance(each, str) and each != function.__doc__)
 
 
+def _describe_ingredient(it: Any, llm: LLM | None, place_of: Callable[[AgentDef, LLM | None], int]) -> Any:
+    """Of what a workflow's code names, only texts, tools and agents count."""
+    if isinstance(it, str):
+        return it
+    if isinstance(it, Tool):
+        return [it.name, describe_tool(it)]
+    return [place_of(it, llm)] if isinstance(it, AgentDef) else None
+
+
 def _describe_model(agent: AgentDef, inherited: LLM | None) -> list[Any]:
     llm, name = (agent.model, None) if isinstance(agent.model, LLM) else (inherited, agent.model)
     name = name or (llm and llm.model) or os.environ.get("TOOLNEXUS_MODEL", "").strip()
@@ -81,7 +96,7 @@ def _without_keys(entry: Any) -> Any:
     return {name: value for name, value in entry.items() if name not in _KEY_FIELDS}
 
 
-def _describe_tool(tool: Tool) -> list[Any]:
+def describe_tool(tool: Tool) -> list[Any]:
     """The wording of our own tools is left out, so that an upgrade which improves it costs nobody their answers."""
     if tool.source in ("builtin", "agent"):
         return []

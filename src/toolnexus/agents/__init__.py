@@ -4,7 +4,15 @@ from typing import TYPE_CHECKING
 
 from .._base._allowance import Allowance
 from .._base._budget import Budget
-from .._base._errors import ConversationBusy, HandleStateError, InboxFull, ListenerLagged, SpawnError
+from .._base._errors import (
+    ConversationBusy,
+    HandleStateError,
+    InboxFull,
+    ListenerLagged,
+    SpawnError,
+    StepFailed,
+    WorkflowChanged,
+)
 from .._base._inbox import InboxItem
 from .._base._lazy import lazy_names
 from .._runtime._options import RunOptions
@@ -14,6 +22,7 @@ from ..models import LLM
 from ._agent import Agent, agent
 
 if TYPE_CHECKING:
+    from .._bodies.workflow._flow import Flow
     from .._conversations._face import Conversations, open_conversations
     from .._runtime._calling import Stream
     from .._runtime._events import (
@@ -35,10 +44,12 @@ if TYPE_CHECKING:
     from .._runtime._map import MapResults
     from .._runtime._map_items import MapItem
     from .._runtime._runtime import AgentRuntime
+    from ._workflow import Workflow, workflow
 else:
     __getattr__, __dir__ = lazy_names(
         __name__,
         {
+            ".._bodies.workflow._flow": "Flow",
             ".._conversations._face": "Conversations open_conversations",
             ".._runtime._calling": "Stream",
             ".._runtime._events": "DoneEvent Event HandoffEvent PendingEvent ProgressEvent ReasoningEvent RetryEvent "
@@ -47,6 +58,7 @@ else:
             ".._runtime._map": "MapResults",
             ".._runtime._map_items": "MapItem",
             ".._runtime._runtime": "AgentRuntime",
+            "._workflow": "Workflow workflow",
         },
     )
 
@@ -63,6 +75,7 @@ __all__ = [
     "Conversations",
     "DoneEvent",
     "Event",
+    "Flow",
     "Handle",
     "HandleStateError",
     "HandleView",
@@ -80,6 +93,7 @@ __all__ = [
     "SpawnError",
     "SpawnedEvent",
     "StateEvent",
+    "StepFailed",
     "Stream",
     "TaskResult",
     "TextEvent",
@@ -89,6 +103,9 @@ __all__ = [
     "ToolResultEvent",
     "UsageEvent",
     "Verdict",
+    "Workflow",
+    "WorkflowChanged",
     "agent",
     "open_conversations",
+    "workflow",
 ]

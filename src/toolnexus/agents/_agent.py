@@ -15,7 +15,7 @@ from .._base._results import Answer, Request
 from .._base._text import check_name
 from .._runtime._options import RunOptions, check_count, check_options
 from .._runtime._result import OutputT, TaskResult
-from .._turn._definition import AgentDef, Completion, check_callback, check_functions, check_hooks
+from .._turn._definition import AgentDef, Body, Completion, check_callback, check_functions, check_hooks
 from .._turn._history import History, check_history
 from .._turn._recipe import recipe
 from ..models import LLM
@@ -32,6 +32,8 @@ class Agent(Generic[OutputT]):
     `task` if it has a `team` and `handoff` if it has `handoffs`. `soul` is the system prompt, or a function that makes
     it from the deps; `soul_file` overrides it with a file's text. docs/api.md describes the other arguments.
     """
+
+    _body: Body | None = None
 
     def __init__(
         self,

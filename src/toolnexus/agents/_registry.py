@@ -49,6 +49,8 @@ def _add_handoff_tool(definition: AgentDef) -> None:
     if definition.name in definition.handoffs:
         raise ConfigError(f"agent {definition.name!r} cannot hand off to itself: take it out of its handoffs")
     for each in (definition, *definition.handoffs.values()):  # a target gets the tool too, to hand back
+        if each.body:
+            raise ConfigError(f"{each.name!r} is a workflow, which cannot take over a conversation: put it in a team")
         if HANDOFF in each.tools and not isinstance(each.tools[HANDOFF], HandoffTool):
             raise ConfigError(f"agent {each.name!r} takes part in handoffs, so the tool name {HANDOFF!r} is taken")
     definition.tools[HANDOFF] = HandoffTool({name: each.does for name, each in definition.handoffs.items()})
@@ -104,6 +106,7 @@ def _define(agent: _Agent) -> AgentDef:
         soul if callable(soul) else None,
         check_functions("on_input", agent.on_input) if agent.on_input else (),
         check_functions("on_output", agent.on_output) if agent.on_output else (),
+        agent._body,
     )
 
 

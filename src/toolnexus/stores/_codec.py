@@ -10,7 +10,7 @@ from typing import Any, Union
 import attrs
 import msgspec
 
-from .._base import _check_records, _edit_records, _handoff_records  # noqa: F401  the decoder takes every `Record`
+from .._base import _check_records, _edit_records, _handoff_records, _plan_records  # noqa: F401  the decoder takes every `Record`
 from .._base._errors import StoreError, describe
 from .._base._json import to_storable
 from .._base._old_records import OldRecord

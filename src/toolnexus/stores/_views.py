@@ -11,7 +11,7 @@ from .._base._inbox import InboxItem
 from .._base._media import text_of
 from .._base._messages import Message
 from .._base._results import Answer, Request, ToolResult
-from .._base._state import AgentState, Call, Content, Kind, RunState, State, Status
+from .._base._state import AgentState, Call, Content, Kind, RunState, State, Status, is_for_host
 from ._codec import replay
 from ._titles import title_of
 
@@ -247,7 +247,7 @@ def _freeze(run_id: str, agent: AgentState, timeline: _Timeline, children: tuple
         total_tokens=agent.total_tokens,
         estimated_tokens=agent.estimated_tokens,
         messages=tuple(agent.messages),
-        requests=tuple(call.request for call in calls if call.request),
+        requests=tuple(call.request for call in calls if call.request and is_for_host(call.request)),
         spans=tuple(timeline.spans),
         children=children,
         cost_usd=agent.cost_usd,

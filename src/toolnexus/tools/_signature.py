@@ -54,7 +54,7 @@ class Signature:
         self._declared = None if input_schema is None else SchemaArguments(input_schema)
         self._defs: dict[str, Schema] = {}
         self.schema: Schema = {"type": "object", "properties": {}, "required": [], "additionalProperties": False}
-        resolve = _resolver(target, scope)
+        resolve = resolver(target, scope)
         for parameter in parameters:
             if parameter.name not in bound:  # what the host has bound is neither shown nor open to the model
                 try:
@@ -151,7 +151,7 @@ class Signature:
         return prepare_as_approved(self.prepare, self.pinned, args, pinned)
 
 
-def _resolver(target: Any, scope: Mapping[str, Any]) -> Callable[[Any], Any]:
+def resolver(target: Any, scope: Mapping[str, Any]) -> Callable[[Any], Any]:
     """Evaluates one annotation at a time, so that a return type that exists only for a type checker does no harm."""
     module = inspect.getmodule(target if inspect.isclass(target) else type(target))
     names = getattr(target, "__globals__", vars(module) if module else {})

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import msgspec
+
 from ..._base._errors import describe
 from ..._base._messages import Usage
 from ..._base._state import AgentState, Outcome, Receipt
@@ -15,7 +17,7 @@ from .._storage import new_root
 def receipt_of(result: TaskResult[Any]) -> Receipt:
     error = type(result.error).__name__ if result.error else None
     outcome = Outcome(result.status, result.text, result.limit, error, result.agent)
-    tokens = result.usage
+    outcome, tokens = msgspec.structs.replace(outcome, is_text=isinstance(result.output, str)), result.usage
     usage = Usage(
         tokens.input_tokens,
         tokens.output_tokens,

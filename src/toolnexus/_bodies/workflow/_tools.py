@@ -1,0 +1,111 @@
+"""What `flow.call` runs: a tool or a plain function, whose value is kept whole and comes back as its type."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import trio
+
+from ..._base._context import ToolContext
+from ..._base._errors import ConfigError
+from ..._base._results import ToolResult
+from ..._base._state import digest_of
+from ..._turn._recipe import describe_tool
+from ...tools import Tool
+from ...tools._define import FunctionTool
+from ...tools._signature import innermost, resolver
+from ...tools._tool import CutOff
+from ._values import ValueType, in_order, plain
+
+IS_TEXT = "is_text"  # in a result's metadata: the output is a string, although it could be read as JSON
+
+
+class Callee:
+    """A tool or a function, examined once. Raises `ConfigError` if its arguments or its value could not be stored."""
+
+    def __init__(self, target: Tool | Callable[..., Any], scope: Mapping[str, Any]) -> None:
+        if not (isinstance(target, Tool) or callable(target)):
+            raise ConfigError(f"flow.call takes a tool or a function, not {type(target).__name__}")
+        self.tool = tool = target if isinstance(target, Tool) else _as_tool(target, scope)
+        self.recipe = digest_of(describe_tool(tool))
+        self._positional: list[str] = []
+        self._untyped: set[str] = set()
+        self.returns: ValueType | None = None  # a tool that is no function gives text
+        self._gives_result = False
+        if isinstance(tool, FunctionTool):
+            self._read_signature(tool, scope)
+
+    def _read_signature(self, tool: FunctionTool, scope: Mapping[str, Any]) -> None:
+        signature = inspect.signature(tool._function)
+        own = [each for each in signature.parameters.values() if each.name not in tool._signature.contexts]
+        self._positional = [each.name for each in own if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        self._untyped = {each.name for each in own if each.annotation is each.empty}
+        what, annotation = f"the value of {tool.name}", signature.return_annotation
+        try:
+            annotation = (
+                Any if annotation is signature.empty else resolver(innermost(tool._function)[0], scope)(annotation)
+            )
+        except NameError as error:
+            raise ConfigError(f"{what} has an annotation that cannot be evaluated: {error}") from None
+        self._gives_result = annotation is ToolResult
+        # In `int | ToolResult`, the second is how the function fails or asks.
+        kinds = [kind for kind in getattr(annotation, "__args__", ()) if kind is not ToolResult]
+        if len(kinds) < len(getattr(annotation, "__args__", ())):
+            annotation = functools.reduce(lambda a, b: a | b, kinds)
+        if tool.source == "native" and not self._gives_result:
+            self.returns = ValueType(what, annotation)
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments by name. Raises `ConfigError`."""
+        name = self.tool.name
+        if len(args) > len(self._positional):
+            raise ConfigError(f"{name} takes {len(self._positional)} arguments by position, and was given {len(args)}")
+        named = dict(zip(self._positional, args, strict=False))
+        if twice := named.keys() & kwargs.keys():
+            raise ConfigError(f"{name} was given {twice.pop()!r} twice")
+        return named | kwargs
+
+    def stored(self, given: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: plain(f"the argument {key!r} of {self.tool.name}", in_order(value)) for key, value in given.items()
+        }
+
+    def for_call(self, given: dict[str, Any], stored: dict[str, Any]) -> Tool:
+        originals = {key: (stored[key], given[key]) for key in self._untyped & given.keys()}
+        return _StepTool(self, originals)
+
+    def value(self, result: ToolResult) -> Any:
+        """Raises `ConfigError` for a result that a hook or a deploy has left unfit for the annotation."""
+        if self.returns is None:
+            return result if self._gives_result else result.output
+        return self.returns.load(result.output, IS_TEXT in (result.metadata or ()))
+
+
+def _as_tool(function: Callable[..., Any], scope: Mapping[str, Any]) -> Tool:
+    target = innermost(function)[0]
+    name = getattr(target, "__name__", type(target).__name__).strip("<>")
+    return FunctionTool(function, source="native", name=name, description="", scope=scope)
+
+
+class _StepTool(Tool):
+    """One call of the callee. With no annotation to convert an argument by, the function gets the caller's object."""
+
+    def __init__(self, callee: Callee, originals: dict[str, tuple[Any, Any]]) -> None:
+        self.__dict__.update(vars(tool := callee.tool))
+        self._delegates, self._takes_context = tool._delegates, tool._takes_context
+        self._callee, self._originals = callee, originals
+
+    async def _start(self, prepared: dict[str, Any], ctx: ToolContext) -> Any:
+        unchanged = {key: given for key, (stored, given) in self._originals.items() if prepared.get(key) == stored}
+        tool, returns = self._callee.tool, self._callee.returns
+        value = await tool._start(prepared | unchanged, ctx)
+        if isinstance(value, CutOff):  # what it had so far is no result
+            await trio.lowlevel.checkpoint_if_cancelled()
+        if returns is None or isinstance(value, ToolResult):
+            return value
+        try:
+            text, is_text = returns.dump(value)
+        except ConfigError as error:
+            return ToolResult(f"{tool.name} ran, but {error}", True)
+        return ToolResult(text, metadata={IS_TEXT: True} if is_text and returns.annotation is not str else None)
