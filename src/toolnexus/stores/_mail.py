@@ -146,11 +146,13 @@ def get(key: str, id: str, db: Connection) -> Mail | None:
 def add(mail: Mail, inbox_cap: int, is_known_request: bool, db: Connection) -> ToolnexusError | None:
     """Store the mail, unless it is a repeat. A refusal is returned, since to raise it would undo the others' writes."""
     earlier, now = get(mail.key, mail.id, db), time.time()
-    if earlier and not _replaces(mail, earlier):
-        return None if earlier.body.digest == mail.body.digest else _clash(mail)
     run, id = _place(mail.key, mail.id)
-    if mail.body.answer and not (is_known_request or _is_open_request(run, mail.body.answer.id, db)):
-        return UnknownRequest(f"{mail.key!r} has no open request {mail.body.answer.id!r}")
+    answer = mail.body.answer
+    is_wanted = answer is not None and (is_known_request or _is_open_request(run, answer.id, db))
+    if earlier and not (_replaces(mail, earlier) or (is_wanted and _answers_instead(mail, earlier))):
+        return None if earlier.body.digest == mail.body.digest else _clash(mail)
+    if answer and not is_wanted:
+        return UnknownRequest(f"{mail.key!r} has no open request {answer.id!r}")
     due, scheduled, reminders, latest, number = db.execute(
         f"""SELECT count(*) FILTER (WHERE state = {WAITING} AND kind <> 'wake' AND (kind = 'message' OR due <= ?)),
             count(*) FILTER (WHERE state = {WAITING} AND kind IN {SCHEDULED}),
@@ -178,6 +180,13 @@ def _replaces(mail: Mail, earlier: Mail) -> bool:
     return mail.kind in SCHEDULED and earlier.kind in SCHEDULED and earlier.state in (WAITING, CANCELLED)
 
 
+def _answers_instead(mail: Mail, earlier: Mail) -> bool:
+    """An answer has its request's id. One that is set for later, was cancelled or has failed must not keep that id."""
+    is_out_of_the_way = earlier.state >= ENDED or (earlier.state == WAITING and earlier.kind in SCHEDULED)
+    is_named_so = mail.body.answer is not None and mail.id == mail.body.answer.id
+    return is_named_so and is_out_of_the_way and not earlier.body.is_message
+
+
 def _has_same_times(one: Body, other: Body) -> bool:
     return (one.cron, one.timezone) == (other.cron, other.timezone)
 
@@ -201,7 +210,7 @@ def put(mail: Mail, db: Connection) -> None:
         f"""INSERT INTO toolnexus_mail (run, id, {COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
         ON CONFLICT (run, id) DO UPDATE SET agent = excluded.agent, kind = excluded.kind, due = excluded.due,
             needs_setup = excluded.needs_setup, body = excluded.body, state = excluded.state,
-            number = excluded.number, checksum = excluded.checksum""",
+            number = excluded.number, deliveries = excluded.deliveries, checksum = excluded.checksum""",
         (*_place(mail.key, mail.id), *names, mail.due, int(mail.needs_setup), body, *progress, checksum),
     )
 

@@ -1,0 +1,34 @@
+"""Several submitted answers, to one request or to one turn."""
+
+from datetime import timedelta
+
+from support.cast import yes
+from support.mailbox_kit import outcome, serve
+from support.shop import Shop
+
+from toolnexus import Answer
+
+
+async def test_an_answer_replaces_one_that_was_set_for_later(any_store):
+    async with serve(shop := Shop(), any_store) as chats:
+        request = (await chats.send("k", "pay 5")).pending
+        await chats.submit("k", Answer(request.id, False, reason="nobody answered"), at=timedelta(days=1))
+        assert (await outcome(chats, "k", await chats.submit("k", yes(request)))).status == "done"
+        assert len(shop.paid) == 1 and await chats.scheduled() == []
+
+
+async def test_a_request_can_be_answered_after_an_answer_has_failed(any_store):
+    async with serve(shop := Shop(), any_store) as chats:
+        request = (await chats.send("k", "pay 5")).pending
+        wrong = await outcome(chats, "k", await chats.submit("k", Answer(request.id, True, args={"amount": "a lot"})))
+        assert wrong.status == "error" and "amount" in wrong.text
+        assert (await outcome(chats, "k", await chats.submit("k", yes(request)))).status == "done"
+        assert len(shop.paid) == 1
+
+
+async def test_a_request_can_be_answered_after_an_answer_was_cancelled(any_store):
+    async with serve(shop := Shop(), any_store, work=False) as chats:
+        request = (await chats.send("k", "pay 5")).pending
+        assert await chats.cancel("k", await chats.submit("k", yes(request)))
+        await chats.submit("k", yes(request))
+        assert (await chats.resume("k")).status == "done" and len(shop.paid) == 1
