@@ -502,3 +502,14 @@ def test_the_core_and_the_command_line_import_neither_temporal_nor_psycopg():
     code = "import sys, toolnexus.agents, toolnexus.cli._map, toolnexus.cli._answer; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "toolnexus.cli._temporal" in modules and not {"temporalio", "psycopg"} & set(modules)
+
+
+async def test_a_worker_follows_handoffs_and_checks_answers_but_no_prompt_can_be_checked(cluster, working):
+    first = agent(
+        "first", does="greets", model="clerk", handoffs=[clerk], on_output=[lambda event: {"text": "checked"}]
+    )
+    async with working([tool_call("handoff", agent="clerk"), STAMP, "stamped"], first):
+        result = await cluster.run(first, "go")
+    assert (result.agent, result.text) == ("clerk", "checked")
+    with pytest.raises(ConfigError, match="on_input cannot apply"):
+        await cluster.start(agent("a", does="x", on_input=[lambda event: None]), "go")
