@@ -103,7 +103,7 @@ class Rig:
         leaving = actor.leaving and (type(actor.leaving), bool(actor.leaving.grace_ms), actor.keeps_work)
         progress = turn and (turn.parked, bool(turn.stop), bool(turn.requests), turn.has_ready_calls())
         ending = actor.ended and actor.ended.outcome.status
-        counts = min(len(actor.waiting), 1), bool(actor.delegates), actor.unfinalised_children, bool(reopen(self))
+        counts = min(len(actor.waiting), 1), bool(actor.delegates), actor.unfinalised_children
         return (
             actor.phase,
             actor.activity,
@@ -133,8 +133,9 @@ def spawn(rig, delegated):
 
 
 def reopen(rig):
-    closed = [child for child in rig.agent.children.values() if child.closed and child.kind == "spawned"]
-    return m.Reopen(ChildReopened(closed[0].id)) if closed and not rig.children() else None
+    if spawn(rig, delegated=False):
+        records.Closed("error").apply(child := rig.agent.add_child("b", "called"))
+        return m.Reopen(ChildReopened(child.id))
 
 
 def park(rig, reports):
