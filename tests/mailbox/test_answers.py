@@ -32,3 +32,11 @@ async def test_a_request_can_be_answered_after_an_answer_was_cancelled(any_store
         assert await chats.cancel("k", await chats.submit("k", yes(request)))
         await chats.submit("k", yes(request))
         assert (await chats.resume("k")).status == "done" and len(shop.paid) == 1
+
+
+async def test_the_first_of_two_answers_is_not_reported_as_interrupted_once_the_second_has_run(any_store):
+    async with serve(Shop(), any_store) as chats:
+        ids = [await chats.submit("k", yes(each)) for each in (await chats.send("k", "pay 5 6")).requests]
+        assert (await outcome(chats, "k", ids[1])).status == "done"
+        for first in await outcome(chats, "k", ids[0]), await chats.result("k", ids[0]):
+            assert (first.status, first.requests) == ("pending", [])

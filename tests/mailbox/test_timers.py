@@ -184,3 +184,20 @@ async def test_prune_keeps_a_conversation_whose_expiry_no_replica_has_run_yet(st
     skip_ahead(minutes=61)
     assert await store.prune(older_than_ms=0) == 0
     assert await store.prune(older_than_ms=0, unfinished=True) == 1
+
+
+@pytest.mark.parametrize(("minutes", "told"), [(59, "paid"), (61, "expired")])
+async def test_an_answer_is_judged_by_when_it_was_stored_and_not_by_when_it_runs(store, skip_ahead, minutes, told):
+    @define_tool
+    async def pay(ctx: ToolContext) -> str:
+        return "paid" if ctx.answer else pending(expires_at=time.time() + 3600)
+
+    clerk, model = member("clerk", pay), ScriptedModel([tool_call("pay"), "Over."])
+    async with open_conversations(clerk, in_process=model, store=store, work=False) as chats:
+        request = (await chats.send("k", "pay")).pending
+        skip_ahead(minutes=minutes)
+        id = await chats.submit("k", Answer(request.id, True))
+    skip_ahead(hours=5)
+    async with open_conversations(clerk, in_process=model, store=store) as chats:
+        assert (await outcome(chats, "k", id)).text == "Over."
+    assert told in model.requests[-1]["messages"][-1]["content"]

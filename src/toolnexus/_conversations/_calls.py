@@ -95,11 +95,13 @@ def _has_had(held: Conversation, agent: AgentState, id: str) -> bool:
     return agent.is_active and any(origin.message_id == id for origin in agent.origins)
 
 
-async def resume_on(held: Conversation, answers: Sequence[Answer], given: Given, attach: Attach) -> TaskResult[Any]:
+async def resume_on(
+    held: Conversation, answers: Sequence[Answer], given: Given, attach: Attach, given_at: float | None = None
+) -> TaskResult[Any]:
     if (cell := held.agent()) is None:
         empty = HandleStateError(f"{held.key!r} has had no message, so there is nothing to resume")
         raise unknown_request(answers[0].id) if answers else empty
     if held.was_interrupted:  # no answer is filed, so the requests stay open
         return _turns.at_once(cell, cell.make_result(m.INTERRUPTED), attach)
     with held.turn(cell, given):
-        return await _turns.run_answers(cell, answers, caller_of(given, attach))
+        return await _turns.run_answers(cell, answers, caller_of(given, attach), given_at)

@@ -142,7 +142,7 @@ async def _deliver(cell: Cell, wake: m.Wake, caller: Caller, if_pending: IfPendi
     return await _run(cell, start, caller)
 
 
-async def run_answers(cell: Cell, answers: Sequence[Answer], caller: Caller) -> TaskResult[Any]:
+async def run_answers(cell: Cell, answers: Sequence[Answer], caller: Caller, given_at: float | None) -> TaskResult[Any]:
     """File the answers, and run whatever can go on: a turn that was cut or answered, and then the detached steps."""
     agent, is_cut = cell.agent, cell.actor.next_wake is not None
     if is_cut:  # the same answers set that turn going, and are filed already
@@ -160,7 +160,7 @@ async def run_answers(cell: Cell, answers: Sequence[Answer], caller: Caller) -> 
 
     def start() -> None:
         if answers:
-            file_answers(cell.tree, answers)
+            file_answers(cell.tree, answers, given_at)
         decline_expired(cell)
         if cell.actor.paused and cell.actor.next_wake:
             cell.send(m.Resume())

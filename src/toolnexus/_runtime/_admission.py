@@ -95,7 +95,7 @@ def ticket_for(tree: Tree, what: Ticket | Handle, *, current: bool = False) -> T
     return what
 
 
-def file_answers(tree: Tree, answers: Iterable[Answer]) -> list[Handle]:
+def file_answers(tree: Tree, answers: Iterable[Answer], given_at: float | None = None) -> list[Handle]:
     """Record all of the answers, or none if any is invalid. Return the top handle of each answer's delegation chain."""
     open_cell(tree, handle_of(tree.root))
     mail: dict[str, tuple[Cell, m.Message]] = {}
@@ -112,7 +112,7 @@ def file_answers(tree: Tree, answers: Iterable[Answer]) -> list[Handle]:
         cell = tree.cells[asking.agent.id]
         cell.actor.check_answer(answer.id)
         check_deps(cell)
-        record = answered(asking.request, answer)
+        record = answered(asking.request, answer, given_at)
         definition = None if cell.agent.plan else cell.definition_of(asking.call.agent)  # only its code has the tools
         if record.answer.ok and definition and asking.call.name not in definition.tools:
             raise missing_tool(cell, asking.call)

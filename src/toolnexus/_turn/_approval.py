@@ -59,8 +59,8 @@ def open_request(
     context.record(Asked(call.index, request, itself, rewritten, in_full=True))
 
 
-def is_expired(request: Request) -> bool:
-    return request.expires_at is not None and wall_clock() > request.expires_at
+def is_expired(request: Request, at: float | None = None) -> bool:
+    return request.expires_at is not None and (wall_clock() if at is None else at) > request.expires_at
 
 
 def seconds_until(expires_at: float) -> float:
@@ -68,8 +68,9 @@ def seconds_until(expires_at: float) -> float:
     return min(max(expires_at - wall_clock(), 0) + 0.001, 60)
 
 
-def answered(request: Request, answer: Answer) -> Answered:
-    if is_expired(request):
+def answered(request: Request, answer: Answer, given_at: float | None = None) -> Answered:
+    """`given_at` is for an answer that has waited in the mailbox. It counts if it was stored in time."""
+    if is_expired(request, given_at):
         answer = Answer(request.id, False, reason=EXPIRED)
     elif answer.args is not None:
         try:  # a private copy, and the same one as a journal would give

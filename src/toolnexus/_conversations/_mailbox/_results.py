@@ -8,6 +8,7 @@ from ..._base._errors import describe
 from ..._base._messages import Usage
 from ..._base._state import AgentState, Outcome, Receipt
 from ..._runtime._result import TaskResult
+from ..._turn._approval import is_expired
 from ...stores._mail import Mail
 from .._conversation import Resumer, Shared
 from .._repeats import recorded
@@ -35,10 +36,16 @@ def failure(error: Exception) -> Outcome:
     return Outcome("error", describe(error), error=type(error).__name__)
 
 
+def _is_open(agent: AgentState, id: str) -> bool:
+    return id in agent.run.requests and not is_expired(agent.run.requests[id].request)
+
+
 def stored_result(shared: Shared, mail: Mail, agent: AgentState | None) -> TaskResult[Any]:
     """The result of mail that has ended. `agent` is the conversation's, if it has had a turn."""
     agent, receipt = agent or new_root(), mail.body.receipt
     if receipt is None:
         assert mail.body.outcome is not None
         receipt = Receipt(mail.body.outcome, [], agent.turns, agent.own_tokens, agent.estimated_tokens, agent.usage())
+    # A result that was `pending` stays so. Its requests may have been answered since, which has interrupted nothing.
+    receipt = msgspec.structs.replace(receipt, requests=[id for id in receipt.requests if _is_open(agent, id)])
     return recorded(Resumer(shared.face, mail.key), mail.key, agent, shared.definition, receipt)

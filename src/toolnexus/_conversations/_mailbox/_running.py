@@ -129,7 +129,7 @@ class Runner:
         )
         if mail and running is self.running.get(key) and can_join(cell, answers):  # or else it runs next
             writer = running.conversation.writer
-            file_answers(cell.tree, answers)
+            file_answers(cell.tree, answers, mail.due)
             if writer:
                 await writer.flush()
             await self._end(mail, Body(joined=running.mail.id))
@@ -240,7 +240,7 @@ async def _run_turn(held: Conversation, mail: Mail, attach: Attach, given: _call
         if (prompt := body.refusal or body.item or body.prompt) is None:
             filed = cell.agent.answered if (cell := held.agent()) else ()  # by an earlier try, which may have finished
             answers = [body.answer] if body.answer and answer_digest(body.answer) not in filed else []
-            result = await _calls.resume_on(held, answers, given, attach)
+            result = await _calls.resume_on(held, answers, given, attach, mail.due)
         else:
             result = await _calls.send_on(held, stored_id(mail.id), prompt, given, attach, None, body.checked_for)
     except HandleStateError as error:
