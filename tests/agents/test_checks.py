@@ -81,6 +81,12 @@ async def test_the_first_agents_checks_bind_after_a_handoff_and_cover_its_reason
     assert CARD not in json.dumps(events.result.messages)
 
 
+async def test_a_handoff_with_no_reason_has_no_text_to_check():
+    top = member("a", handoffs=[member("b")], on_output=[add("!")])
+    result = await top.run("go", in_process=ScriptedModel([tool_call("handoff", agent="b"), "hi"]))
+    assert (result.agent, result.text) == ("b", "hi !")
+
+
 async def test_a_member_of_a_team_has_only_its_own_checks():
     lead = member("lead", team=[member("m", on_input=[no_cards], on_output=[add("m")])], on_output=[add("lead")])
     model = ScriptedModel({"lead": [[task("m", "hello"), task("m", CARD)], "ok"], "m": [echo]})

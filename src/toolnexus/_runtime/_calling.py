@@ -10,7 +10,6 @@ from typing import Any, Generic
 
 import trio
 
-from .._base._check_records import Blocked
 from .._base._either_loop import on_either_loop, one_shot
 from .._base._errors import HandleStateError
 from .._base._state import Outcome
@@ -31,6 +30,8 @@ def begin_call(cell: Cell, start: Wake | Resume | Outcome) -> None:
     """
     cell.context = contextvars.copy_context()
     if isinstance(start, Outcome):
+        from .._base._check_records import Blocked
+
         cell.record(Blocked(start))
         if cell.tree.listeners:
             cell.emit(DoneEvent(cell.agent.id, cell.agent.name, cell.make_result(start)))

@@ -30,7 +30,6 @@ from ._expiry import set_timers
 from ._handle import handle_of
 from ._hosting import Inside, abort, end_job, let_abort_arrive, start_task, wait_closed, wait_until
 from ._spawning import resolve_model
-from ._speakers import take_over
 from ._tree import Cell
 from ._turn_context import CellContext
 
@@ -81,6 +80,8 @@ async def _run_turn(cell: Cell, wake: m.Wake) -> None:
                 while outcome is None:  # once more after each handoff
                     await trio.lowlevel.checkpoint_if_cancelled()  # if it was stopped already, no user code runs
                     if cell.agent.speaker:
+                        from ._speakers import take_over
+
                         take_over(cell)
                         context.read_settings()
                     setup, context.began = context.setup, True

@@ -17,12 +17,11 @@ from .._base._results import Pending, Request, ToolResult, fit
 from .._base._state import Call, Turn
 from .._base._tasks import ki_protected, plain_nursery
 from ..tools import Tool
-from ..tools._handoff import HANDOFF
 from ..tools._tool import invalid
-from . import _approval, _handoffs, _hooks
+from . import _approval, _hooks
 from ._arguments import decode
 from ._context import TurnContext, ms_since, report, span
-from ._definition import FINAL_RESULT, Output
+from ._definition import FINAL_RESULT, HANDOFF, Output
 from ._order import Order, is_built_in, order_of
 
 # Started all in one pass of the scheduler, ten thousand calls would keep the host's other tasks, and a Ctrl-C,
@@ -61,7 +60,7 @@ def _take_ready(context: TurnContext, turn: Turn, running: Collection[Call]) -> 
     tools = context.setup.definition.tools
     calls, turn.ready = [call for call in turn.ready if call.result is None], ()
     is_in_order = any(is_built_in(tools, call) for call in running)
-    own = _handoffs.own_calls(context, turn) if turn.late and context.agent.speaker else turn.calls
+    own = _own_calls(context, turn) if turn.late and context.agent.speaker else turn.calls
     later = [call for call in calls if call in running or (is_in_order and is_built_in(tools, call))]
     if own is not turn.calls:
         later += [call for call in calls if call not in own and call not in later]
@@ -71,6 +70,11 @@ def _take_ready(context: TurnContext, turn: Turn, running: Collection[Call]) -> 
     if order and (calls or not running):
         calls = list({call.index: call for call in (*calls, *order.without_request())}.values())
     return calls, order
+
+
+def _own_calls(context: TurnContext, turn: Turn) -> list[Call]:
+    """Of the steps that a turn has taken up after a handoff, those of the agent whose definition it runs now."""
+    return [call for call in turn.calls if (call.agent or context.agent.name) == context.setup.definition.name]
 
 
 async def _run_together(context: TurnContext, turn: Turn, calls: list[Call], order: Order | None) -> None:
@@ -154,7 +158,10 @@ async def run_call(context: TurnContext, turn: Turn, call: Call, tool: Tool | No
             raise
         if result is not None:
             children = call.children
-            result = _handoffs.accept(context, call, tool, result) if call.name == HANDOFF else result
+            if call.name == HANDOFF:
+                from ._handoffs import accept
+
+                result = accept(context, call, tool, result)
             result = _approval.with_edit_noted(call, result) if call.edited else result
             context.record(Finished(call.index, fit(result, setup.max_tool_output_chars), None, call.collects))
             if children and not all(child.closed for child in children):

@@ -17,10 +17,9 @@ from .._base._media import kind_of
 from .._base._messages import Message, Reply
 from .._base._state import BLOCKED, Content, Outcome
 from .._base._text import check_length, encodable
-from ..tools._handoff import HANDOFF
 from ..tools._secrets import mask
 from ._context import TurnContext
-from ._definition import FINAL_RESULT, Callback
+from ._definition import FINAL_RESULT, HANDOFF, Callback
 
 T = TypeVar("T")
 
@@ -132,15 +131,18 @@ def _texts(message: Message, has_output: bool) -> Generator[tuple[str, Callable[
     for call in message.get("tool_calls") or ():
         function = call["function"]
         if function["name"] == HANDOFF or (has_output and function["name"] == FINAL_RESULT):
-            yield _text_of_call(function)
+            text, put = _text_of_call(function)
+            if text:
+                yield text, put
 
 
 def _text_of_call(function: dict[str, Any]) -> tuple[str, Callable[[str], object]]:
     text = function["arguments"]
     try:
         args = json.loads(text)
-        if function["name"] == HANDOFF and isinstance(args, dict) and isinstance(args.get("reason"), str):
-            return encodable(args["reason"]), lambda new: function.update(arguments=json.dumps(args | {"reason": new}))
+        is_handoff = function["name"] == HANDOFF and isinstance(args, dict) and args.keys() <= {"agent", "reason"}
+        if is_handoff and isinstance(reason := args.get("reason") or "", str):
+            return encodable(reason), lambda new: function.update(arguments=json.dumps(args | {"reason": new}))
         if "\\u" in text:  # or an escape would hide a character from the check
             text = encodable(json.dumps(args, ensure_ascii=False))
     except (ValueError, RecursionError):

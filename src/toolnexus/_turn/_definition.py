@@ -14,11 +14,11 @@ from .._base._messages import Model, ToolSpec
 from .._base._state import Content, Outcome, Speaker, Turn
 from ..models import LLM
 from ..tools import Tool
-from ..tools._handoff import HANDOFF, HandoffTool
 
 Callback = Callable[..., Any]
 
 FINAL_RESULT = "final_result"
+HANDOFF = "handoff"
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -196,6 +196,8 @@ class AgentDef:
 
     def _after_handoff(self, name: str, earlier: tuple[str, ...]) -> "AgentDef":
         """An agent that a deploy has removed has no tools, so that no other agent's tool runs in place of one."""
+        from ..tools._handoff import HandoffTool
+
         family, empty = self.family(), AgentDef(name, "", None, self.model, NO_BUDGET, {}, {})
         own = family.get(name, empty)
         inherited, tools = empty if own is self else self, {**own.tools, **self.call_tools}

@@ -9,11 +9,12 @@ from .._base._handoff_records import HandedOff, HandoffAsked
 from .._base._inbox import InboxItem
 from .._base._records import Posted
 from .._base._results import ToolResult
-from .._base._state import Call, Turn
+from .._base._state import Call
 from ..tools import Tool
-from ..tools._handoff import HANDOFF, HandoffTool
+from ..tools._handoff import HandoffTool
 from ._arguments import decode
 from ._context import TurnContext
+from ._definition import HANDOFF
 
 
 def accept(context: TurnContext, call: Call, tool: Tool | None, result: ToolResult) -> ToolResult:
@@ -26,20 +27,6 @@ def accept(context: TurnContext, call: Call, tool: Tool | None, result: ToolResu
     args = decode(call.arguments) if call.args is None else call.args
     context.record(HandoffAsked(args["agent"], args.get("reason") or ""))
     return result
-
-
-def own_calls(context: TurnContext, turn: Turn) -> list[Call]:
-    """Of the steps that a turn has taken up, those of the agent whose definition it runs now."""
-    return [call for call in turn.calls if (call.agent or context.agent.name) == context.setup.definition.name]
-
-
-def must_change(context: TurnContext) -> bool:
-    """Whether the next model call is not for the definition that the turn runs now."""
-    speaker, definition = context.agent.speaker, context.setup.definition
-    if speaker is None:
-        return False
-    family = (definition.first or definition).family()
-    return bool(speaker.successor) or speaker.name != definition.name or speaker.name not in family
 
 
 def hand_over(context: TurnContext) -> None:

@@ -4,13 +4,12 @@ import trio
 
 from .._base._errors import ConfigError
 from .._base._records import AskedAgain, InvalidOutput, Redefined, Rejected
-from .._base._state import Outcome, Turn
+from .._base._state import Outcome, Speaker, Turn
 from .._base._text import encodable
 from ._arguments import summary
 from ._calls import run_calls
 from ._context import TurnContext
 from ._definition import FINAL_RESULT, Attempt, Verdict
-from ._handoffs import hand_over, must_change
 from ._recovery import compact, take_step
 
 # A model and tools that never block must not starve other tasks, but a checkpoint at every step would cost every
@@ -29,7 +28,7 @@ async def run_turn(context: TurnContext, turn: Turn) -> Outcome | None:
     Exceptions from a hook, the model or the store propagate.
     """
     agent, definition = context.agent, context.setup.definition
-    if not (agent.speaker and must_change(context)) and not (definition.soul_for and turn.body):
+    if not (agent.speaker and _must_change(context, agent.speaker)) and not (definition.soul_for and turn.body):
         soul = await _soul_for_caller(context) if definition.soul_for else definition.soul or ""
         if agent.soul not in (soul, None):  # after a handoff, for other deps, or under new code
             context.record(Redefined(soul))
@@ -61,13 +60,22 @@ async def run_turn(context: TurnContext, turn: Turn) -> Outcome | None:
                 return outcome
         if turn.steps and not turn.steps % STEPS_PER_CHECKPOINT:
             await trio.lowlevel.checkpoint()
-        if not (agent.speaker and must_change(context)):
+        if not (agent.speaker and _must_change(context, agent.speaker)):
             await take_step(context, turn)
         elif turn.active_tasks and not await context.wait_for_tasks():
             return Outcome("pending", turn.text)
         else:
+            from ._handoffs import hand_over
+
             hand_over(context)
             return None
+
+
+def _must_change(context: TurnContext, speaker: Speaker) -> bool:
+    """Whether the next model call is for another agent than the one whose definition the turn runs now."""
+    definition = context.setup.definition
+    is_removed = speaker.name not in (definition.first or definition).family()
+    return bool(speaker.successor) or speaker.name != definition.name or is_removed
 
 
 async def _soul_for_caller(context: TurnContext) -> str:

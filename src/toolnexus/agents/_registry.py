@@ -8,9 +8,8 @@ from typing import Any
 from .._base._budget import check_budget
 from .._base._errors import ConfigError
 from .._base._text import encodable
-from .._turn._definition import FINAL_RESULT, AgentDef, check_functions, check_hooks
+from .._turn._definition import FINAL_RESULT, HANDOFF, AgentDef, check_functions, check_hooks
 from ..tools import Tool
-from ..tools._handoff import HANDOFF, HandoffTool
 from ._background import BACKGROUND_TOOLS, background_tools
 from ._tools import TaskTool
 
@@ -46,6 +45,8 @@ def build_registry(first: _Agent) -> dict[str, AgentDef]:
 
 
 def _add_handoff_tool(definition: AgentDef) -> None:
+    from ..tools._handoff import HandoffTool
+
     if definition.name in definition.handoffs:
         raise ConfigError(f"agent {definition.name!r} cannot hand off to itself: take it out of its handoffs")
     for each in (definition, *definition.handoffs.values()):  # a target gets the tool too, to hand back

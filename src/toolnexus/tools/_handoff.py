@@ -8,8 +8,6 @@ from .._base._context import ToolContext
 from .._base._results import ToolResult
 from ._tool import Tool
 
-HANDOFF = "handoff"
-
 _ABOUT = "Hand this conversation over to another agent, who sees all of it and answers from then on. Agents:"
 
 
@@ -24,7 +22,7 @@ class HandoffTool(Tool):
         }
         about = _ABOUT + "".join(f"\n- {name}: {does[name]}" for name in sorted(does))
         schema = {"type": "object", "properties": properties, "required": ["agent"]}
-        super().__init__(HANDOFF, about, schema, "agent", _confirm, idempotent=True)
+        super().__init__("handoff", about, schema, "agent", _confirm, idempotent=True)
 
 
 @on_trio
