@@ -83,7 +83,7 @@ def test_a_template_fills_fields_once_and_leaves_other_braces(read):
         ("a.txt", "ok\ncafé".encode("cp1252"), {}, "line 2 is not UTF-8"),
         ("a.csv", "prompt\nok".encode("utf-16"), {}, "line 1 is not UTF-8"),
         pytest.param("a.txt", "x" * (MAX_CHARS + 1), {}, "line 1 has over", id="huge"),
-        ("a.txt", "a,b\n1,2", {"column": "a"}, "--format csv"),
+        ("a.dat", "a,b\n1,2", {"column": "a"}, "--format csv"),
         ("a.txt", "a", {"template": "no field"}, "names no field"),
         ("a.csv", "id,question\n1,a", {"column": "qestion"}, "did you mean 'question'"),
         ("a.csv", "id,text\n1,a", {}, "choose from id, text"),

@@ -131,3 +131,13 @@ async def test_pending_names_the_row(bench):
     bench.reply = lambda _: tool_call("bash", command="true")
     await bench.run(*MAP, *OUT, "--key=id", "--only=b", code=3)
     assert ", row b\n" in (await bench.run("pending", "--store=out.csv.db")).stdout
+
+
+async def test_a_limit_that_stopped_rows_is_named_and_they_go_on_once_it_is_raised(bench):
+    bench.write("firms.toml", TEAM + 'tools = ["read"]')
+    bench.reply = lambda request: "seen" if len(request["messages"]) > 1 else tool_call("read", path="in.csv")
+    for asked in ["a", "b", "c"], []:
+        done = await bench.run(*MAP, *OUT, "--max-turns=1", code=4)
+        assert done.asked == asked and "3 items stopped at the limit maxTurns (--max-turns)" in done.stderr
+    assert (await bench.run(*MAP, *OUT, "--max-turns=2")).asked == ["a", "b", "c"]
+    assert bench.column("text") == ["seen"] * 3

@@ -391,3 +391,9 @@ async def test_killed_at_random_five_times_each_row_is_in_the_file_once(bench, o
     assert len(codes) > 1 and len(bench.model.requests) <= len(names) + 5 * 8, kills
     texts = bench.column("text") if out == "out.csv" else [line["text"] for line in json_lines(bench.read(out))]
     assert sorted(texts) == sorted(map(str.upper, names)), kills
+
+
+async def test_excels_unicode_text_is_a_table_and_its_csv_has_commas(bench):
+    (bench.folder / "in.txt").write_bytes("id\tname\r\n1\tKöln\r\n".encode("utf-16"))
+    await bench.run("map", "firms.toml", "in.txt", "--column=name", "--encoding=utf-16", *OUT)
+    assert (bench.column("name"), bench.column("text")) == (["Köln"], ["KÖLN"])

@@ -183,6 +183,8 @@ def _read(path: str, found: Input, reading: Reading, is_ours: Callable[[str], bo
 def _read_file(file: IO[bytes], found: Input, reading: Reading, wanted: list[str]) -> Iterator[Row]:
     suffix = found.suffix
     format = reading.format or FORMATS.get(suffix)
+    if format is None and suffix == ".txt" and any(plain_key(name) != "prompt" for name in wanted):
+        format = "csv"  # Excel saves a table with tabs as .txt
     if format is None and suffix in OTHER_SPREADSHEETS:
         raise ConfigError(f"{suffix} files are not read: save it as .xlsx or as CSV UTF-8")
     if format == "xlsx":

@@ -108,7 +108,7 @@ class Table:
         if self._suffix == ".tsv":
             write_csv(path, rows, layout, "\t")
         elif self._suffix == ".csv":
-            is_tsv = self._source.suffix == ".tsv" and layout.separator == "\t"
+            is_tsv = self._source.suffix != ".csv" and layout.separator == "\t"
             write_csv(path, rows, layout, "," if is_tsv else layout.separator or ",")
         else:
             from ._xlsx_writing import extend_xlsx, write_xlsx

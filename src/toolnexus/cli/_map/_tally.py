@@ -11,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from ...agents import HandleView
 from .._exit import exit_code
+from .._report import limit_name
 from .._terminal import note, open_console
 from .._text import count, dollars, one_line, tokens
 from ._input import Entry, Input
@@ -25,6 +26,7 @@ class Tally:
     def __init__(self, source: Input, rows: int, models: int, progress: Progress) -> None:
         self._source, self._models, self._total, self._progress = source, models, rows * models, progress
         self._statuses: Counter[str] = Counter()
+        self._limits: Counter[str] = Counter()  # how many rows each has stopped
         self._billed = self._estimated = self._unpriced = self._earlier = 0
         self._cost = self._cost_of_done = Decimal(0)
         self.first_problem = ""
@@ -52,6 +54,8 @@ class Tally:
         self._unpriced += result.get("cost_usd") is None and bool(result["turns"] or result["status"] == "done")
         self._cost += cost
         self._cost_of_done += cost * (result["status"] == "done")
+        if result["limit"]:
+            self._limits[result["limit"]] += 1
         if not self.first_problem and (result["status"] == "error" or result["limit"] == "output"):
             where = f"index {entry.index} ({self._source.layout.unit} {entry.row.number})"
             self.first_problem = f"The first error, at {where}: {one_line(problem_of(result) or '', 1000)}"
@@ -80,6 +84,8 @@ class Tally:
             note(f"In all its runs the job has spent {spent}, which is what a cap counts.", "")
         if self._statuses.total() < (every := self._source.prompts * self._models) and (cost := self._projected(every)):
             note(f"At this rate, all {every:,} cost about {dollars(cost)}.", "")
+        for limit, rows in self._limits.items():
+            note(f"{count(rows, 'item')} stopped at the limit {limit_name(limit)}.", "yellow")
         if self.first_problem:
             note(self.first_problem, "red")
 
