@@ -10,7 +10,7 @@ from support.cast import member, task, till, yes
 from support.shop import Shop, said, serve
 
 from toolnexus import ConfigError, ToolnexusError, define_tool, pending
-from toolnexus.agents import Completion, InboxItem, Verdict, open_conversations
+from toolnexus.agents import Completion, InboxItem, Verdict, open_conversations, workflow
 from toolnexus.testing import ScriptedModel, replay, tool_call
 
 
@@ -132,6 +132,18 @@ async def test_background_tasks_do_not_run():
 async def test_what_is_no_history_is_refused(history):
     with pytest.raises(ConfigError, match="history must be"):
         await replay(member("clerk"), history)
+
+
+async def test_a_workflow_is_refused_since_its_real_tools_would_run():
+    pay, paid = till()
+
+    @workflow
+    async def job(flow):
+        await flow.call(pay, amount=1)
+
+    with pytest.raises(ConfigError, match="is a workflow"):
+        await replay(job, [{"role": "user", "content": "go"}])
+    assert paid == []
 
 
 def test_it_works_under_asyncio():

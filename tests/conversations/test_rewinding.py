@@ -9,7 +9,7 @@ from support.cast import member, yes
 from support.shop import ReleasedStore, Shop, assert_valid, cancelled_after, said, serve, shown
 
 from toolnexus import ConfigError, UnknownRequest
-from toolnexus.agents import Budget, open_conversations
+from toolnexus.agents import Budget, HandleStateError, open_conversations, workflow
 from toolnexus.stores import open_store
 
 both_depths = pytest.mark.parametrize("ask", ["", "ask "], ids=["own call", "child's call"])
@@ -165,6 +165,39 @@ async def test_a_fork_does_not_wait_for_the_running_turn(options):
             await chats.fork("k", "copy", before="a")
         assert (await chats.send("copy", "b")).messages == await chats.history("copy")
         assert await shown(chats, "copy") == ["b", "re: b"]
+
+
+@workflow
+async def survey(flow, first: str) -> str:
+    second = await flow.receive()
+    await flow.ask("Send it?")
+    return first + second.text
+
+
+async def test_a_workflow_is_rewound_to_its_start_and_not_to_its_middle(options):
+    async with open_conversations(survey, **options) as chats:
+        await send_all(chats, "a", "b")
+        with pytest.raises(ConfigError, match="the message that started it"):
+            await chats.rewind("k", before="b")
+        await chats.fork("k", "copy")
+        assert said(await chats.history("copy"), "tool") == []
+        assert (await chats.result("copy", "b")).status == "interrupted"
+        await chats.rewind("k", before="a")
+        assert (await chats.pending(), await shown(chats)) == ([], [])
+        for key, prompts in ("k", "ba"), ("copy", "cd"):
+            _, asked = await send_all(chats, *prompts, key=key)
+            assert (await chats.resume(key, yes(asked.pending))).text == prompts
+
+
+async def test_an_append_leaves_a_waiting_workflow_as_it_was(options):
+    async with open_conversations(survey, **options) as chats:
+        await chats.send("k", "a", deps="acme")
+        asked = await chats.send("k", "b", message_id="b", deps="acme")
+        await chats.append("k", "Sam here.", role="assistant")
+        with pytest.raises(HandleStateError, match="had deps"):
+            await chats.resume("k", yes(asked.pending))
+        await chats.resume("k", yes(asked.pending), deps="acme")
+        assert ((await chats.result("k", "b")).text, await shown(chats)) == ("ab", ["a", "b", "Sam here.", "ab"])
 
 
 async def test_a_mistake_changes_nothing(options):

@@ -63,6 +63,7 @@ class ConversationMachine:
         self.sent, self.repeated, self.acknowledged = [], set(), {}
         self.requests, self.decisions = {}, {}
         self.rewound = set()  # the prompts that a rewind has taken back, unless a kill has lost that rewind
+        self.asked_in = {}  # the ids of the requests that each prompt's turn ended with
         self.gone = set()  # those of them whose rewind has returned
 
     async def run(self, fail):
@@ -227,6 +228,8 @@ class ConversationMachine:
             self.note("rewind", before := self.dice.choice(self.sent[-4:]))
             await chats.rewind("k", before=before)
             self.gone.add(before)
+            still_open = {each.request.id for each in await chats.pending(key="k")} & self.asked_in.get(before, set())
+            self.require(before in self.repeated or not still_open, "a request has outlived its rewound turn", before)
 
     def make_rewound(self, **fields):
         """The oracle has to know at once, since the next turn may start before the rewind's caller goes on."""
@@ -277,6 +280,7 @@ class ConversationMachine:
         self.note("result", what, result.status, result.limit, result.text)
         if not was_left(result):
             self.oracle.result(TOP, result)
+        self.asked_in[what] = {request.id for request in result.requests}
         self.requests |= {request.id: request for request in result.requests}
 
     def check_request(self, id, messages):

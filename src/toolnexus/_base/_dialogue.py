@@ -37,6 +37,7 @@ class Checkpoint(msgspec.Struct, omit_defaults=True):
     outcome: Outcome | None = None
     inbox: Sequence[Letter] = ()
     speaker: Speaker | None = None
+    is_in_turn: bool = False  # the message came to a workflow that was under way, which cannot be taken back to there
     deferred: Sequence[Any] = ()  # the `Call`s that waited. A fork has none, so they are never stored
 
 

@@ -20,7 +20,8 @@ class Appended(Record, tag="appended"):
 
     def apply(self, agent: AgentState) -> None:
         agent.say({"role": self.role, "content": self.content})
-        _forget_latest_turn(agent)
+        if agent.plan is None:  # a workflow does not read the transcript, and so goes on as it would have
+            _forget_latest_turn(agent)
         if self.message_id is not None:
             receipt = agent.receipt(self.digest)
             receipt.outcome = Outcome("done")
@@ -80,7 +81,7 @@ class Forked(Record, tag="forked"):
 
 def _start_from(agent: AgentState, transcript: list[Message], soul: str | None, said: list[Message]) -> None:
     agent.replace_transcript(transcript)
-    agent.soul, agent.task = soul, None
+    agent.soul, agent.task, agent.plan = soul, None, None
     if agent.history is not None:
         agent.history = [*with_soul([], None, soul or ""), *said]
     _forget_latest_turn(agent)

@@ -15,7 +15,7 @@ from .._base._dialogue import Checkpoint, Line, Role, first_said
 from .._base._edit_records import Appended, Forked, Rewound
 from .._base._messages import Message
 from .._base._plan_records import Joined, Returned
-from .._base._state import NO_ORIGIN, AgentState, Content, Letter, Mutable, Turn
+from .._base._state import NO_ORIGIN, AgentState, Call, Content, Letter, Mutable, Turn
 from .._turn._hooks import as_parts
 
 
@@ -60,6 +60,12 @@ class Log(Mutable):
         checkpoint.message_id, self._known = id, (messages, length, place)
         return checkpoint
 
+    def _add_checkpoint_before_last(self, agent: AgentState, id: str | None) -> None:
+        """For a message that starts no turn, and is the last of the history."""
+        if id is not None:
+            ends = len(agent.messages) - 1, len(agent.history or ()) - 1
+            self._add_checkpoint(agent, id, agent.messages, *ends).is_in_turn = agent.turn is not None
+
     def _add_line(self, agent: AgentState, role: Role, content: Content, id: str | None, author: str | None) -> None:
         self.lines.append(Line(role, content, id, author, self._now, _place(agent) - 1))
 
@@ -93,7 +99,8 @@ class Log(Mutable):
         goes_on = wake.prompt is None and self.checkpoints and self.checkpoints[-1].message_id == id
         if id is not None and not goes_on:
             checkpoint = self._add_checkpoint(agent, id, turn.before, turn.mark, turn.history_mark)
-            checkpoint.inbox, checkpoint.deferred = turn.letters, (*turn.calls, *agent.detached)
+            checkpoint.inbox = [*turn.letters, *agent.inbox] if agent.inbox else turn.letters
+            checkpoint.deferred = (*taken_up(agent), *agent.detached)
         self._add_steered(agent, turn.letters)
         if wake.prompt is not None and not origin.is_mail:
             self._add_line(agent, "user", wake.prompt, id, None)
@@ -129,6 +136,7 @@ class Log(Mutable):
         self._turn = self._reply_from = None
 
     def _on_joined(self, agent: AgentState, record: Joined) -> None:
+        self._add_checkpoint_before_last(agent, agent.origin.message_id)
         if not agent.origin.is_mail:
             self._add_line(agent, "user", record.text, agent.origin.message_id, None)
 
@@ -136,9 +144,8 @@ class Log(Mutable):
         self._add_reply(agent, record.text)
 
     def _on_appended(self, agent: AgentState, record: Appended) -> None:
-        if (id := record.message_id) is not None:
-            self._add_checkpoint(agent, id, agent.messages, len(agent.messages) - 1, len(agent.history or ()) - 1)
-        self._add_line(agent, record.role, record.content, id, record.author)
+        self._add_checkpoint_before_last(agent, record.message_id)
+        self._add_line(agent, record.role, record.content, record.message_id, record.author)
 
     def _on_rewound(self, agent: AgentState, record: Rewound) -> None:
         at = self.index_of(record.before)
@@ -150,6 +157,11 @@ class Log(Mutable):
     def _on_forked(self, agent: AgentState, record: Forked) -> None:
         self.lines, self.checkpoints = list(record.lines), list(record.checkpoints)
         self._known = agent.messages, len(agent.messages), len(record.said)
+
+
+def taken_up(agent: AgentState) -> Sequence[Call]:
+    """The deferred calls that the turn has taken up, and that are not through yet."""
+    return agent.turn.calls if agent.turn and agent.turn.late else ()
 
 
 def without_ids(checkpoints: Sequence[Checkpoint], ids: Iterable[str]) -> list[Checkpoint]:

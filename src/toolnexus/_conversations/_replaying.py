@@ -88,6 +88,8 @@ class _Player:
 
     def registry(self) -> dict[str, AgentDef]:
         registry = self._agent.registry()  # a new one, which is ours to change
+        if flow := next((each for each in registry[self.name].family().values() if each.body), None):
+            raise ConfigError(f"{flow.name!r} is a workflow, whose steps are not in a history: replay takes an agent")
         for definition in registry.values():
             definition.tools = {name: self._stand_in(tool) for name, tool in definition.tools.items()}
             definition.wait_for, definition.model = None, definition.model if self._has_model else None

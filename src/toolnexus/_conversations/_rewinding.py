@@ -1,6 +1,6 @@
 """Takes a conversation back to a checkpoint, or starts a new one from there."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 
 import msgspec
 
@@ -12,7 +12,7 @@ from .._base._errors import ConfigError, ConversationBusy
 from .._base._messages import Message
 from .._base._records import NestedWork, Timed
 from .._base._results import ToolResult
-from .._base._state import AgentState, Call, Letter, Outcome
+from .._base._state import AgentState, Call, Letter, Outcome, Receipt
 from .._base._tasks import uninterrupted
 from .._runtime import _messages as m
 from .._runtime._approved import approved_calls
@@ -22,7 +22,7 @@ from .._runtime._tree import Cell
 from .._turn._hooks import as_parts
 from ._conversation import Conversation
 from ._directory import Directory
-from ._log import Log, without_ids
+from ._log import Log, taken_up, without_ids
 from ._reading import log_of, read_log
 from ._repeats import given_id
 from ._storage import new_root
@@ -55,7 +55,7 @@ async def _go_back(
 ) -> None:
     agent, checkpoint, forgotten = cell.agent, checkpoints[at], _ids(checkpoints[at:])
     # The checkpoint's own calls may be those of a replay, which do not see the turn end.
-    live = {call.number: call for call in (*agent.detached, *_taken_up(agent))}
+    live = {call.number: call for call in (*agent.detached, *taken_up(agent))}
     earlier = [live.get(call.number, call) for call in checkpoint.deferred]
     await end_unfinished_turn(cell)
     # The mail goes first. After a crash in between, the journal still knows these ids, and so none runs twice.
@@ -106,7 +106,7 @@ def _copy_of(agent: AgentState, log: Log, at: int | None) -> Forked:
     if at is None:
         missing = _missing_results(agent)
         last = log.checkpoint_of(agent, agent.messages, len(agent.messages), len(said))
-        last.deferred = [*last.deferred, *_taken_up(agent)]
+        last.deferred = [*last.deferred, *taken_up(agent)]
         end = msgspec.structs.replace(last, place=len(said) + len(missing), parts=None)
         checkpoints, said = [*log.checkpoints, last, end], said + missing
     else:
@@ -117,11 +117,18 @@ def _copy_of(agent: AgentState, log: Log, at: int | None) -> Forked:
         said=said,
         lines=[line for line in log.lines if line.place < len(said)],
         checkpoints=[_without_calls(each) for each in checkpoints],
-        receipts={id: receipts.get(id) or unfinished for id in _ids(checkpoints)},
+        receipts={id: _ended(receipts.get(id) or unfinished) for id in _ids(checkpoints)},
         turns=agent.turns,
         own_tokens=agent.own_tokens,
         prompt=agent.prompt if said else None,
     )
+
+
+def _ended(receipt: Receipt) -> Receipt:
+    """Nothing that waited goes on in a fork."""
+    if receipt.outcome.status != "pending":
+        return receipt
+    return msgspec.structs.replace(receipt, outcome=msgspec.structs.replace(receipt.outcome, status="interrupted"))
 
 
 def _spend_of(agent: AgentState) -> NestedWork:
@@ -133,7 +140,7 @@ def _spend_of(agent: AgentState) -> NestedWork:
 def _missing_results(agent: AgentState) -> list[Message]:
     """What makes the transcript of an unfinished turn valid to send."""
     scratch, turn = new_root(), agent.turn
-    if turn and not turn.late:
+    if turn and not (turn.late or agent.plan):
         say_results(scratch, turn, turn.calls, otherwise=NOT_IN_FORK)
     return scratch.messages
 
@@ -150,10 +157,6 @@ def _results_of(deferred: Iterable[Call]) -> list[Letter]:
     return [(late_result(call, call.result or NOT_IN_FORK), False) for call in deferred]
 
 
-def _taken_up(agent: AgentState) -> Sequence[Call]:
-    return agent.turn.calls if agent.turn and agent.turn.late else ()
-
-
 def _said(agent: AgentState) -> list[Message]:
     history = agent.history or []
     return history[first_said(history) :]
@@ -166,4 +169,9 @@ def _ids(checkpoints: Iterable[Checkpoint]) -> list[str]:
 def _index_of(log: Log, key: str, message_id: str) -> int:
     if (at := log.index_of(message_id)) is None:
         raise ConfigError(f"the conversation {key!r} has no message with the id {given_id(message_id)!r}")
+    if log.checkpoints[at].is_in_turn:
+        raise ConfigError(
+            f"the message {given_id(message_id)!r} came while the workflow of {key!r} was under way: "
+            "go back to before the message that started it"
+        )
     return at
