@@ -7,8 +7,8 @@ from support.cast import member, yes
 from support.shop import ReleasedStore, Shop, said
 
 from toolnexus import ConfigError
-from toolnexus.agents import Budget, ConversationBusy, open_conversations
-from toolnexus.stores import RunLocked, SqliteStore, open_store
+from toolnexus.agents import Budget, ConversationBusy, HandleStateError, open_conversations
+from toolnexus.stores import RunLocked, SqliteStore, StoreError, open_store
 
 
 def serve(shop, store, **options):
@@ -178,3 +178,27 @@ async def test_a_repeat_on_another_replica_waits_and_stops_nothing(tmp_path):
         await shop.hanging.wait()
         await repeat()
         assert (await b.inspect("k")).state == (await a.inspect("k")).state == "running"
+
+
+async def test_an_interrupt_that_meets_a_shutdown_raises_one_plain_error(tmp_path, monkeypatch):
+    shop, asked, closing = Shop(), trio.Event(), trio.Event()
+
+    async def ask_slowly(self, key):
+        asked.set()
+        with trio.CancelScope(shield=True):  # as a write that has begun is
+            await closing.wait()
+        raise StoreError("the store has gone")
+
+    async def interrupt(chats):
+        with pytest.raises(HandleStateError, match="are closed"):
+            await chats.interrupt("k")
+
+    monkeypatch.setattr(SqliteStore, "_ask_to_stop", ask_slowly)
+    async with open_store(str(tmp_path / "runs.db")) as store, serve(shop, store) as a, trio.open_nursery() as nursery:
+        nursery.start_soon(a.send, "k", "hang")
+        await shop.hanging.wait()
+        async with serve(shop, store) as b:
+            nursery.start_soon(interrupt, b)
+            await asked.wait()
+        closing.set()
+        shop.go_on.set()

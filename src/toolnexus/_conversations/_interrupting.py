@@ -2,6 +2,7 @@
 
 import trio
 
+from .._base._errors import ToolnexusError
 from .._base._tasks import ki_protected, plain_nursery
 from . import _turns
 from ._directory import Directory
@@ -16,9 +17,17 @@ async def end_turn(directory: Directory, key: str) -> None:
     The other replica may keep the lock for the messages that are queued there, and those are not to be stopped.
     """
     store = directory.store
+    failures: list[ToolnexusError] = []
 
     @ki_protected
     async def stop_the_owner() -> None:
+        try:
+            await ask_until_ended()
+        except ToolnexusError as error:  # the wait for the lock may fail likewise, and the caller is to get one error
+            failures.append(error)
+        nursery.cancel_scope.cancel()
+
+    async def ask_until_ended() -> None:
         assert store is not None
         await trio.sleep(FIRST_LOOK)
         before = await _wakes_ended(directory, key)
@@ -27,7 +36,7 @@ async def end_turn(directory: Directory, key: str) -> None:
             with trio.move_on_after(BETWEEN_ASKS):
                 while await _wakes_ended(directory, key) == before:  # noqa: ASYNC110
                     await trio.sleep(BETWEEN_LOOKS)
-                return nursery.cancel_scope.cancel()
+                return
 
     async with plain_nursery() as nursery:
         if store and not store._reads_need_lock and not directory.running(key):
@@ -36,6 +45,8 @@ async def end_turn(directory: Directory, key: str) -> None:
             if cell := conversation.agent():
                 _turns.interrupt(cell)
             nursery.cancel_scope.cancel()
+    if failures:
+        raise failures[0]
 
 
 async def _wakes_ended(directory: Directory, key: str) -> int:
