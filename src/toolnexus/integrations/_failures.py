@@ -47,6 +47,10 @@ def refusal_words(reason: str) -> str:
     return f"A check refused it: {reason}" if reason else "A check refused it."
 
 
+def not_sent_words(blocked: TaskResult[Any]) -> str:
+    return f"The message was not sent. {refusal_words(blocked.text)}"
+
+
 def unfinished_words(result: TaskResult[Any]) -> str:
     """Why a turn that failed or is incomplete has no answer."""
     if result.status == "error":

@@ -189,7 +189,7 @@ class Attachment(Stream[OutputT]):
     def _finish(self, result: TaskResult[Any], handle_id: str, agent: str) -> None:
         if not self._cursor.is_done:
             self._cursor.is_done = True
-            self._fetched.append(self._cursor.put_on(DoneEvent(handle_id, agent, result)))
+            self._fetched.append(self._cursor.put_on(DoneEvent(handle_id, result.agent or agent, result)))
         self._result, self._is_over = result, True
 
 

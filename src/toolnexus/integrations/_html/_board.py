@@ -5,6 +5,7 @@ Times are seconds of work. The clock stands still while no turn runs, so an hour
 
 import time
 from collections.abc import Iterable
+from typing import Any
 
 import attrs
 
@@ -199,6 +200,17 @@ class Board(AgentTree[PageNode]):
             self.origin = clock(first.start)
             self.spent_before = Spend(first.tokens_before, cost_usd=first.cost_usd_before)
             self.spent_before.tool_calls = first.tool_calls_before
+
+
+def take_history(node: PageNode, history: list[dict[str, Any]], *, unread: int) -> None:
+    """Replace what events have told of a transcript, between turns. `unread` items still wait in the agent's inbox."""
+    seen = {entry.id: entry for entry in node.entries if entry.id}  # events tell more of a call than its message
+    steering = [entry for entry in node.entries + node.held if entry.is_steering][-unread:] if unread else []
+    node.entries, node.held = [*(seen.get(entry.id, entry) for entry in read_messages(history)), *steering], []
+    node.open_calls |= {entry.id: entry for entry in node.entries if entry.status == "waiting"}
+    if node.status in UNDER_WAY:
+        node.status = "pending" if node.open_calls or node.status == "pending" else "idle"
+    node.html.clear()
 
 
 def _restore_work(node: PageNode, handle: StoredHandle, clock: Clock, cut: float | None) -> None:

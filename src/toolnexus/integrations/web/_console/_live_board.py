@@ -4,18 +4,16 @@ import contextlib
 import time
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import anyio
 import anyio.to_thread
 from starlette.exceptions import HTTPException
 
-from ....agents import DoneEvent, PendingEvent, SpawnedEvent, StateEvent, TaskResult
+from ....agents import DoneEvent, PendingEvent, SpawnedEvent, StateEvent
 from ....stores import Scheduled
-from ..._agent_tree import UNDER_WAY
-from ..._failures import refusal_words
-from ..._html._board import Board
-from ..._html._entries import Entry, name_authors, read_messages
+from ..._failures import not_sent_words
+from ..._html._board import Board, take_history
+from ..._html._entries import Entry, name_authors
 from ..._html._words import status_word
 from .._access import Access
 from .._http import explain
@@ -186,16 +184,9 @@ class LiveBoard:
         stamp = len(history), bool(self.turns())
         if (history or board.top) and stamp != self._stamp and not self._followed:
             self._state.boards[self.key], top = board, board.top_named(self.access.agent.name)
-            seen = {entry.id: entry for entry in top.entries if entry.id}  # events tell more of a call than its message
-            steering = [entry for entry in top.entries + top.held if entry.is_steering]
-            unread = steering[-view.inbox :] if view and view.inbox else []
-            top.entries, top.held = [*(seen.get(entry.id, entry) for entry in read_messages(history)), *unread], []
+            take_history(top, history, unread=view.inbox if view else 0)
             top.speaker = view.agent if view else top.speaker
             name_authors(top.entries, dialogue, self.access.agent.name)
-            top.open_calls |= {entry.id: entry for entry in top.entries if entry.status == "waiting"}
-            if top.status in UNDER_WAY:
-                top.status = "pending" if top.open_calls or top.status == "pending" else "idle"
-            top.html.clear()
         await self._read_requests(board)
         return stamp, board if stamp != self._stamp else None
 
@@ -290,10 +281,6 @@ class LiveBoard:
             board.say(top, entry)
         if not self.access.service.can_read:
             self._state.boards[self.key] = board
-
-
-def not_sent_words(blocked: TaskResult[Any]) -> str:
-    return f"The message was not sent. {refusal_words(blocked.text)}"
 
 
 async def _is_a_turn_of_its_own(turn: Turn) -> bool:

@@ -14,6 +14,7 @@ from starlette.routing import BaseRoute, Route
 
 from .... import ConfigError
 from ....agents import ConversationBusy
+from ..._failures import not_sent_words
 from ..._html._document import stylesheet
 from ..._html._entries import read_messages
 from .._access import Access
@@ -22,7 +23,7 @@ from .._turn import Turn
 from ._feed import Feed, View, team_of
 from ._input import Cancel, Message, Redo, Replies, Stop, Target, left_out, prompt_of, to_answer, to_redo
 from ._listing import conversations
-from ._live_board import POLL_SECONDS, LiveBoard, not_sent_words
+from ._live_board import POLL_SECONDS, LiveBoard
 
 MAX_LISTED = 1000
 CALLER_HEADER = "x-toolnexus-caller"
