@@ -13,6 +13,11 @@ from ..stores import RunInfo, StoredHandle
 UNDER_WAY = ("running", "queued", "pending")
 
 
+def is_wait(name: str, id: str) -> bool:
+    """Whether a call is a workflow's step that only waits, and so counts as no tool call."""
+    return name in ("ask", "sleep", "receive") and id.removeprefix("step").isdigit()
+
+
 @attrs.define
 class Spend:
     """The spend of an agent's subtree. `cost_usd` is `None` once a call had no price."""
@@ -123,7 +128,7 @@ class AgentTree(Generic[N]):
             case agents.ToolCallEvent():
                 node.calls[event.call_id] = event
                 node.tools_used[event.name] += 1
-                self._count_calls(node, +1)
+                self._count_calls(node, 0 if is_wait(event.name, event.id) else +1)
             case agents.ToolResultEvent(result=result):
                 node.calls.pop(event.call_id, None)
                 if result.is_error and result.output.startswith("not run: the budget"):  # as the cap counts

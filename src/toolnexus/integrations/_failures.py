@@ -10,6 +10,7 @@ from .. import ProviderError, ToolResult
 from ..agents import TaskResult
 
 SERVER_FAILED = "the server failed: its log has the cause"
+RESTING = "the workflow waits for a set time, or for the next message of its conversation"
 
 # The runtime's own results for a call that did not run to its end, by their first words.
 _ENDINGS = {

@@ -5,8 +5,8 @@ from typing import Any, Unpack
 
 import trio
 
-from .. import ConfigError, Tool, ToolContext, ToolResult, create_in_process_client, create_toolkit
-from ..agents import Agent, RunOptions
+from .. import ConfigError, Tool, ToolResult, create_toolkit
+from ..agents import Agent, Flow, RunOptions, StepFailed, workflow
 
 try:
     from mcp import types
@@ -77,25 +77,19 @@ class _Input:
 
 
 async def _through_gates(tool: Tool, args: dict[str, Any], gates: dict[str, Any]) -> ToolResult:
-    """Run a tool with guardrails and approvals, which `Tool.execute` skips.
+    """Run a tool with guardrails and approvals, which `Tool.execute` skips."""
+    # A plain `Tool` gives its output as a model would read it, where `flow.call` would convert a function's value.
+    as_text = Tool(tool.name, tool.description, tool.input_schema, tool.source, tool.execute, approval=tool.approval)
 
-    A turn with a scripted model makes the call.
-    """
+    @workflow(name="mcp")
+    async def call(flow: Flow) -> tuple[str, bool]:
+        try:
+            return await flow.call(as_text, **args), False
+        except StepFailed as failure:
+            return failure.result.output, True
 
-    async def relay(args: dict[str, Any], ctx: ToolContext) -> ToolResult:
-        # Detached from the turn, or an agent behind this tool would inherit the script as its model.
-        return await tool.execute(args, ToolContext(answer=ctx.answer, deps=ctx.deps, call_id=ctx.call_id))
-
-    async def script(request: dict[str, Any]) -> dict[str, Any]:
-        if request["messages"][-1]["role"] == "tool":
-            return {"content": "Done."}
-        return {"tool_calls": [{"name": tool.name, "arguments": args}]}
-
-    gated = Tool(tool.name, tool.description, tool.input_schema, tool.source, relay, approval=tool.approval)
-    client = create_in_process_client(generate=script, **gates)
-    run = await client.run("Call the tool.", await create_toolkit(extra_tools=[gated]))
-    if run.pending is not None:
-        return ToolResult(f"{tool.name} needs an answer ({run.pending.kind}), and this server has nobody to ask", True)
-    if not run.tool_calls:
-        return ToolResult(run.text, True)
-    return ToolResult(run.tool_calls[0]["output"], run.tool_calls[0]["is_error"])
+    result = await call.run("", **gates)
+    if result.requests:
+        kind = result.requests[0].kind
+        return ToolResult(f"{tool.name} needs an answer ({kind}), and this server has nobody to ask", True)
+    return ToolResult(*result.output) if result.output else ToolResult(result.text, True)

@@ -23,6 +23,7 @@ LONGEST_POLL_SECONDS = 1
 POLL_FAILURES = 5  # in a row, before the call gives up
 _VERDICTS = {"yes": True, "no": False}
 
+_YES_OR_NO = ("approval", "unknown_outcome")  # the kinds of request at whose yes a remote call runs
 _SCHEMA = {
     "type": "object",
     "properties": {
@@ -130,13 +131,13 @@ class _Task(_Camel):
     def asking(self) -> list[_Part]:
         return self.status.message.parts if self.status.message and self.state == "input_required" else []
 
-    def request_ids(self, kind: str | None = None) -> list[str]:
+    def request_ids(self, *kinds: str) -> list[str]:
         """The ids of the open requests, as a toolnexus server lists them."""
         for part in self.asking:
             match part.data:
                 case {"requests": list(asked)}:
                     requests = (each for each in asked if isinstance(each, dict))
-                    return [str(each.get("requestId")) for each in requests if kind in (None, each.get("kind"))]
+                    return [str(each.get("requestId")) for each in requests if not kinds or each.get("kind") in kinds]
         return []
 
     @property
@@ -146,7 +147,7 @@ class _Task(_Camel):
         It includes the open approvals. A person approves a call's arguments, so that approval cannot be reused for a
         later request, even after a restart.
         """
-        approvals = " ".join(self.request_ids("approval"))
+        approvals = " ".join(self.request_ids(*_YES_OR_NO))
         return f"{self.id}#{hashlib.sha256(approvals.encode()).hexdigest()[:12]}" if approvals else self.id
 
     def result(self) -> ToolResult:
@@ -200,7 +201,7 @@ class _Remote:
             if waiting.state not in ("input_required", "auth_required") or task_id != waiting.reference:
                 now = (await self._wait(waiting)).result()
                 return attrs.evolve(now, output=f"[Your answer was not sent. The task now says:]\n{now.output}")
-            if approvals := waiting.request_ids("approval"):
+            if approvals := waiting.request_ids(*_YES_OR_NO):
                 if (verdict := _VERDICTS.get(prompt.strip().rstrip(".!").lower())) is None:
                     return ToolResult('the task waits for an approval: the prompt must be "yes" or "no"', True)
                 if not is_approved:

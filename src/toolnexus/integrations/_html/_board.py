@@ -4,14 +4,15 @@ Times are seconds of work. The clock stands still while no turn runs, so an hour
 """
 
 import time
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
 
 from ... import Answer, Request, agents
 from ...stores import RunView, StoredHandle
-from .._agent_tree import UNDER_WAY, AgentTree, Node, Spend
+from .._agent_tree import UNDER_WAY, AgentTree, Node, Spend, is_wait
 from ._entries import Entry, Kind, inbox_entries, read_messages, stored_call
 from ._markup import Html
 from ._timeline import Bar, Clock, working_time
@@ -151,8 +152,14 @@ class Board(AgentTree[PageNode]):
         self.set_requests(filter(_is_open, self.requests.values()))
 
     def end_waits(self) -> None:
-        """No turn runs. So an agent that waits with no request under it was stopped, which no event tells."""
+        """No turn runs. So an agent that waits with no request under it was stopped, which no event tells.
+
+        A workflow also waits for a time or for mail, with no request.
+        """
         waiting = _paths(self.requests.values())
+        for node in self.nodes.values():
+            if any(is_wait(call.name, id) and call.name != "ask" for id, call in node.open_calls.items()):
+                waiting.update(each.id for each in node.lineage())
         for node in self.nodes.values():
             if node.status == "pending" and node.id not in waiting:
                 node.status = "interrupted"
@@ -206,11 +213,25 @@ def take_history(node: PageNode, history: list[dict[str, Any]], *, unread: int) 
     """Replace what events have told of a transcript, between turns. `unread` items still wait in the agent's inbox."""
     seen = {entry.id: entry for entry in node.entries if entry.id}  # events tell more of a call than its message
     steering = [entry for entry in node.entries + node.held if entry.is_steering][-unread:] if unread else []
-    node.entries, node.held = [*(seen.get(entry.id, entry) for entry in read_messages(history)), *steering], []
+    entries = [seen.get(entry.id, entry) for entry in read_messages(history)]
+    node.entries, node.held = [*_with_steps(entries, node.entries), *steering], []
     node.open_calls |= {entry.id: entry for entry in node.entries if entry.status == "waiting"}
     if node.status in UNDER_WAY:
         node.status = "pending" if node.open_calls or node.status == "pending" else "idle"
     node.html.clear()
+
+
+def _with_steps(entries: list[Entry], shown: list[Entry]) -> Iterator[Entry]:
+    """A workflow's steps are in no history. Keep those that were shown, as far as the messages before them remain."""
+    rest, known = deque(entries), {entry.id for entry in entries}
+    for entry in shown:
+        if entry.kind == "call" and entry.id not in known:
+            yield entry
+        elif rest and (rest[0].kind, rest[0].text) == (entry.kind, entry.text):
+            yield rest.popleft()
+        else:
+            break
+    yield from rest
 
 
 def _restore_work(node: PageNode, handle: StoredHandle, clock: Clock, cut: float | None) -> None:

@@ -6,21 +6,25 @@ from typing import Any
 import msgspec
 
 from ... import ConfigError, Request
-from ._markup import Html, is_visible, link, tag, verbatim
+from ._markup import Content, Html, is_visible, link, tag, verbatim
 from ._transcript import arguments
 from ._words import moment, value_text
+
+_VERBS = {"approval": " wants to run ", "unknown_outcome": " was cut off in "}
 
 
 def request_card(request: Request, *, live: bool) -> Html:
     is_approval = request.kind == "approval"
     is_successor = request.agent and request.path[1:] and request.agent != request.path[-1].rpartition(".")[0]
     who = " / ".join(request.path[1:]), f" as {request.agent}" if is_successor else None
-    asker = tag("span", who, " wants to run " if is_approval else " asks through ")
+    is_own_question = request.tool == "ask" and not request.args  # a workflow's, which comes from no tool
+    asker = tag("span", who, " asks" if is_own_question else _VERBS.get(request.kind, " asks through "))
+    tool = None if is_own_question else tag("b", verbatim(request.tool))
     options = request.data.get("options") if isinstance(request.data, dict) and not is_approval else None
     choices = [value_text(option) for option in options] if isinstance(options, list) else []
     only_repeats = request.kind == "question" and request.args.get("question") == request.prompt
     body = [
-        tag("header", tag("span.dot"), tag("p", asker, tag("b", verbatim(request.tool))), _expiry(request)),
+        tag("header", tag("span.dot"), tag("p", asker, tool), _expiry(request)),
         tag("p.prompt", verbatim(request.prompt)) if request.prompt not in ("", f"Run {request.tool}?") else None,
         tag("p.prompt", link(request.url, verbatim(request.url))) if request.url else None,
         None if only_repeats and live else arguments(request.args),
@@ -30,7 +34,11 @@ def request_card(request: Request, *, live: bool) -> Html:
     ]
     if not live or request.kind == "client_tool":  # the front end that offered such a tool answers it
         return tag("div.request", body, tag("small", f"Request {request.id}"), data_status="waiting")
-    controls = _approval_controls(request) if is_approval else _question_controls(choices)
+    if request.kind == "unknown_outcome":
+        again = tag("button.primary", "Run it again", type="button", data_action="approve")
+        controls: Content = tag("footer", again, tag("button", "Do not run it", type="button", data_action="decline"))
+    else:
+        controls = _approval_controls(request) if is_approval else _question_controls(choices)
     return tag(
         "form.request",
         body,

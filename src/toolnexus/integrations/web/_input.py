@@ -4,10 +4,14 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from ... import Answer, ConfigError, Document, Image, Request
+from ...agents import TaskResult
 from ._http import encode
 
 CLIENT_TOOL = "client_tool"  # the kind of a request that a front end answers by running its own tool
+YES_OR_NO = ("approval", "unknown_outcome")  # the kinds of request at whose yes a call runs
 _ANSWER_FIELDS = ("approved", "editedArgs", "reason", "requestId", "metadata")
 Part = str | Image | Document
 
@@ -36,14 +40,20 @@ def prompt_of(parts: Sequence[Part]) -> Part | list[Part]:
     return parts[0] if len(parts) == 1 else list(parts)
 
 
+def typed_answer(result: TaskResult[Any]) -> Any:
+    """An answer that is more than text, as JSON data. Otherwise `None`."""
+    is_typed = result.status == "done" and result.output is not None and result.output != result.text
+    return msgspec.json.decode(result.text) if is_typed else None
+
+
 def fingerprint(message: object) -> str:
     """A `message_id`. It covers the content too, so a message that was edited under its old id is a new one."""
     return hashlib.sha256(encode(message)).hexdigest()[:32]
 
 
 def answer_to(request: Request, payload: Any) -> Answer:
-    """An approval takes `{approved, editedArgs?, reason?}`. Any other request takes its answer as it is."""
-    if request.kind != "approval":
+    """A request for a yes or a no takes `{approved, editedArgs?, reason?}`. Any other takes its answer as it is."""
+    if request.kind not in YES_OR_NO:
         return Answer(request.id, True, payload)
     fields = {"approved": payload} if isinstance(payload, bool) else payload
     if not (isinstance(fields, dict) and isinstance(fields.get("approved"), bool)):
@@ -62,7 +72,7 @@ def answer_to(request: Request, payload: Any) -> Answer:
 
 def answer_schema(request: Request) -> dict[str, Any] | None:
     """The JSON Schema of what `answer_to` takes, if there is more to it than any value."""
-    if request.kind != "approval":
+    if request.kind not in YES_OR_NO:
         return None
     fields = {"approved": {"type": "boolean"}, "editedArgs": {"type": "object"}, "reason": {"type": "string"}}
     return {"type": "object", "properties": fields, "required": ["approved"]}

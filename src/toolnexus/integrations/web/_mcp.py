@@ -16,7 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ... import ConfigError
 from ...agents import HandleStateError, TextEvent
-from .._failures import failed_turn_words
+from .._failures import RESTING, failed_turn_words
 from ._access import Access
 from ._guard import MAX_BODY_BYTES
 from ._http import explain
@@ -133,6 +133,8 @@ def _outcome(turn: Turn) -> tuple[str, bool]:
     result = turn.result
     if result is None:
         return turn.failure[1] if turn.failure else "interrupted", True
+    if result.status == "pending" and not result.requests:
+        return f"The conversation {turn.conversation} has no answer yet: {RESTING}", True
     if result.status == "pending":
         asked = "; ".join(f"{request.tool}: {request.prompt}" for request in result.requests)
         return f"The conversation {turn.conversation} waits for a person's answer in the console ({asked})", True
@@ -145,6 +147,6 @@ def _outcome(turn: Turn) -> tuple[str, bool]:
 async def _forget(access: Access, turn: Turn) -> None:
     """Without a store, nothing else would ever take a call's conversation out of memory."""
     await turn.wait()
-    if not (turn.result and turn.result.requests):
+    if not (turn.result and turn.result.status == "pending"):
         with contextlib.suppress(HandleStateError):  # the server is shutting down
             await access.delete(turn.conversation)

@@ -159,8 +159,8 @@ class _Call:
         return {"tasks": tasks, "nextPageToken": str(after or ""), "pageSize": params.page_size, "totalSize": total}
 
     async def _paused(self, task: Task) -> Task:
-        """Wait until the task has ended or needs input."""
-        while task.is_under_way:
+        """Wait until the task has ended or needs input, or its workflow rests, which can be for days."""
+        while task.is_under_way and not task.result:
             await (task.turn.wait() if task.turn else anyio.sleep(POLL_SECONDS))
             task = await self._tasks.get(self._access, task.id)
         return task
@@ -177,7 +177,7 @@ class _Call:
                     while events := await task.turn.events_after(seen):
                         seen += len(events)
                         await emit(*map(self._reply, updates.of(events)))
-                elif task.is_under_way and access.service.has_mailbox:
+                elif task.is_under_way and not task.result and access.service.has_mailbox:
                     async with access.chats.attach(access.key(task.id.context), task.id.message_id) as stream:
                         async for event in stream:
                             await emit(*map(self._reply, updates.of([event])))

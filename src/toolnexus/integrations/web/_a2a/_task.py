@@ -7,14 +7,13 @@ from datetime import UTC, datetime
 from typing import Any, Self
 
 import attrs
-import msgspec
 
 from .... import Request
 from ....agents import TaskResult
-from ..._failures import unfinished_words
+from ..._failures import RESTING, unfinished_words
 from .._access import Access
 from .._http import encode
-from .._input import answer_schema, fingerprint
+from .._input import YES_OR_NO, answer_schema, fingerprint, typed_answer
 from .._turn import Turn
 from ._types import NO_SUCH_TASK, RpcError
 
@@ -57,6 +56,8 @@ class Task:
 
     @classmethod
     def of_result(cls, id: TaskId, result: TaskResult[Any]) -> Self:
+        if result.status == "pending" and not result.requests:
+            return cls(id, "WORKING", RESTING, result)
         note = unfinished_words(result) if result.status in ("error", "incomplete") else ""
         return cls(id, _STATES.get(result.status, "FAILED"), note, result)
 
@@ -107,8 +108,8 @@ class Task:
         """The one part of the task's one artifact."""
         if self.result is None or self.result.status not in ("done", "incomplete") or self.result.limit == "blocked":
             return None
-        if self.result.output is not None:
-            return {"data": msgspec.json.decode(self.result.text), "mediaType": "application/json"}
+        if (data := typed_answer(self.result)) is not None:
+            return {"data": data, "mediaType": "application/json"}
         return {"text": self.result.text} if self.result.text else None
 
     def as_json(self, *, with_artifacts: bool = True) -> Json:
@@ -118,7 +119,7 @@ class Task:
 
 
 def _in_words(request: Request) -> str:
-    if request.kind != "approval":
+    if request.kind not in YES_OR_NO:
         return " ".join(filter(None, [request.prompt, request.url]))
     return f'{request.prompt} The call is {request.tool} {encode(request.args).decode()}. Answer "yes" or "no".'.strip()
 

@@ -33,7 +33,9 @@ class Tasks:
         id = TaskId(message.context_id or os.urandom(16).hex(), fingerprint([message.message_id, message.parts]))
         prompt = prompt_of([part.part() for part in message.parts])
         task = await self._find(access, id) if _may_look_up(access, message, self._seen(access, id)) else None
-        if (task and task.state != "WORKING") or _turns_of(access, id):  # to send it again carries on one that was cut
+        if (task and (task.result or task.state != "WORKING")) or _turns_of(
+            access, id
+        ):  # to send it again carries on one that was cut
             return await self.get(access, id)
         turn = access.submit(id.context, prompt, id.message_id)
         await turn.accepted()
@@ -188,7 +190,14 @@ async def _look_up(access: Access, id: TaskId, seen: Seen | None) -> Task | None
         waiting = await access.scheduled(id.context)
         if answers := [entry.message_id for entry in waiting if entry.answer and entry.answer.id in asked]:
             return Task(id, "WORKING", waiting_answers=answers)
+    if result.status == "pending" and not asked and await _has_later_message(access, id):
+        return Task(id, "COMPLETED", "the workflow has gone on with a later message, whose task has the answer")
     return Task.of_result(id, result)
+
+
+async def _has_later_message(access: Access, id: TaskId) -> bool:
+    dialogue = await access.chats.dialogue(access.key(id.context))
+    return next((line["message_id"] for line in reversed(dialogue) if line["message_id"]), None) != id.message_id
 
 
 async def _is_queued(access: Access, id: TaskId) -> bool:

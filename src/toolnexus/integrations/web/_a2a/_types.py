@@ -9,7 +9,7 @@ import msgspec
 
 from .... import Answer, ConfigError, Request
 from .._http import encode
-from .._input import Part, answer_to, medium
+from .._input import YES_OR_NO, Part, answer_to, medium
 
 PARSE_ERROR, INVALID_REQUEST, NO_SUCH_METHOD, INVALID_PARAMS, INTERNAL_ERROR = -32700, -32600, -32601, -32602, -32603
 NO_SUCH_TASK, NOT_CANCELABLE, NO_PUSH, UNSUPPORTED = -32001, -32002, -32003, -32004
@@ -119,13 +119,13 @@ class Message(_Camel):
             for request in requests if id is None else [by_id[str(id)]]:
                 if request.id in answers:
                     raise ConfigError(f"the message answers the request {request.id} twice")
-                is_wrapped = request.kind != "approval" and id is not None
+                is_wrapped = request.kind not in YES_OR_NO and id is not None
                 answers[request.id] = answer_to(request, payload.get("answer") if is_wrapped else payload)
         return list(answers.values())
 
 
 def _answer_in_words(request: Request, text: str) -> Answer:
-    if request.kind != "approval":
+    if request.kind not in YES_OR_NO:
         return answer_to(request, text)
     if (word := text.strip().rstrip(".!").lower()) not in (*_YES, *_NO):
         raise ConfigError('the task waits for an approval: send "yes", "no", or the data part {"approved": true}')

@@ -12,7 +12,6 @@ from datetime import UTC, datetime
 from typing import Any
 
 import attrs
-import msgspec
 
 from .... import Request
 from ....agents import (
@@ -29,9 +28,9 @@ from ....agents import (
     ToolResultEvent,
     UsageEvent,
 )
-from ..._failures import call_status, failed_call_words, unfinished_words
+from ..._failures import RESTING, call_status, failed_call_words, unfinished_words
 from .._http import encode
-from .._input import CLIENT_TOOL, answer_schema
+from .._input import CLIENT_TOOL, YES_OR_NO, answer_schema, typed_answer
 from .._turn import Turn, is_top
 from ._types import RunInput
 
@@ -139,6 +138,8 @@ class Translator:
             message = unfinished_words(result)
             return [*closing, _json(type="RUN_ERROR", message=message, code=result.limit or "error", usage=usage)]
         closing += self._missed_calls(requests)
+        if result and result.status == "pending" and not requests:
+            closing.append({"type": "CUSTOM", "name": "waiting", "value": RESTING})
         output = None
         if result is None or result.status == "interrupted":
             outcome = {"type": "cancelled"}
@@ -146,7 +147,7 @@ class Translator:
             outcome = _json(type="interrupt", interrupts=interrupts)
         else:
             outcome = _json(type="success", pendingToolCallIds=[each.call_id for each in requests] or None)
-            output = msgspec.json.decode(result.text) if result.output is not None and result.status == "done" else None
+            output = typed_answer(result)
         run = {"threadId": self._run.thread_id, "runId": self._run.run_id}
         return [*closing, _json(type="RUN_FINISHED", **run, outcome=outcome, result=output, usage=usage)]
 
@@ -250,7 +251,7 @@ class Translator:
                 expires = datetime.fromtimestamp(request.expires_at, UTC).isoformat()
         return _json(
             id=request.id,
-            reason="tool_call" if request.kind == "approval" else "input_required",
+            reason="tool_call" if request.kind in YES_OR_NO else "input_required",
             message=request.prompt or None,
             toolCallId=request.call_id or None,
             subagentRunId=asker and asker.subagent,

@@ -82,7 +82,7 @@ function showClock({ origin, length, now }) {
 
 function showStatus(status, requests) {
   const shown = requests && status !== "running" ? "waiting" : status;
-  const words = STATUS_WORDS[shown] ?? shown;
+  const words = shown === "waiting" && !requests ? "waits for a time or a message" : (STATUS_WORDS[shown] ?? shown);
   body.dataset.turn = status;
   $("#status").dataset.status = shown;
   if ($("#status").textContent !== words) $("#status").textContent = words;
