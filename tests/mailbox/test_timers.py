@@ -201,3 +201,15 @@ async def test_an_answer_is_judged_by_when_it_was_stored_and_not_by_when_it_runs
     async with open_conversations(clerk, in_process=model, store=store) as chats:
         assert (await outcome(chats, "k", id)).text == "Over."
     assert told in model.requests[-1]["messages"][-1]["content"]
+
+
+@pytest.mark.parametrize("verb", ["delete", "rewind"])
+async def test_an_expiry_goes_with_the_turn_that_asked(any_store, skip_ahead, verb):
+    (clerk, model), delivered = expiring_clerk(), Delivered()
+    async with open_conversations(clerk, in_process=model, store=any_store, on_result=delivered) as chats:
+        await chats.send("k", "pay", message_id="1")
+        await getattr(chats, verb)("k", **{"before": "1"} if verb == "rewind" else {})
+        skip_ahead(hours=2)
+        await chats.submit("other", "pay", at=timedelta(seconds=0.1))
+        await delivered.first(1)
+    assert [key for key, *_ in delivered.all] == ["other"]

@@ -103,7 +103,7 @@ class Storage:
 
 def wake_of(root: AgentState) -> Wake:
     """When the mailbox is to set the conversation going, for a request that expires or a sleep that ends."""
-    agent, due = next(iter(root.children.values())), root.run.due
+    agent, due = next(iter(root.children.values()), root), root.run.due  # it has no agent while it is deleted
     had_deps = any(origin.has_deps or origin.inherits_deps for origin in unfinished_origins(agent))
     return Wake(max(due, 0) if due is not None and due < math.inf else None, agent.name, had_deps)
 
