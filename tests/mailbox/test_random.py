@@ -107,12 +107,17 @@ class World:
             await nursery.start(self.replica, name)
         await self.dawdle()
 
+    def is_all_delivered(self):
+        """An answer that reaches its turn before that has parked has no turn of its own."""
+        has_gone_on = {id for id, results in self.delivered.items() if any(r.status != "pending" for r in results)}
+        answers = {answer for id, answer in self.approved.items() if id not in has_gone_on}
+        return (self.accepted.keys() - self.cancelled) | answers <= self.delivered.keys()
+
     async def check(self, chats):
         results = {id: await outcome(chats, key, id) for id, key in self.accepted.items()}
         answers = {id: await outcome(chats, self.accepted[id], answer) for id, answer in self.approved.items()}
-        owed = (self.accepted.keys() - self.cancelled) | set(self.approved.values())
         with trio.fail_after(20):
-            while not owed <= self.delivered.keys():  # noqa: ASYNC110
+            while not self.is_all_delivered():  # noqa: ASYNC110
                 await trio.sleep(0.01)
         for id, result in results.items():
             if id in self.cancelled:
