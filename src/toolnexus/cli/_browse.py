@@ -12,14 +12,14 @@ from rich.text import Text
 
 from .. import ConfigError
 from ..integrations._html import MARK, render_document
-from ..stores import OpenRequest, PostgresStore, RunView, SqliteStore, open_store
+from ..stores import OpenRequest, PostgresStore, RunInfo, RunView, SqliteStore, open_store
 from ._board import Board, short_id
 from ._flags import json_option, store_option
 from ._saved import saved_conversations
 from ._scheduled import SOONEST, print_scheduled, print_soonest
-from ._stored import as_data, calls, only_under, rows_by_request, run_status, summary, transcript, when
+from ._stored import as_data, calls, only_under, rows_by_request, run_status, summary, transcript, waits, when
 from ._terminal import describe_request, note, open_console, print_json
-from ._text import clean, one_line
+from ._text import clean, count, one_line
 
 T = TypeVar("T")
 
@@ -85,14 +85,22 @@ def _list_runs(store: str | None, as_json: bool, page: dict[str, Any]) -> None:
     elif not found:
         note("No run matches." if page["prefix"] or page["after"] or page["limit"] == 0 else "The store has no runs.")
     else:
+        resting = _query(store, lambda opened: _resting(opened, found, page["prefix"]))
         rows = [("RUN", "STATUS", "STARTED", "LAST STEP", "TITLE")]
-        rows += [
-            (one_line(run.run_id), run_status(run), when(run.created), when(run.updated), one_line(run.title or "", 60))
-            for run in found
-        ]
+        for run in found:
+            status, title = "waiting" if run.run_id in resting else run_status(run), one_line(run.title or "", 60)
+            rows.append((one_line(run.run_id), status, when(run.created), when(run.updated), title))
         width = max(cell_len(row[0]) for row in rows)
         for run_id, status, started, updated, title in rows:
             click.echo(f"{set_cell_size(run_id, width)}  {status:<11}  {started:<19}  {updated:<19}  {title}".rstrip())
+        if resting:
+            note('A run that is "waiting" needs no answer: its workflow sleeps, or waits for a message.')
+
+
+async def _resting(opened: SqliteStore | PostgresStore, runs: list[RunInfo], prefix: str) -> set[str]:
+    """The ids of those that are pending with no request."""
+    ids = {run.run_id for run in runs if run.status == "pending"}
+    return ids and ids - {each.run_id for each in await opened.pending(prefix=prefix)}
 
 
 @click.command()
@@ -123,6 +131,16 @@ def pending(store: str | None, run_id: str | None, as_json: bool, **page: Any) -
             console.print(describe_request(each.request), end="\n\n")
     if not (found or as_json):
         note("Nothing waits for an answer.")
+        for line in _query(store, lambda opened: _other_waits(opened, run_id, page["prefix"])):
+            note(line)
+
+
+async def _other_waits(opened: SqliteStore | PostgresStore, run_id: str | None, prefix: str) -> list[str]:
+    runs = [run for run in await opened.runs(prefix=run_id or prefix) if run_id in (None, run.run_id)]
+    ids = sorted(await _resting(opened, runs, run_id or prefix))
+    views = await opened.read_many(ids[:SOONEST])
+    lines = [f"The run {one_line(run.run_id)} {' and '.join(waits(*run.handles)[:3])}." for run in views]
+    return lines + [f"{len(ids) - SOONEST:,} more sleep, or wait for a message."] * (len(ids) > SOONEST)
 
 
 @click.command()
@@ -191,6 +209,7 @@ def _print_run(run: RunView) -> None:
     console, board = open_console(), Board()
     for handle in run.handles:
         about = f"job {one_line(str(handle.key))}" if handle.kind == "map" and handle.key else calls(handle)
+        about = " · ".join([count(len(handle.steps), "step"), *waits(handle)]) if handle.steps else about
         about = f"in the background · {about}" if handle.background else about
         board.restore(run, handle).about = about
     console.print(Text.assemble((one_line(run.run_id), "bold"), f" · {summary(run)}\n"))

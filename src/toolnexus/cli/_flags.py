@@ -13,7 +13,7 @@ import attrs
 import click
 
 from .. import LLM, ConfigError, Document, Image
-from ..agents import Agent, Budget, RunOptions
+from ..agents import Agent, AgentDef, Budget, RunOptions
 from ..stores import open_store
 from ._team import Team
 
@@ -67,7 +67,7 @@ class Flags:
         }
         async with contextlib.AsyncExitStack() as stack:
             agent = await stack.enter_async_context(team.open())
-            named = self.names_a_model() or team.llm.model or all(each.model for each in agent.registry().values())
+            named = self.names_a_model() or team.llm.model or all(map(_names_its_models, agent.registry().values()))
             if needs_model and not named:
                 raise ConfigError(
                     "no model is configured: pass --model NAME, set TOOLNEXUS_MODEL, or name one under [llm] in a team "
@@ -86,6 +86,11 @@ class Flags:
         url = "URL" if self.base_url and any(mark in self.base_url for mark in "@?") else self.base_url
         given = {"--model": self.model, "--base-url": url, "--style": self.style, "--rpm": self.rpm, "--tpm": self.tpm}
         return " ".join(f"{flag} {shlex.quote(str(value))}" for flag, value in given.items() if value)
+
+
+def _names_its_models(definition: AgentDef) -> bool:
+    """A workflow calls no model itself. Which agents it runs shows only once it does."""
+    return bool(definition.model or definition.body)
 
 
 def changed_llm(llm: LLM, **changes: Any) -> LLM:

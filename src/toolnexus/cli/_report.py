@@ -15,6 +15,8 @@ from ._temporal import Temporal
 from ._terminal import describe_request, note, open_console, print_json
 from ._text import clean
 
+RESTING = "The workflow needs no answer: it sleeps, or waits for a message."
+
 
 def report(result: TaskResult[Any], team: str, flags: Flags, *, as_json: bool, temporal: Temporal | None = None) -> int:
     """Print the answer on stdout, and on stderr why there is none. Return the exit code."""
@@ -31,6 +33,8 @@ def report(result: TaskResult[Any], team: str, flags: Flags, *, as_json: bool, t
         note(
             "Pending, and no store keeps the run. Pass --store PATH to answer later, or use `toolnexus chat`.", "yellow"
         )
+    elif result.status == "pending" and not result.requests:
+        note(f"Pending. {RESTING}", "yellow")
     elif result.is_error:
         note(why_not_done(result), "red" if result.status == "error" else "yellow")
     return exit_code(result.status)
@@ -56,6 +60,14 @@ def result_fields(result: TaskResult[Any]) -> dict[str, Any]:
     fields = {name: getattr(result, name) for name in ("status", "text", "total_tokens", "estimated_tokens", "turns")}
     fields |= {"limit": result.limit, "requests": [attrs.asdict(request) for request in result.requests]}
     cost = None if result.cost_usd is None else float(result.cost_usd)
-    output = None if result.output is None else json.loads(result.text)  # a typed answer's text is its JSON
+    output = None if result.output is None else _output(result)
     usage = msgspec.structs.asdict(result.usage)
     return fields | {"run_id": result.run_id, "agent": result.agent, "cost_usd": cost, "usage": usage, "output": output}
+
+
+def _output(result: TaskResult[Any]) -> Any:
+    """A typed answer's text is its JSON. Only a workflow gives a string, or a date or the like, as it is."""
+    try:
+        return result.text if result.output == result.text else json.loads(result.text)
+    except ValueError:
+        return result.text

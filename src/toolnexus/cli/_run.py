@@ -19,7 +19,7 @@ from ._terminal import note
 
 MAX_PROMPT_BYTES = 64 * 2**20
 
-Message = list[str | Image | Document]
+Message = str | list[str | Image | Document]
 
 
 @click.command()
@@ -38,7 +38,7 @@ def run(team: str, prompt: str, attachments: list[Image | Document], as_json: bo
     prompt = _read_stdin() if prompt == "-" else prompt
     if not prompt.strip():
         raise ConfigError("the prompt is empty")
-    message: Message = [prompt, *attachments]
+    message: Message = [prompt, *attachments] if attachments else prompt
 
     async def work() -> int:
         async with flags.open(loaded) as (agent, options):

@@ -1,14 +1,16 @@
 """Describes a stored run as text, or as data for JSON."""
 
+import json
 import time
+from collections import deque
 from collections.abc import Collection, Iterator
 from decimal import Decimal
 from typing import Any
 
 import attrs
 
-from ..stores import RunInfo, RunView, StoredHandle
-from ._text import count, one_line, tokens
+from ..stores import RunInfo, RunView, StoredHandle, StoredStep
+from ._text import count, one_line, to_json, tokens
 
 _SPEND = "total_tokens", "estimated_tokens", "cost_usd", "tool_calls"
 _OF_A_HANDLE = "id", "agent", "kind", "key", "status", "limit", "text", "turns", "history"
@@ -34,7 +36,19 @@ def run_status(run: RunInfo) -> str:
 
 def calls(*handles: StoredHandle) -> str:
     asked = sum(len(message.get("tool_calls") or ()) for handle in handles for message in handle.history)
+    asked += sum(step.kind == "call" for handle in handles for step in handle.steps)
     return f"{count(sum(handle.turns for handle in handles), 'model call')}, {count(asked, 'tool call')}"
+
+
+def waits(*handles: StoredHandle) -> list[str]:
+    """What these workflows are waiting for, other than an answer."""
+    steps = (step for handle in handles for step in handle.steps if step.result is None)
+    return list(dict.fromkeys(_wait(step) for step in steps if step.kind in ("sleep", "receive")))
+
+
+def _wait(step: StoredStep) -> str:
+    until = "" if step.due is None else f" until {when(step.due)}"
+    return f"sleeps{until}" if step.kind == "sleep" else f"waits for a message{until}"
 
 
 def summary(run: RunView) -> str:
@@ -53,7 +67,7 @@ def as_data(run: RunView) -> dict[str, Any]:
         "history": tops[0].history if len(tops) == 1 else None,
         "handles": [
             {name: getattr(handle, name) for name in (*_OF_A_HANDLE, *_SPEND)}
-            | {"requests": list(map(attrs.asdict, handle.requests))}
+            | {"requests": list(map(attrs.asdict, handle.requests)), "steps": list(map(attrs.asdict, handle.steps))}
             for handle in run.handles
         ],
     }
@@ -98,17 +112,48 @@ def _subtree(handle: StoredHandle) -> Iterator[StoredHandle]:
 
 def transcript(handle: StoredHandle) -> Iterator[tuple[str, str]]:
     """Pairs of a label and a text, which is not safe to print yet."""
-    for message in handle.history:
+    steps = deque(handle.steps)
+    for said, message in enumerate(handle.history, 1):
         if message["role"] == "tool":
             yield "failed" if message.get("is_error") else "result", _in_words(message["content"])
         elif message.get("content"):
             yield message["role"], _in_words(message["content"])
         for call in message.get("tool_calls") or ():
             yield "call", f"{call['function']['name']} {call['function']['arguments']}"
+        while steps and steps[0].after <= said:
+            yield from _step_in_words(steps.popleft())
     if handle.status == "error":
         yield "error", handle.text
     elif handle.limit:
         yield "limit", handle.limit
+
+
+def _step_in_words(step: StoredStep) -> Iterator[tuple[str, str]]:
+    match step.kind:
+        case "run":
+            yield "run", f"{step.child.rpartition('/')[2] if step.child else step.name} {step.args.get('prompt', '')}"
+        case "call":
+            yield "call", f"{step.name} {to_json(step.args)}"
+        case "ask":
+            yield "ask", step.args["prompt"]
+        case _:
+            yield step.kind, "" if step.due is None else f"until {when(step.due)}"
+    if step.result and step.result.is_error:
+        yield "failed", step.result.output
+    elif step.result and step.kind != "sleep":
+        reused = (step.result.metadata or {}).get("reused")
+        yield "reused" if reused else "result", _result_in_words(step.kind, step.result.output)
+
+
+def _result_in_words(kind: str, output: str) -> str:
+    if kind in ("run", "call"):
+        return output
+    value = json.loads(output)
+    if kind == "ask":
+        more = value["data"] if value["ok"] else value["reason"]
+        verdict = "yes" if value["ok"] else "no"
+        return verdict if more is None else f"{verdict}: {more if isinstance(more, str) else to_json(more)}"
+    return str(value if kind == "now" else value["text"] if value else "no message came in time")
 
 
 def _in_words(content: object) -> str:

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from ._postgres import PostgresStore
     from ._scheduled import Scheduled
     from ._sqlite import SqliteStore
-    from ._views import OpenRequest, RunInfo, RunView, Span, Spend, StoredCall, StoredHandle
+    from ._timeline import Span, StoredCall, StoredStep
+    from ._views import OpenRequest, RunInfo, RunView, Spend, StoredHandle
 else:
     __getattr__, __dir__ = lazy_names(
         __name__,
@@ -20,7 +21,8 @@ else:
             "._postgres": "PostgresStore",
             "._scheduled": "Scheduled",
             "._sqlite": "SqliteStore",
-            "._views": "OpenRequest RunInfo RunView Span Spend StoredCall StoredHandle",
+            "._timeline": "Span StoredCall StoredStep",
+            "._views": "OpenRequest RunInfo RunView Spend StoredHandle",
         },
     )
 
@@ -39,5 +41,6 @@ __all__ = [
     "StoreError",
     "StoredCall",
     "StoredHandle",
+    "StoredStep",
     "open_store",
 ]

@@ -10,9 +10,10 @@ from .._base import _records as records
 from .._base._inbox import InboxItem
 from .._base._media import text_of
 from .._base._messages import Message
-from .._base._results import Answer, Request, ToolResult
-from .._base._state import AgentState, Call, Content, Kind, RunState, State, Status, is_for_host
+from .._base._results import Request
+from .._base._state import AgentState, Content, Kind, RunState, State, Status, is_for_host
 from ._codec import replay
+from ._timeline import Span, StoredCall, StoredStep, Timeline
 from ._titles import title_of
 
 
@@ -59,39 +60,6 @@ class OpenRequest(_Listed):
     request: Request
 
 
-@attrs.frozen
-class Span:
-    """A period of work: a tool call, or a turn if `tool` is `None`. Parking ends a span, and resuming starts another.
-
-    For a turn, `status` is the status of its result. For a tool call, it is "done", "error", "pending" or "unknown".
-    `status` and `end` are `None` if the work is still in progress, or was when its process died.
-
-    For a turn, the fields that end in `_before` are what the handle's subtree had spent when the span began, estimates
-    included. `resumed` says that it goes on with a turn that had parked.
-    """
-
-    start: float
-    tool: str | None = None
-    end: float | None = None
-    status: str | None = None
-    tokens_before: int = attrs.field(default=0, kw_only=True, eq=False)
-    cost_usd_before: Decimal | None = attrs.field(default=None, kw_only=True, eq=False)
-    tool_calls_before: int = attrs.field(default=0, kw_only=True, eq=False)
-    resumed: bool = attrs.field(default=False, kw_only=True, eq=False)
-
-
-@attrs.frozen(kw_only=True)
-class StoredCall:
-    """A tool call: its `ctx.call_id`, the answers that its requests got, and its result once it has one.
-
-    A deferred call has its real result here, where the transcript only says that the call waits.
-    """
-
-    call_id: str
-    answers: tuple[Answer, ...]
-    result: ToolResult | None
-
-
 @attrs.frozen(kw_only=True)
 class StoredHandle:
     """One handle of a stored run.
@@ -109,7 +77,8 @@ class StoredHandle:
 
     `messages` is the transcript as the model last saw it. `history` also has the messages that a compactor removed.
     `calls` has the handle's own tool calls by their ids in the transcript, and `tool_calls` counts its subtree's.
-    `inbox` has the mail and steering text that the model has yet to read.
+    `inbox` has the mail and steering text that the model has yet to read. `steps` are a workflow's, which no
+    transcript has, in the order in which it asked for them. They are in `calls` too.
     """
 
     id: str
@@ -142,6 +111,7 @@ class StoredHandle:
     error: str | None = None
     calls: Mapping[str, StoredCall] = attrs.field(factory=dict, repr=False)
     inbox: tuple[InboxItem, ...] = attrs.field(default=(), repr=False)
+    steps: tuple[StoredStep, ...] = attrs.field(default=(), repr=False)
 
 
 # attrs gives `__init__` a copy of this module's names from before the class, where `get_type_hints` would not find it.
@@ -156,64 +126,10 @@ class RunView(RunInfo):
     handles: tuple[StoredHandle, ...] = attrs.field(repr=False)
 
 
-class _Timeline:
-    """One handle's spans, and its tool calls with their answers."""
-
-    def __init__(self) -> None:
-        self.created = 0.0
-        self.spans: list[Span] = []
-        self.background = False  # the state forgets this when a task is deferred
-        self._open: dict[int | None, int] = {}  # places in `spans`, by the call's index, and `None` for the turn
-        self.calls: list[Call] = []
-        self.answers: dict[str, list[Answer]] = {}  # by the call's id
-        self._asked_by: dict[str, str] = {}  # the call's id, by the request's
-
-    def note(self, at: float, agent: AgentState, record: records.Record) -> None:
-        match record:
-            case records.Began() | records.Resumed() | records.Reopened():
-                self._start(None, _turn_span(at, agent, resumed=isinstance(record, records.Resumed)))
-            case records.Replied() if agent.turn and record.message.get("tool_calls"):
-                self.calls += agent.turn.calls
-            case records.Answered(answer=answer) if answer.id in self._asked_by:
-                self.answers.setdefault(self._asked_by[answer.id], []).append(answer)
-            case records.Started(call=call) if agent.turn:
-                self._start(call, Span(at, agent.turn.calls[call].name))
-            case records.Asked(call=call) if agent.turn:
-                self._asked_by[record.request.id] = agent.turn.calls[call].id
-                self._end(call, at, "pending")
-            case records.Finished(call=call, result=result):
-                self._end(call, at, "unknown" if result == records.UNKNOWN else "error" if result.is_error else "done")
-            case records.Parked():
-                for key in list(self._open):
-                    self._end(key, at, "pending")
-            case records.Ended(outcome=outcome):
-                for key in list(self._open):
-                    self._end(key, at, outcome.status if key is None else "unknown")
-
-    def _start(self, key: int | None, span: Span) -> None:
-        if key not in self._open:
-            self._open[key] = len(self.spans)
-            self.spans.append(span)
-
-    def _end(self, key: int | None, at: float, status: str) -> None:
-        if (place := self._open.pop(key, None)) is not None:
-            self.spans[place] = attrs.evolve(self.spans[place], end=at, status=status)
-
-
-def _turn_span(at: float, agent: AgentState, *, resumed: bool) -> Span:
-    return Span(
-        at,
-        tokens_before=agent.total_tokens + agent.estimated_tokens,
-        cost_usd_before=None if agent.cost_usd is None else agent.cost_usd + agent.estimated_usd,
-        tool_calls_before=agent.tool_calls,
-        resumed=resumed,
-    )
-
-
 def view(info: RunInfo, lines: Iterable[bytes]) -> RunView:
     """Apply the records as a restore would, and freeze what comes of it."""
     root = AgentState(RunState(), None, "root", "root", "root")
-    timelines: defaultdict[str, _Timeline] = defaultdict(_Timeline)
+    timelines: defaultdict[str, Timeline] = defaultdict(Timeline)
     for at, agent, record in replay(info.run_id, root, lines):
         timelines[agent.id].note(at, agent, record)
         if isinstance(record, records.Spawned):
@@ -229,8 +145,9 @@ def view(info: RunInfo, lines: Iterable[bytes]) -> RunView:
     return RunView(**attrs.asdict(info), root=frozen[root.id], handles=tuple(frozen[a.id] for a in agents[1:]))
 
 
-def _freeze(run_id: str, agent: AgentState, timeline: _Timeline, children: tuple[StoredHandle, ...]) -> StoredHandle:
+def _freeze(run_id: str, agent: AgentState, timeline: Timeline, children: tuple[StoredHandle, ...]) -> StoredHandle:
     outcome, calls = agent.outcome, [*agent.detached, *(agent.turn.calls if agent.turn else ())]
+    stored = timeline.stored_calls(run_id, agent)
     return StoredHandle(
         id=agent.id,
         agent=agent.name,
@@ -266,14 +183,8 @@ def _freeze(run_id: str, agent: AgentState, timeline: _Timeline, children: tuple
         tool_calls=agent.tool_calls,
         created=timeline.created,
         error=outcome.error if outcome else None,
-        calls={
-            call.id: StoredCall(
-                call_id=call.unique_id(run_id, agent),
-                answers=tuple(timeline.answers.get(call.id, ())),
-                result=call.result,
-            )
-            for call in timeline.calls
-        },
+        calls=stored,
+        steps=tuple(call for call in stored.values() if isinstance(call, StoredStep)),
         inbox=tuple(item for item, _ in agent.inbox),
     )
 

@@ -13,7 +13,7 @@ import attrs
 from ... import Answer, Request, agents
 from ...stores import RunView, StoredHandle
 from .._agent_tree import UNDER_WAY, AgentTree, Node, Spend, is_wait
-from ._entries import Entry, Kind, inbox_entries, read_messages, stored_call
+from ._entries import Entry, Kind, read_handle, read_messages, stored_call
 from ._markup import Html
 from ._timeline import Bar, Clock, working_time
 
@@ -236,7 +236,7 @@ def _with_steps(entries: list[Entry], shown: list[Entry]) -> Iterator[Entry]:
 
 def _restore_work(node: PageNode, handle: StoredHandle, clock: Clock, cut: float | None) -> None:
     node.spawned = clock(handle.created)
-    node.entries = [*read_messages(handle.history or handle.messages), *inbox_entries(handle.inbox)]
+    node.entries = read_handle(handle)
     for call in (entry for entry in node.entries if entry.id in handle.calls):
         if stored_call(call, handle.calls[call.id]):
             node.open_calls[call.id] = call

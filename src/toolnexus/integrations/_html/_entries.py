@@ -13,7 +13,7 @@ import attrs
 
 from ... import ToolResult
 from ...agents import InboxItem
-from ...stores import StoredCall
+from ...stores import StoredCall, StoredHandle
 from .._failures import call_status
 from ._markup import Html
 
@@ -109,6 +109,17 @@ def name_and_address(part: Mapping[str, Any]) -> tuple[str, str]:
     holder = holder if isinstance(holder, dict) else {"url": holder}
     name = holder.get("filename") or ("image" if "image" in str(part.get("type")) else "document")
     return str(name), str(holder.get("url") or holder.get("file_data") or "")
+
+
+def read_handle(handle: StoredHandle) -> list[Entry]:
+    """A workflow's steps stand between its messages, as their events would have put them. A child has its own row."""
+    messages, entries, read = handle.history or handle.messages, [], 0
+    for step in handle.steps:
+        if step.kind not in ("run", "now"):
+            entries += read_messages(messages[read : step.after])
+            entries.append(Entry("call", name=step.name, args=step.args, status="waiting", id=step.id))
+            read = step.after
+    return [*entries, *read_messages(messages[read:]), *inbox_entries(handle.inbox)]
 
 
 def read_messages(messages: Iterable[Mapping[str, Any]]) -> list[Entry]:
