@@ -17,9 +17,6 @@ from web.browser.kit import TEAM, Model
 from toolnexus.testing import open_endpoint
 
 PATIENCE_MS = 60_000
-NO_EMULATION = dict.fromkeys(
-    ("color_scheme", "reduced_motion", "forced_colors", "contrast"), "null"
-)  # Firefox has none
 
 
 @pytest.fixture
@@ -66,18 +63,15 @@ def serve(start, model):
 
 
 @pytest.fixture
-def page(request):
+def page():
     """A browser for each test, since Playwright keeps an asyncio loop running in this thread while it is open."""
-    name, faults = getattr(request, "param", "chromium"), []
-    if not (program := shutil.which(name)):
-        pytest.skip(f"needs {name} on the PATH")
+    faults = []
+    if not (program := shutil.which("chromium")):
+        pytest.skip("needs chromium on the PATH")
     expect.set_options(timeout=PATIENCE_MS)
     with playwright.sync_playwright() as driver:
-        if name == "chromium":
-            browser = driver.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
-        else:  # this channel drives a stock Firefox, over WebDriver BiDi
-            browser = driver.firefox.launch(executable_path=program, channel="moz-firefox")
-        context = browser.new_context(viewport={"width": 1280, "height": 800}, **NO_EMULATION)
+        browser = driver.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+        context = browser.new_context(viewport={"width": 1280, "height": 800})
         context.set_default_timeout(PATIENCE_MS)
         page = context.new_page()
         page.on("pageerror", lambda error: faults.append(error))

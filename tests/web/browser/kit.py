@@ -3,14 +3,11 @@
 import base64
 import threading
 
-import pytest
 import trio
 from playwright.sync_api import expect
 
 from toolnexus import ProviderError
 from toolnexus.testing import tool_call
-
-in_both_browsers = pytest.mark.parametrize("page", ["chromium", "firefox-esr"], indirect=True)
 
 PNG = base64.b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="

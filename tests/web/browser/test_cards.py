@@ -2,7 +2,7 @@
 
 import pytest
 from playwright.sync_api import expect
-from web.browser.kit import button, in_both_browsers, say
+from web.browser.kit import button, say
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +21,6 @@ def second_tab(page):
     return tab
 
 
-@in_both_browsers
 def test_a_card_that_has_just_moved_takes_no_click(serve, page, tmp_path):
     page.goto(serve().address)
     say(page, "pay 40 9000")

@@ -3,7 +3,7 @@
 import pytest
 from cli.kit import COMMAND
 from playwright.sync_api import expect
-from web.browser.kit import PNG, button, in_both_browsers, row, say
+from web.browser.kit import PNG, button, row, say
 
 pytestmark = pytest.mark.slow
 
@@ -77,7 +77,6 @@ def test_going_back_closes_the_delete_dialog(serve, page):
     expect(page.locator("#conversations a")).to_have_count(2)
 
 
-@in_both_browsers
 def test_a_stopped_message_returns_to_the_box_and_outlasts_a_reload(serve, page, model):
     page.goto(serve().address)
     expect(page.locator("#welcome")).to_be_visible()

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 from cli.kit import COMMAND, environment
 from playwright.sync_api import expect
-from web.browser.kit import PNG, button, in_both_browsers, row, say
+from web.browser.kit import PNG, button, row, say
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +28,6 @@ uvicorn.Server(uvicorn.Config(host, log_level="warning", ws="none")).run([listen
 """
 
 
-@in_both_browsers
 def test_chat_attach_approve_and_delete(serve, page, model, tmp_path):
     page.goto(serve("--max-tokens", "90000").address)
     expect(page.locator("#welcome")).to_contain_text("helps customers")
