@@ -127,7 +127,7 @@ class FunctionBody:
             try:
                 outcome = await execution.dispatch()
             finally:
-                execution.has_left = True
+                execution.leave()
                 scope.cancel()
             nursery.cancel_scope.cancel()
         if outcome:

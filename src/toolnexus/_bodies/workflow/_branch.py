@@ -16,6 +16,7 @@ from ..._base._messages import Usage
 from ..._base._state import BLOCKED, ZERO, Outcome, PlannedCall, Receipt, StepKind, digest_of
 from ..._base._tasks import ki_protected, plain_nursery
 from ..._runtime._result import TaskResult, make_result, recorded_result
+from ..._turn._calls import CALLS_PER_PASS
 from ..._turn._definition import AgentDef
 from ._places import Place
 from ._program import Program
@@ -30,6 +31,8 @@ Start = Callable[["Branch", object], Awaitable[Any]]  # it takes the branch to r
 @ki_protected
 class Branch:
     """`name` is a part of each of its steps' keys."""
+
+    _is_last_item: Callable[[], bool] | None = None  # for an item that is one step, and whose end no code sees
 
     def __init__(self, program: Program, name: str = "", place: Place | None = None) -> None:
         self.program, self.name, self._place = program, name, place
@@ -68,7 +71,7 @@ class Branch:
 
         async def start(branch: Branch, task: object) -> TaskResult[Any]:
             step = branch._new_step("run", definition.name, shown, enter, recipe)
-            record = await self.program.execution.take(step, task)
+            record = await self.program.execution.take(step, task, branch._is_last_item)
             result = self._result(record, definition, content)
             if check and result.status != "done":
                 assert record.result is not None
@@ -113,22 +116,33 @@ class Branch:
         await execution.check_is_running()
         results: list[Any] = [None] * len(starts)
         failures: dict[int, Exception] = {}
+        unfinished = len(starts)
+
+        def is_last() -> bool:
+            return unfinished == 1
 
         async def run_item(index: int, place: Place) -> None:
+            nonlocal unfinished
             name, start = starts[index]
+            branch, place.task = Branch(self.program, name, place), trio.lowlevel.current_task()
+            branch._is_last_item = is_last if name == self.name else None
             try:
-                results[index] = await start(Branch(self.program, name, place), place)
+                results[index] = await start(branch, place.task)
             except Exception as error:
                 results[index] = error
                 if check or not isinstance(error, StepFailed):
                     failures[index] = error
             finally:
+                unfinished -= 1
                 execution.moves += 1
                 place.release()
 
         async with plain_nursery() as nursery:
             for index in range(len(starts)):
-                await room.acquire()
+                if room.value and index % CALLS_PER_PASS:
+                    room.acquire_nowait()
+                else:
+                    await room.acquire()
                 execution.moves += 1
                 nursery.start_soon(run_item, index, Place(room, self._place), name=f"item {index}")
         if not failures:

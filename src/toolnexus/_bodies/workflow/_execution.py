@@ -4,7 +4,8 @@
 # ===================
 #
 # The function runs in a task of its own, and asks for steps. Each time, `Execution.take` looks the step up in the plan
-# by what it is, and the caller becomes a WAITER. A step with no result yet gets a task, which takes it to its result.
+# by what it is, and the caller becomes a WAITER. A step with no result yet is taken to its result, in the caller's
+# task or in one of its own.
 #
 # The turn's own task is the DISPATCHER. It does three things.
 #
@@ -26,7 +27,7 @@
 # Parking cancels the function. Nothing is kept of it but the plan, and the next run starts from the top.
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import trio
 
@@ -59,6 +60,7 @@ class Waiter(Mutable):
     handed: trio.Event
     scope: trio.CancelScope | None = None  # while the step has a task
     ended: trio.Event | None = None  # set when that task has ended, if anybody waits for that
+    is_live: bool = False  # it could start at once
     is_ready: bool = False  # its result is durable
 
 
@@ -66,6 +68,7 @@ class Waiter(Mutable):
 class Execution:
     has_left = False  # the function is being unwound
     has_returned = False
+    _failure: Exception | None = None
     moves = 0  # counts whatever shows that the function is not blocked
 
     def __init__(self, work: Work, tasks: TrioTasks, nursery: trio.Nursery) -> None:
@@ -86,9 +89,13 @@ class Execution:
 
     # The function's side.
 
-    async def take(self, step: Step, task: object) -> PlannedCall:
-        """Return the step's record once it has its result, and it is this step's turn to be handed over."""
-        await self.check_is_running()
+    async def take(self, step: Step, task: object, is_in_order: Callable[[], bool] | None = None) -> PlannedCall:
+        """Return the step's record once it has its result, and it is this step's turn to be handed over.
+
+        `is_in_order` says whether any of the function's code will see when a new result has come.
+        """
+        if self.has_returned or self.has_left:
+            await self.check_is_running()
         self.moves += 1
         step.key = self.replay.key_for(step.digest)
         record = self.replay.claim(step.key)
@@ -103,7 +110,17 @@ class Execution:
             return record
         waiter = self._add_waiter(step, record)
         try:
-            await waiter.handed.wait()
+            if waiter.is_live and self._is_in_no_race(step, task):
+                await self._run_in_caller(waiter)
+                if is_in_order and not is_in_order():
+                    self._hand_over(waiter)
+            elif waiter.is_live:
+                self._start(waiter)
+            if waiter.is_ready and self._next() is waiter and len(self._waiters) == 1 and waiter.is_live:
+                self._hand_over(waiter)
+            if not waiter.handed.is_set():
+                self.work.cell.notify()
+                await waiter.handed.wait()
             await trio.lowlevel.checkpoint_if_cancelled()  # the result before this one may have decided a race
         except BaseException:
             await self._give_up(waiter)
@@ -121,6 +138,11 @@ class Execution:
             await trio.lowlevel.checkpoint_if_cancelled()
             raise Left
 
+    def _is_in_no_race(self, step: Step, task: object) -> bool:
+        """Whether the caller is the function or an item of a map, and has started no other task."""
+        is_trunk = task is self._tasks.top or (step.place is not None and task is step.place.task)
+        return is_trunk and isinstance(task, trio.lowlevel.Task) and not task.child_nurseries
+
     def _add_waiter(self, step: Step, record: PlannedCall | None) -> Waiter:
         waiter = Waiter(step, record, trio.current_time(), trio.Event())
         if not self._waiters:
@@ -133,9 +155,7 @@ class Execution:
         elif self.replay.is_behind or self.work.may_reuse or (record and record.result):
             self._held[waiter] = None
         else:
-            self._start(waiter)
-            return waiter
-        self.work.cell.notify()
+            waiter.is_live = True
         return waiter
 
     def _remove_waiter(self, waiter: Waiter) -> None:
@@ -146,10 +166,10 @@ class Execution:
             del self._by_record[waiter.record]
         if waiter.is_ready:
             waiter.is_ready, self._ready = False, self._ready - 1
-        if self._waiters:
-            self.work.cell.notify()
-        else:
+        if not self._waiters:
             self.work.context.busy(+1)
+        elif self._ready or self._held or self.work.waiting or self.work.limit:
+            self.work.cell.notify()
 
     async def _give_up(self, waiter: Waiter) -> None:
         """The function has cancelled a step. Nothing of the step is left when this returns."""
@@ -183,7 +203,35 @@ class Execution:
         self._held.pop(waiter, None)
         self.work.under_way += 1
         waiter.scope = trio.CancelScope()
-        waiter.step.context.run(lambda: self._nursery.start_soon(self._run_step, waiter, name=self.work.name))
+        waiter.step.context.run(lambda: self._nursery.start_soon(self._run_in_task, waiter, name=self.work.name))
+
+    async def _run_in_task(self, waiter: Waiter) -> None:
+        """Its caller then sees a cancel at once, so that the line can wait for the step to unwind."""
+        await self._run_step(waiter)
+        if waiter.is_ready and len(self._waiters) == 1 and not self._has_cancelled and self._next() is waiter:
+            self._hand_over(waiter)
+        else:
+            self.work.cell.notify()
+
+    async def _run_in_caller(self, waiter: Waiter) -> None:
+        """That saves a task. What goes wrong here is the turn's failure, and nothing for the function to catch."""
+        self.work.under_way += 1
+        waiter.scope = trio.CancelScope()
+        try:
+            await self._run_step(waiter)
+        except Exception as error:
+            self._failure = self._failure or error
+        if not waiter.is_ready:
+            self.work.cell.notify()
+            await self.check_is_running()
+            await trio.sleep_forever()
+
+    def leave(self) -> None:
+        """The turn is leaving the function. No step starts from here on."""
+        self.has_left = True
+        for waiter in self._waiters:
+            if waiter.scope:
+                waiter.scope.cancel()
 
     async def _run_step(self, waiter: Waiter) -> None:
         assert waiter.scope is not None
@@ -200,13 +248,8 @@ class Execution:
             waiter.scope = None
             if waiter.ended is not None:
                 waiter.ended.set()
-        if waiter.ended is not None or not (waiter.record and waiter.record.has_result):
-            return
-        self._mark_ready(waiter)
-        if len(self._waiters) == 1 and not self._has_cancelled and self._next() is waiter:
-            self._hand_over(waiter)
-        else:
-            self.work.cell.notify()
+        if waiter.ended is None and not self.has_left and waiter.record and waiter.record.has_result:
+            self._mark_ready(waiter)
 
     def _mark_ready(self, waiter: Waiter) -> None:
         assert waiter.record and waiter.record.place is not None
@@ -220,6 +263,8 @@ class Execution:
         """Return `None` once the function has ended, or else the outcome with which the turn leaves it."""
         work, pause = self.work, 0.001
         while not self.has_returned:
+            if self._failure:
+                raise self._failure
             work.wake_answered_steps()
             if self._unwinding:
                 await next_change(work.cell)
@@ -271,7 +316,7 @@ class Execution:
 
     def _note_handed(self, record: PlannedCall) -> None:
         assert record.result and record.place is not None
-        self.replay.next = max(self.replay.next, record.place + 1)
+        self.replay.next += record.place == self.replay.next
         self.moves += 1
         self.handed_count += 1
         if record.result.is_error:

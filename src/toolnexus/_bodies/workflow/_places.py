@@ -6,6 +6,8 @@ import trio
 class Place:
     """One item's claim on the `room` of its map. `outer` is that of the item that started the map, if there is one."""
 
+    task: object = None  # that runs the item
+
     def __init__(self, room: trio.Semaphore, outer: "Place | None") -> None:
         """The room has been acquired for it."""
         self._room, self._outer = room, outer

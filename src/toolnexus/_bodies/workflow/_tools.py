@@ -35,6 +35,7 @@ class Callee:
         self._gives_result = False
         if isinstance(tool, FunctionTool):
             self._read_signature(tool, scope)
+        self._for_any_call = _StepTool(self, {})
 
     def _read_signature(self, tool: FunctionTool, scope: Mapping[str, Any]) -> None:
         signature = inspect.signature(tool._function)
@@ -73,7 +74,7 @@ class Callee:
 
     def for_call(self, given: dict[str, Any], stored: dict[str, Any]) -> Tool:
         originals = {key: (stored[key], given[key]) for key in self._untyped & given.keys()}
-        return _StepTool(self, originals)
+        return _StepTool(self, originals) if originals else self._for_any_call
 
     def value(self, result: ToolResult) -> Any:
         """Raises `ConfigError` for a result that a hook or a deploy has left unfit for the annotation."""
