@@ -333,6 +333,15 @@ async def test_a_job_follows_the_recipe_that_its_agent_has_on_the_workers(cluste
     assert await run_job("three", 3, keep_stale=True) == ([("two", True, 15)] * 2 + [("three", False, 15)], 1)
 
 
+async def test_joining_a_job_after_a_deploy_asks_its_finished_items_under_the_new_recipe(cluster, working, desk):
+    async with working([lambda request: PAY if "Pay." in str(request["messages"]) else "old"]):
+        results, _ = await collect(cluster.map(clerk, ["Go.", "Pay."], job="j"))
+    await cluster.answer(clerk, Answer(results[1].pending.id, True), run_id="j/1")  # with no worker, it stays running
+    other = agent("clerk", does="works", soul="Be brief.", uses=clerk.uses)
+    async with cluster.map(other, ["Go.", "Pay."], job="j") as items, working(["brief"], other):
+        assert [(item.result.text, item.stale) async for item in items] == [("brief", False)] * 2
+
+
 async def test_items_with_no_map_keep_their_work_unless_the_soul_differs(store, cluster, working, desk):
     """They have the shape that format 2 gave them: one is done, one waits for an approval, and one has not begun."""
     for index, reply in enumerate(["old", PAY, None]):

@@ -124,8 +124,7 @@ async def open_map(
         raise ConfigError(f"prompts must be an iterable of strings, not {type(prompts).__name__}")
     workflow_id = link.workflow_id("map", plan.job)
     # Asked first: a spend that was added up while the job ran is no figure to start it from.
-    latest = await link.describe(workflow_id)
-    running = latest if is_running(latest) else None
+    running = await _join(link, workflow_id)
     earlier = await _record_all(store, agent, prompts, plan)
     if running and await link.call(running.memo_value("plan", None, type_hint=Plan)) != plan:
         raise ConfigError(f"the job {plan.job!r} is running with other prompts or settings: let it end, or cancel it")
@@ -138,6 +137,19 @@ async def open_map(
     finally:
         if not results._over:
             await link.cancel_on_the_way_out(workflow_id)
+
+
+async def _join(link: Link, workflow_id: str) -> Any:
+    """The job's execution, if it is running. Its finished items may be from workers that had another recipe."""
+    if not is_running(latest := await link.describe(workflow_id)):
+        return None
+    try:
+        await link.call(link.client.get_workflow_handle(workflow_id).signal(MapWorkflow.go_over_again))
+    except ToolnexusError:
+        if is_running(await link.describe(workflow_id)):
+            raise
+        return None
+    return latest
 
 
 async def start(link: Link, progress: Progress, *, wake: int | None = None) -> None:

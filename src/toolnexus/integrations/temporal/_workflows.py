@@ -136,6 +136,14 @@ class MapWorkflow:
             self._put_back(index, index + 1)
 
     @workflow.signal
+    def go_over_again(self) -> None:
+        """Hand out the finished items once more. A worker passes over those that have an answer under its recipe."""
+        state, start = self._state, 0
+        for first, stop in [*sorted(state.batches.values()), [state.next, state.next]]:
+            self._put_back(start, first)
+            start = max(start, stop)
+
+    @workflow.signal
     def batches_moved(self, reports: list[BatchReport]) -> None:
         """A worker says how far its batches have come, and gives back the items that they will not get to."""
         for report in reports:
