@@ -22,6 +22,9 @@ from toolnexus.testing import open_endpoint, tool_call
 CUSTOMERS = int(os.environ.get("TOOLNEXUS_TEST_CUSTOMERS", 4))
 WORDS = " and so on" * 10
 
+# httpx leaves the generator of a request's body unclosed if the request is cut while it is being sent.
+pytestmark = pytest.mark.filterwarnings("ignore:Async generator 'httpx._content.ByteStream:ResourceWarning")
+
 
 async def model(request):
     last = request["messages"][-1]
