@@ -269,3 +269,13 @@ async def test_a2a_tool_calls_and_cancels_a_server_made_with_a2as_sdk():
                 await waiting.wait()
                 nursery.cancel_scope.cancel()
             await cancelled.wait()
+
+
+@pytest.mark.slow
+async def test_it_serves_a_workflow_with_no_model(tmp_path):
+    arguments = "serve", "web.test_workflows:listener", "--port", "0"
+    async with started(tmp_path, *arguments, env=WITH_TEAM, stdout=subprocess.PIPE) as process:
+        url, token = re.search(r"(http://\S+)/\?token=(\S+)", (await process.stdout.receive_some()).decode()).groups()
+        async with Client(url, token) as client:
+            await client.run("t", "listen")
+            assert text_of(await client.run("t", "news")) == "heard news"

@@ -39,7 +39,7 @@ async def test_the_console_shows_the_steps_and_answers_them(serve, options):
         await act(ann, "answer", answers=[{"id": page.requests()[0], "ok": True}])
         await page.until("done", chat="You said hello, teal, refunded 5", meters="Tool calls1")
         async with watching(ann) as reloaded:
-            assert page.steps() == reloaded.steps()
+            assert page.steps() == reloaded.steps() == ["done", "done"]
             assert page.agents() == reloaded.agents() == {"desk.1": "done", "desk.1/reader.1": "done"}
 
 
@@ -104,3 +104,20 @@ async def test_a_call_of_unknown_outcome_runs_again_only_at_a_yes(serve, word, r
         await page.until("waiting", requests="Run it againDo not run it")
         assert await ann.task("perhaps", taskId=task["id"]) == -32602
         assert (state_of(await ann.task(word, taskId=task["id"])), len(calls)) == (state, runs)
+
+
+@pytest.mark.parametrize(("word", "answer"), [("No.", "kept"), ("yes", "published")])
+async def test_a_no_to_a_workflows_question_is_not_ok(serve, word, answer):
+    @workflow
+    async def editor(flow: Flow) -> str:
+        return "published" if (await flow.ask("Publish it?")).ok else "kept"
+
+    async with serve(editor) as ann, watching(ann) as page:
+        assert answer_of(await ann.task(word, taskId=(await ann.task("go"))["id"])) == answer
+        [interrupt] = (await ann.run("t", "go"))[-1]["outcome"]["interrupts"]
+        resume = [{"interruptId": interrupt["id"], "status": "resolved", "payload": word == "yes"}]
+        assert text_of(await ann.run("t", resume=resume)) == answer
+        await act(ann, "send", text="go")
+        await page.until("waiting", requests="Publish it?")
+        await act(ann, "answer", answers=[{"id": page.requests()[0], "ok": True, "text": word}])
+        await page.until("done", chat=answer)

@@ -7,10 +7,15 @@ from typing import Generic, Self, TypeVar
 
 import attrs
 
-from .. import ProviderError, agents
+from .. import ProviderError, Request, agents
 from ..stores import RunInfo, StoredHandle
 
 UNDER_WAY = ("running", "queued", "pending")
+
+
+def is_workflows_question(request: Request) -> bool:
+    """Whether it comes from `flow.ask`, and so from no tool."""
+    return request.tool == "ask" and not request.args
 
 
 def is_wait(name: str, id: str) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from ... import ConfigError, Request
+from .._agent_tree import is_workflows_question
 from ._markup import Content, Html, is_visible, link, tag, verbatim
 from ._transcript import arguments
 from ._words import moment, value_text
@@ -17,7 +18,7 @@ def request_card(request: Request, *, live: bool) -> Html:
     is_approval = request.kind == "approval"
     is_successor = request.agent and request.path[1:] and request.agent != request.path[-1].rpartition(".")[0]
     who = " / ".join(request.path[1:]), f" as {request.agent}" if is_successor else None
-    is_own_question = request.tool == "ask" and not request.args  # a workflow's, which comes from no tool
+    is_own_question = is_workflows_question(request)
     asker = tag("span", who, " asks" if is_own_question else _VERBS.get(request.kind, " asks through "))
     tool = None if is_own_question else tag("b", verbatim(request.tool))
     options = request.data.get("options") if isinstance(request.data, dict) and not is_approval else None

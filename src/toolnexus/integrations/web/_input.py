@@ -8,6 +8,7 @@ import msgspec
 
 from ... import Answer, ConfigError, Document, Image, Request
 from ...agents import TaskResult
+from .._agent_tree import is_workflows_question
 from ._http import encode
 
 CLIENT_TOOL = "client_tool"  # the kind of a request that a front end answers by running its own tool
@@ -51,10 +52,18 @@ def fingerprint(message: object) -> str:
     return hashlib.sha256(encode(message)).hexdigest()[:32]
 
 
+def says_no(request: Request, reply: Any) -> bool:
+    """A workflow reads `ok` off the answer to a question such as "Publish it?", so a plain no must not be `ok`."""
+    if isinstance(reply, dict):
+        reply = reply.get("approved")
+    is_no = reply is False or (isinstance(reply, str) and reply.strip().rstrip(".!").lower() in ("n", "no"))
+    return is_no and is_workflows_question(request)
+
+
 def answer_to(request: Request, payload: Any) -> Answer:
     """A request for a yes or a no takes `{approved, editedArgs?, reason?}`. Any other takes its answer as it is."""
     if request.kind not in YES_OR_NO:
-        return Answer(request.id, True, payload)
+        return Answer(request.id, not says_no(request, payload), payload)
     fields = {"approved": payload} if isinstance(payload, bool) else payload
     if not (isinstance(fields, dict) and isinstance(fields.get("approved"), bool)):
         raise ConfigError(f'the answer to {request.id} must have "approved": true or "approved": false')

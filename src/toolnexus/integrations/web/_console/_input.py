@@ -15,6 +15,7 @@ import msgspec
 from .... import Answer, ConfigError, Document, Image, Request
 from ..._html._entries import Entry, attached_text, name_and_address, split_content, user_entries
 from ..._html._requests import edited
+from .._input import says_no
 
 MAX_FILES = 20
 MAX_FILE_MIB = 20
@@ -156,6 +157,8 @@ def to_answer(reply: Reply, request: Request) -> Answer:
     """An argument that was not edited stays exactly as it was."""
     if not reply.ok:
         return Answer(reply.id, False, reason=reply.text or None)
+    if says_no(request, reply.text):
+        return Answer(reply.id, False, reply.text)
     args = dict(request.args)
     for name, typed in reply.edits.items():
         if name not in args:
