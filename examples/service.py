@@ -20,6 +20,7 @@ import trio
 from starlette.applications import Starlette
 from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from support import clerk, log, open_requests, outcome, read_command_line, server_sent
@@ -62,7 +63,10 @@ async def metrics(request):
 
 
 async def read_body(request, kind):
-    body = await request.body()
+    try:
+        body = await request.body()
+    except ClientDisconnect:
+        raise HTTPException(400, "the body was cut short") from None
     # A page on another site can post a form here, but not JSON.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise HTTPException(415, "send application/json")
