@@ -4,7 +4,7 @@ BIN := .venv/bin
 # More workers than cores, since many tests wait for a process or a server.
 JOBS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 8))')
 PARALLEL = -n $(JOBS) --dist worksteal
-EXTRAS := mcp otel prometheus postgres temporal serve prices xlsx
+EXTRAS := mcp otel prometheus postgres temporal serve prices scripts xlsx
 
 .PHONY: docs demo test test-slow test-lowest test-live lint bench
 

@@ -36,7 +36,7 @@ def spent_so_far(agent: AgentState) -> Budget:
         max_cost_usd=agent.priced_usd + agent.estimated_usd,
         max_tool_calls=agent.tool_calls,
         max_wall_ms=agent.wall_ms,
-        max_children=agent.spawned,
+        max_children=agent.started,
     )
 
 

@@ -91,9 +91,12 @@ class Spawned(Record, tag="child"):
     max_result_chars: int | None = None  # of a detached child, as its parent reads it
     terms: Terms | None = None
     inherits_deps: bool = False
+    is_proxy: bool = False
 
     def apply(self, agent: AgentState) -> None:
         child = agent.add_child(self.name, self.kind)
+        child.is_proxy = self.is_proxy
+        agent.principal.started += not self.is_proxy
         child.key, child.has_deps, child.prompt = self.key, self.has_deps, self.prompt
         child.terms, child.inherits_deps = self.terms, self.inherits_deps
         if self.nonce or agent.nonce:
@@ -442,6 +445,7 @@ class NestedWork(Record, tag="nested"):
         Spent(self.usage, self.estimated, self.estimated_usd).apply(agent)
         agent.own_tokens = own_tokens
         agent.spawned += self.runs
+        agent.principal.started += self.runs
         payer: AgentState | None = agent
         while payer:
             payer.tool_calls += self.tool_calls
@@ -708,12 +712,25 @@ class Ended(Record, tag="ended"):
             count_working(agent, -1)
         if agent.kind in ("spawned", "called"):
             agent.run.last_status = outcome.status
-        if outcome.status not in ("done", "pending") and not (left_out or turn.body):
+        if agent.is_proxy:
+            _settle_spare_answers(agent, outcome)
+        if outcome.status not in ("done", "pending") and not (left_out or turn.body or agent.is_proxy):
             agent.unfinished = Progress(turn.steps, turn.text)
         else:
             agent.plan = None
         agent.turn = None
         settle_wakes(agent, outcome, 1, left_out)
+
+
+def _settle_spare_answers(proxy: AgentState, outcome: Outcome) -> None:
+    """A proxy that fails leaves its agents' answers to its principal's turn. One that succeeds has used them up."""
+    if (turn := proxy.principal.turn) and proxy.plan:
+        steps = (step for step in proxy.plan.results if step.recipe)
+        own = {step.key + step.recipe: step.result.output for step in steps if step.result and not step.result.is_error}
+        spare = turn.spare_answers or {}
+        turn.spare_answers = (
+            {key: spare[key] for key in spare.keys() - own} if outcome.status == "done" else spare | own
+        )
 
 
 class Extended(Record, tag="extended"):

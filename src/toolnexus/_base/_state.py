@@ -233,6 +233,9 @@ class Turn(Mutable):
     late: bool = False  # `calls` are deferred calls, whose results the model gets as inbox items
     late_results: Message | None = None  # the message with those results, which an interrupt must not erase
 
+    # The answers that its proxies had got when they failed, by their steps' keys and recipes. Another may take them.
+    spare_answers: dict[str, str] | None = None
+
     # Background tasks, by id, and the results that the model has not had yet, by number.
     tasks: dict[str, Call] | None = None
     active_tasks: int = 0  # their wakes that have no result yet
@@ -358,6 +361,7 @@ class AgentState(Mutable):
     extra: Budget = NO_BUDGET  # added since
     allowances: Sequence[StoredAllowance] = ()
     call: Call | None = None  # the parent's, for a delegated child
+    is_proxy: bool = False  # it works for its parent: for every cap, its children are the parent's and it is none
     key: str | int | None = None  # a map's job, or an item's index
     terms: Terms | None = None  # of a job's item
     prompt: Content | None = None  # the first
@@ -384,6 +388,7 @@ class AgentState(Mutable):
     call_ids: set[str] | None = None  # those in `messages`; a cache that the turn fills
 
     spawned: int = 0
+    started: int = 0  # the children that count against its `max_children`
     open_children: int = 0
     numbered: int = 0  # calls
     wakes_ended: int = 0
@@ -429,6 +434,11 @@ class AgentState(Mutable):
         """Whose definition its turn needs now. That is its speaker's, unless it has another agent's calls to finish."""
         calls = (*self.turn.ready, *self.turn.calls) if self.turn else ()
         return next((call.agent or self.name for call in calls if call.result is None), self.speaker_name)
+
+    @property
+    def principal(self) -> Self:
+        """The agent whose caps count its children."""
+        return self.parent if self.is_proxy and self.parent else self
 
     @property
     def is_agent(self) -> bool:

@@ -161,7 +161,7 @@ class Actor(Mutable):
             raise SpawnError(f"{agent.id} is closed, and takes no new children")
         if delegated and (self.activity != RUNNING or not agent.turn or agent.turn.stop):
             raise SpawnError(f"the turn of {agent.id} has been stopped")
-        check_room_for_child(agent, message.record.kind not in GROUPS)
+        check_room_for_child(agent, message.record.kind not in GROUPS, message.record.is_proxy)
         self._record(message.record)
         self._count_child(next(reversed(agent.children.values())))
 

@@ -60,11 +60,14 @@ def own_caps(agent: AgentState) -> Budget:
     return agent.budget if agent.extra is NO_BUDGET else Budget(**{name: cap(agent, name) for name in names})
 
 
-def check_room_for_child(parent: AgentState, is_agent: bool) -> None:
+def check_room_for_child(parent: AgentState, is_agent: bool, is_proxy: bool = False) -> None:
     """Raise `SpawnError` if a cap forbids one more child."""
+    if is_proxy:
+        return
     if is_agent and (depth := _too_deep(parent)) is not None:
         raise SpawnError(f"{parent.id} may not spawn: maxDepth allows {depth} levels of agents", limit="maxDepth")
-    if parent.budget.max_children is not None and parent.spawned >= (most := cap(parent, "max_children")):
+    parent = parent.principal
+    if parent.budget.max_children is not None and parent.started >= (most := cap(parent, "max_children")):
         raise SpawnError(f"{parent.id} may not spawn: maxChildren allows {most}", limit="maxChildren")
 
 
@@ -73,7 +76,7 @@ def _too_deep(parent: AgentState) -> int | None:
     levels, default, is_set = 1, DEFAULT_DEPTH, False
     above: AgentState | None = parent
     while above:
-        levels += above.kind not in GROUPS
+        levels += above.kind not in GROUPS and not above.is_proxy
         added = above.extra.max_depth or 0
         if above.budget.max_depth is None:
             default += added
@@ -90,7 +93,7 @@ def levels_left(parent: AgentState) -> int | None:
     levels, found = 0, []
     above: AgentState | None = parent
     while above:
-        levels += above.kind not in GROUPS
+        levels += above.kind not in GROUPS and not above.is_proxy
         if above.budget.max_depth is not None:
             found.append(above.budget.max_depth + (above.extra.max_depth or 0) - levels)
         above = above.parent

@@ -146,14 +146,14 @@ async def nested_in(
         yield {**options, "budget": budget, "guardrails": inherited + options.get("guardrails", ())}, call
     finally:
         outer_call.reset(before)
-        call.soon(_leave, cell, holder)
+        call.soon(_leave, cell.principal, holder)
 
 
 async def _admit(cell: Cell, holder: object) -> int | None:
     check_room_for_child(cell.agent, is_agent=levels_left(cell.agent) is not None)
     cell.record(NestedWork(runs=1))
-    if most := cap(cell.agent, "max_concurrent"):
-        account = account_of(cell)
+    if most := cap(cell.agent.principal, "max_concurrent"):
+        account = account_of(cell.principal)
         account.nested_runs = account.nested_runs or trio.CapacityLimiter(most)
         account.nested_runs.total_tokens = most
         await account.nested_runs.acquire_on_behalf_of(holder)

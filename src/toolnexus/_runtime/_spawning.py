@@ -39,7 +39,7 @@ def spawn(
         messages = [{"role": "system", "content": definition.soul}, *messages]
     record = Spawned(definition.name, kind, messages, key=key, prompt=prompt, foreign=has_system and key is None)
     if kind == "delegated":  # its options are code too, and come again when the call is entered again
-        record.call, record.detached = call.index if call else None, detached
+        record.call, record.detached, record.is_proxy = call.index if call else None, detached, definition.is_proxy
         record.max_result_chars = parent.options.max_tool_output_chars if detached else None
         record.defined = _stored(tighter(definition.budget, given.get("budget", NO_BUDGET)))
     else:

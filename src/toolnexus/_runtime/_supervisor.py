@@ -26,12 +26,11 @@ _FIELDS: dict[str, Field] = {
 
 def request_slot(cell: Cell, effect: m.RequestSlot) -> None:
     """Turns start in arrival order, within the parent's `max_concurrent`."""
-    parent, wake = cell.parent, effect.wake
-    assert parent is not None
-    if not cell.agent.is_agent:  # only agents are counted
-        return cell.send(m.SlotGranted(wake))
-    if cell.lacks_deps or cell.tree.loading:
+    parent, wake = _slot_holder(cell), effect.wake
+    if cell.agent.is_agent and (cell.lacks_deps or cell.tree.loading):
         return cell.send(m.SlotRefused())
+    if parent is None:
+        return cell.send(m.SlotGranted(wake))
     slots = parent.slots = parent.slots or Slots(parent.agent)
     if slots.take():
         return cell.send(m.SlotGranted(wake))
@@ -40,13 +39,20 @@ def request_slot(cell: Cell, effect: m.RequestSlot) -> None:
 
 
 def release_slot(cell: Cell, effect: m.ReleaseSlot) -> None:
-    if not cell.agent.is_agent:
+    if (parent := _slot_holder(cell)) is None:
         return
-    assert cell.parent and cell.parent.slots
-    slots = cell.parent.slots
+    slots = parent.slots
+    assert slots is not None
     slots.taken -= 1
     if slots.queue:
         _grant_slots(slots)
+
+
+def _slot_holder(cell: Cell) -> Cell | None:
+    """The handle whose `max_concurrent` counts this one. Only agents are counted."""
+    if cell.parent is None or cell.agent.is_proxy or not cell.agent.is_agent:
+        return None
+    return cell.parent.principal
 
 
 def _grant_slots(slots: Slots[tuple[Cell, m.Wake]]) -> None:

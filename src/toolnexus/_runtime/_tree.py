@@ -132,6 +132,10 @@ class Cell(Mutable):
         return (definition := self.definition) and definition.as_agent(name, self.agent.speaker)
 
     @property
+    def principal(self) -> "Cell":
+        return self.parent if self.agent.is_proxy and self.parent else self
+
+    @property
     def options(self) -> Options:
         return self.actor.settings.options
 

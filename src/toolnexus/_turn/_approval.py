@@ -54,7 +54,7 @@ def open_request(
     """`args` are those that will run. Whoever answers gets a copy."""
     path = context.agent.id.split("/")
     id, call_id = os.urandom(12).hex(), context.call_id(call)
-    agent = call.agent or context.agent.name
+    agent = context.setup.definition.name if context.agent.is_proxy else call.agent or context.agent.name
     request = attrs.evolve(draft, id=id, path=path, agent=agent, tool=call.name, args=args, call_id=call_id)
     context.record(Asked(call.index, request, itself, rewritten, in_full=True))
 

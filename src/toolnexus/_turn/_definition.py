@@ -150,6 +150,7 @@ class AgentDef:
     on_input: tuple[Callback, ...] = ()
     on_output: tuple[Callback, ...] = ()
     body: Body | None = None
+    is_proxy: bool = False  # see `AgentState`
     handoffs: Mapping[str, "AgentDef"] = _NOTHING
     call_tools: Mapping[str, Tool] = _NOTHING  # those of its `tools` that came with a call, and outlast a handoff
     first: "AgentDef | None" = None  # of the handle that runs this definition after a handoff

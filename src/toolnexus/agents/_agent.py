@@ -60,6 +60,7 @@ class Agent(Generic[OutputT]):
         max_invalid_outputs: int | None = None,
         background: bool = False,
         reminders: bool = False,
+        scripts: bool = False,
     ) -> None:
         self.name = check_name("agent", name)
         self.does: str = _typed("does", does, str)
@@ -85,6 +86,7 @@ class Agent(Generic[OutputT]):
         self.completion = _typed("completion", completion, Completion, None)
         self.background: bool = _typed("background", background, bool)
         self.reminders: bool = _typed("reminders", reminders, bool)
+        self.scripts: bool = _typed("scripts", scripts, bool)
         self.max_invalid_outputs: int | None = None
         if max_invalid_outputs is not None:
             self.max_invalid_outputs = check_count("max_invalid_outputs", max_invalid_outputs, 1)

@@ -34,6 +34,8 @@ _WAIT_ARGUMENTS = {
 
 
 class _BackgroundTool(Tool):
+    _in_scripts = False
+
     def __init__(self, name: str, about: str, properties: dict[str, Any]) -> None:
         schema: dict[str, Any] = {"type": "object", "properties": properties, "required": list(properties)}
         if name == "wait_tasks":  # models send null for what they mean to leave out

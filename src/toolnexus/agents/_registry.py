@@ -1,5 +1,6 @@
 """Builds a registry: turns `Agent` objects, which users may still change, into definitions for the runtime."""
 
+import importlib.util
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -41,6 +42,10 @@ def build_registry(first: _Agent) -> dict[str, AgentDef]:
         if agent.handoffs:
             definition.handoffs = definitions_of(agent.handoffs)
             _add_handoff_tool(definition)
+        if agent.scripts:
+            from ._scripts import ScriptTool
+
+            definition.tools["run_script"] = ScriptTool(definition)
     return registry
 
 
@@ -72,6 +77,12 @@ def tools_by_name(agent: _Agent) -> dict[str, Tool]:
         raise ConfigError(f"agent {agent.name!r} has a team, so the tool name 'task' is taken: rename your tool")
     if agent.background and (taken := tools.keys() & BACKGROUND_TOOLS):
         raise ConfigError(f"agent {agent.name!r} has background=True, so the tool name {taken.pop()!r} is taken")
+    if agent.scripts and "run_script" in tools:
+        raise ConfigError(f"agent {agent.name!r} has scripts=True, so the tool name 'run_script' is taken")
+    if agent.scripts and not importlib.util.find_spec("pydantic_monty"):
+        raise ConfigError(
+            f"agent {agent.name!r} has scripts, which need an extra: pip install 'toolnexus-trio[scripts]'"
+        )
     if agent.reminders:
         from ._reminders import reminder_tools
 

@@ -46,7 +46,7 @@ def team_arguments(team: dict[str, AgentDef]) -> dict[str, Any]:
     return {"agent": {"type": "string", "enum": sorted(team)}, "prompt": _PROMPT}
 
 
-class _DelegatingTool(Tool):
+class DelegatingTool(Tool):
     _delegates = True
 
     def __init__(self, name: str, about: str, properties: dict[str, Any], execute: Callable[..., Any]) -> None:
@@ -55,8 +55,10 @@ class _DelegatingTool(Tool):
         self._arguments = Strings(properties)
 
 
-class TaskTool(_DelegatingTool):
+class TaskTool(DelegatingTool):
     """Delegates to a member of the team."""
+
+    _in_scripts = False  # each member is a function there
 
     def __init__(self, team: dict[str, AgentDef]) -> None:
         about = "Give a task to another agent, and get its answer. Several calls run at once. Agents:"
@@ -74,7 +76,7 @@ class TaskTool(_DelegatingTool):
         return ToolResult(f"{args['agent']!r:.80} is not in your team: {', '.join(sorted(self._team))}", True)
 
 
-class AgentTool(_DelegatingTool):
+class AgentTool(DelegatingTool):
     """Runs one agent: as a child of the calling agent, or in a new runtime if the host calls the tool."""
 
     def __init__(

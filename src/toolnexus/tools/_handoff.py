@@ -12,7 +12,7 @@ _ABOUT = "Hand this conversation over to another agent, who sees all of it and a
 
 
 class HandoffTool(Tool):
-    _takes_context = False
+    _takes_context = _in_scripts = False
 
     def __init__(self, does: Mapping[str, str]) -> None:
         """`does` says what each agent is for, by its name."""

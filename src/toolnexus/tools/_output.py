@@ -30,8 +30,8 @@ class OutputType:
             raise
         except Exception as error:
             raise ConfigError(f"output must be a type with a JSON Schema, not {type!r}: {describe(error)}") from error
-        self._wrapped = schema.get("type") != "object"
-        if self._wrapped:
+        self.is_wrapped = schema.get("type") != "object"
+        if self.is_wrapped:
             schema = {"type": "object", "properties": {"value": schema}, "required": ["value"]}
             schema["additionalProperties"] = False
         self.schema: Schema = for_providers({**schema, "$defs": defs} if defs else schema)
@@ -39,7 +39,7 @@ class OutputType:
     def accept(self, args: object, written: str = "") -> str:
         """The JSON of the value that `args` holds, which came from the JSON `written`. Raises `InvalidArguments`."""
         given: Any = copy_object(args)
-        if self._wrapped:
+        if self.is_wrapped:
             if given.keys() != {"value"}:
                 raise InvalidArguments("expected exactly one argument, 'value'")
             given = given["value"]
@@ -47,7 +47,7 @@ class OutputType:
             value = self._hint.convert(given)
             if may_lose_digits(written):
                 shown = as_shown(value, given)
-                exact = with_digits(args, written, {"value": shown} if self._wrapped else shown)
+                exact = with_digits(args, written, {"value": shown} if self.is_wrapped else shown)
                 if exact != args:
                     return self.accept(exact)
             with contextlib.suppress(ValueError, TypeError):
@@ -57,7 +57,7 @@ class OutputType:
         except InvalidArguments:
             raise
         except Mismatch as error:
-            where = f"value{error.where}" if self._wrapped else error.where.removeprefix(".")
+            where = f"value{error.where}" if self.is_wrapped else error.where.removeprefix(".")
             raise refusal([f"{where}: {error}".removeprefix(": ")]) from None
         except Exception as error:  # from a validator of the user's
             raise refusal([describe(error)]) from None

@@ -43,6 +43,7 @@ class Tool:
 
     _delegates = False  # it does nothing but run an agent, so it can be entered again
     _team: Any = None  # the agents among which such a tool chooses, by name
+    _in_scripts = True  # a script has it as a function
     _takes_context = True  # if not, none is made for its calls
 
     def __init__(

@@ -24,7 +24,17 @@ COMPACTS_AT = 100_000  # tokens, where nothing says otherwise
 _FOR_ALL_KEYS = ("sandbox", "compact")  # at the top of the file, these are the default for every agent
 _AGENT_KEYS = (
     *("does", "soul", "soul_file", "model", "team", "background", "tools", "skills", "ask", "allow", "guardrails"),
-    *("handoffs", "on_input", "on_output", "budget", "output", "max_invalid_outputs", "reminders", *_FOR_ALL_KEYS),
+    *(
+        "handoffs",
+        "on_input",
+        "on_output",
+        "budget",
+        "output",
+        "max_invalid_outputs",
+        "reminders",
+        "scripts",
+        *_FOR_ALL_KEYS,
+    ),
 )
 _SERVER_KEYS = ("command", "args", "env", "cwd", "url", "headers", "include_tools", "exclude_tools")
 _REMOTE_KEYS = ("url", "description", "headers", "approval", "timeout_ms")
@@ -173,7 +183,7 @@ class TeamFile:
             **dict.fromkeys(("team", "handoffs", "ask", "allow"), as_names),
             "soul_file": lambda value: read_text(self._beside(as_string(value)), named=True),
             "model": lambda value: value.strip() if isinstance(value, str) else as_llm(value),
-            **dict.fromkeys(("background", "reminders", "sandbox"), as_flag),
+            **dict.fromkeys(("background", "reminders", "scripts", "sandbox"), as_flag),
             "budget": as_budget,
             "compact": _compaction,
             "output": lambda value: output_of(value, self._path.parent),
@@ -207,6 +217,7 @@ class TeamFile:
             hooks=_compacting_hooks(read["compact"]),
             background=read.get("background", False),
             reminders=read.get("reminders", False),
+            scripts=read.get("scripts", False),
             output=read.get("output"),
             max_invalid_outputs=read.get("max_invalid_outputs"),
         )
