@@ -20,10 +20,8 @@ from .._base._tasks import uninterrupted
 from .._runtime import _messages as m
 from .._runtime._hosting import wait_closed
 from .._runtime._journal import Writer
-from .._runtime._lifetime import wait_until_quiet
+from .._runtime._lifetime import open_run, plant, shut, write_to
 from .._runtime._options import NO_OPTIONS, Options, for_subtree
-from .._runtime._restoring import revive_all
-from .._runtime._runner import EFFECTS
 from .._runtime._spawning import spawn
 from .._runtime._supervisor import extend
 from .._runtime._tree import Cell, ModelPool, Tree
@@ -83,7 +81,7 @@ class Resumer:
 
 class Conversation:
     tree: Tree | None = None
-    writer: Writer | None = None  # while this replica has the key's lock
+    _held: Tree | None = None  # between `take` and `release`, also if it is not whole or has been deleted
     callers = 0  # that hold `line` or wait for it. With none, it may leave memory
     interrupts = 0
     was_interrupted = False  # the caller that holds `line`, while it waited
@@ -97,56 +95,55 @@ class Conversation:
         self.calls: list[str | None] = []  # those that run a turn or wait to, with a message's id
         self.storage = Storage(shared.options.store, key) if shared.options.store else None
 
+    @property
+    def writer(self) -> Writer | None:
+        """Its journal, while this replica has the key's lock."""
+        return self._held.journal if self._held else None
+
     async def take(self, message_id: str | None, wait_ms: float, stop_owner: bool) -> None:
         """Take the key's lock, and bring the tree up to date. `release` must follow, also if this raises."""
-        storage = self.storage
-        is_current = self.tree is not None and self.tree.registry is self.shared.registry
-        if storage:
-            earlier, self.tree = self.tree, None  # until it is whole again
-            changed = await storage.take(message_id, wait_ms, stop_owner=stop_owner)
+        storage, tree = self.storage, self.tree
+        current = tree if tree and tree.registry is self.shared.registry else None
+        if storage is None:
+            self._held = tree = current or self._plant(tree.root.agent if tree else _root_in_memory())
+            if not current:
+                await uninterrupted(open_run, tree)  # memory has the only copy
+        else:
+            self.tree = None  # until it is whole again
+            taken = await storage.take(message_id, wait_ms, stop_owner=stop_owner)
             assert storage.root is not None
-            tree = earlier if earlier and is_current and not changed else self._plant(storage.root)
-            tree.journal = tree.writer = self.writer = Writer(storage.root.run, storage)
-            if tree is not earlier:
-                await revive_all(tree, needs_tools=False)
-            self.tree = tree
-        elif not is_current:
-            tree = self._plant(self.tree.root.agent if self.tree else _root_in_memory())
-            await uninterrupted(revive_all, tree, None, False)
-            self.tree = tree
+            if current and current.root.agent is storage.root and not taken.records:
+                self._held = tree = current
+                write_to(tree, storage)
+            else:
+                self._held = tree = self._plant(storage.root)
+                await open_run(tree, taken)
+            storage.doubt_wake(storage.root.run)
+        self.tree = tree
 
     async def release(self) -> None:
         """Make what was recorded durable, and give up the key's lock, even if cancelled."""
-        writer, self.writer = self.writer, None
+        held, writer, storage, self._held = self._held, self.writer, self.storage, None
         if writer:
             self.last_held = trio.current_time()
-        elif self.tree and self.storage is None and (due := self.tree.root.agent.run.due) != self._due:
+        elif self.tree and storage is None and (due := self.tree.root.agent.run.due) != self._due:
             self._due = due
             self.shared.face._set_wake(self.key, wake_of(self.tree.root.agent))
-        if (self.tree and self.tree.jobs) or (writer and not writer.closes_at_once):
-            await uninterrupted(self._give_back, writer)
-        elif self.storage:
-            await self._give_back(writer)
-
-    async def _give_back(self, writer: Writer | None) -> None:
-        tree, storage = self.tree, self.storage
         try:
-            if tree and tree.jobs:
-                await wait_until_quiet(tree)
-            if writer:
-                await writer.aclose()
+            if held and (writer or held.jobs):
+                await shut(held)
         finally:
             if storage:
-                if tree:
-                    tree.journal = tree.writer = None
-                if tree is None or (writer and writer.failed):  # what is in memory is not what the store holds
+                if held:
+                    held.writer = None
+                if self.tree is None or (writer and writer.failed):  # what is in memory is not what the store holds
                     self.tree = storage.root = None
                 await storage.aclose()
 
     def _plant(self, root: AgentState) -> Tree:
         shared = self.shared
         runtime = Resumer(shared.face, self.key)
-        tree = Tree(runtime, shared.registry, shared.options, EFFECTS, "conversation", self.key, shared.pool, root)
+        tree = plant(runtime, shared.registry, shared.options, "conversation", self.key, shared.pool, root)
         tree.thread = threading.get_ident()
         tree.root.actor.settings.children_compact = True
         return tree

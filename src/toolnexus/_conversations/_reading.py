@@ -10,8 +10,8 @@ from .._base._messages import Message
 from .._base._results import for_host
 from .._base._state import AgentState, Receipt, is_for_host
 from .._runtime._handle import HandleView, view_of, view_of_state
-from .._runtime._restoring import replay_all
 from .._turn._approval import is_expired
+from ..stores._codec import replay_all
 from ..stores._views import OpenRequest
 from . import _snapshot
 from ._conversation import Conversation

@@ -10,7 +10,7 @@ import trio
 from .._base._errors import RunLocked
 from .._base._state import AgentState, Origin, Receipt, RunState
 from .._base._tasks import ki_protected
-from .._runtime._restoring import replay_all
+from .._runtime._lifetime import Taken
 from ..stores._backend import Backend, News, OwnedJournal
 from ..stores._mail import Wake
 from ..stores._waiting import once_unlocked
@@ -24,7 +24,7 @@ class Storage:
     """One key's place in a store, and how far this replica has read it. It is the journal of that key's tree."""
 
     position: object = None
-    root: AgentState | None = None  # the state at that position
+    root: AgentState | None = None  # the state at that position, once the records of `take` have been applied to it
     receipt: Receipt | None = None  # of the message that it was taken for, if the store has one
     journal: Any = None  # an `OwnedJournal`, while it is taken
     keeps_entries = False
@@ -40,27 +40,22 @@ class Storage:
         """About how many bytes the loaded state holds."""
         return self._snapshot_bytes + self._bytes_since_snapshot
 
-    async def take(self, message_id: str | None, wait_ms: float, *, stop_owner: bool = False) -> bool:
-        """Lock the key and read what others added. Return whether `root` has changed. `aclose` must follow."""
+    async def take(self, message_id: str | None, wait_ms: float, *, stop_owner: bool = False) -> Taken:
+        """Lock the key, set `root` to the latest state at hand, and read what follows that. `aclose` must follow."""
         journal, news = await self._lock(message_id, wait_ms, stop_owner)
-        self.journal, self.keeps_entries = journal, journal.keeps_entries
-        earlier, self.root, self.receipt = self.root, None, None  # until it is whole again
-        if news.continues:
-            root, records = earlier, news.records
-        else:
+        self.journal, self.keeps_entries, records = journal, journal.keeps_entries, news.records
+        if not news.continues:
             root = _snapshot.load(news.snapshot) if news.snapshot else None
-            records = await journal.read() if news.snapshot and not root else news.records
+            records = await journal.read() if news.snapshot and not root else records
             self._snapshot_bytes, self._bytes_since_snapshot = len(news.snapshot or b"") if root else 0, 0
-        root = root or new_root()
-        if records:
-            await replay_all(self._key, root, records)
-            self._bytes_since_snapshot += sum(map(len, records))
-        self.root, root.run.changed = root, {}
-        self._due = None if root.run.due is None else math.nan  # an older toolnexus has stored no wake for it
-        if self.keeps_entries:
-            self.receipt = msgspec.json.decode(news.entry, type=Receipt) if news.entry else None
-            root.run.receipts = None
-        return root is not earlier or bool(records)
+            self.root = root or new_root()
+        self._bytes_since_snapshot += sum(map(len, records))
+        self.receipt = msgspec.json.decode(news.entry, type=Receipt) if news.entry else None
+        return Taken(self, records)
+
+    def doubt_wake(self, run: RunState) -> None:
+        """Have the next append write the wake, if there may be one: an older toolnexus has stored none."""
+        self._due = None if run.due is None and not run.changed else math.nan
 
     async def _lock(self, message_id: str | None, wait_ms: float, stop_owner: bool) -> tuple[OwnedJournal, News]:
         async def try_once() -> tuple[OwnedJournal, News]:

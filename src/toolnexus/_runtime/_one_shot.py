@@ -11,17 +11,16 @@ from .._base._media import Prompt
 from .._base._messages import Message
 from .._base._results import Answer
 from .._base._state import Content, Outcome
-from .._base._tasks import ki_protected, uninterrupted
+from .._base._tasks import ki_protected
 from .._turn._definition import AgentDef
 from ._admission import check_deps
 from ._calling import call
 from ._inputs import input_checks
-from ._lifetime import let_ctrl_c_out, shut, wait_until_quiet
+from ._lifetime import let_ctrl_c_out, open_run, shut
 from ._messages import Close, Resume, Wake
 from ._nesting import OuterCall, enclosing_call, nested_in
 from ._options import NO_OPTIONS, Options
 from ._reopening import reopen
-from ._restoring import restore
 from ._result import TaskResult
 from ._runtime import AgentRuntime
 from ._spawning import check_model, spawn
@@ -73,7 +72,7 @@ async def run_once(
     checked = await checks.run(content) if checks else content
     try:
         if tree.options.store:
-            await restore(tree)
+            await open_run(tree)
         cell = _recorded(tree, name, checked) if tree.root.agent.spawned else None
         start = Resume() if cell else checked if isinstance(checked, Outcome) else Wake(checked)
         # A missing model is the host's mistake, and so raises here.
@@ -98,19 +97,10 @@ async def run_once(
         let_ctrl_c_out(tree.journal)
         raise
     finally:
-        if tree.jobs or tree.pool.models.opened or (tree.journal and not tree.journal.closes_at_once):
-            await uninterrupted(_finish, tree)
-        elif tree.journal:
+        if tree.jobs or tree.journal or tree.pool.models.opened:
             await shut(tree)
         if not (tree.options.store or tree.root.agent.open_children):
             runtime._put_away()
-
-
-async def _finish(tree: Tree) -> None:
-    try:
-        await wait_until_quiet(tree)
-    finally:
-        await shut(tree)
 
 
 @ki_protected

@@ -5,71 +5,36 @@ Either way each open handle gets a new actor over its recorded state, and that a
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 
 import trio
 
 from .._base._allowance import from_stored
 from .._base._errors import StoreError
-from .._base._records import Closed, Record
+from .._base._records import Closed
 from .._base._state import AgentState, Call, RunState
 from .._turn._approval import refusal
 from .._turn._definition import AgentDef
 from ._actor import Actor
-from ._journal import Writer
 from ._messages import Recover
 from ._spawning import update_budget
 from ._spending import charge_lost_calls
 from ._supervisor import attach_limits
 from ._tree import Cell, Tree
 
-RECORDS_PER_PASS = 500
+STEPS_PER_PASS = 500  # records or handles, after which other tasks get to run
 
 
-async def restore(tree: Tree, earlier: Tree | None = None) -> None:
-    """Take the run and replay it. `earlier` is this runtime's last tree, which knows what no journal holds.
-
-    The tree has the journal also if this raises, and so must be shut.
-    """
-
-    await trio.lowlevel.checkpoint_if_cancelled()
-    assert tree.options.store is not None
-    tree.journal = Writer(tree.root.agent.run, await tree.options.store.open(tree.run_id))
-    await _replay_journal(tree)
-    run = tree.root.agent.run
-    run.changed, run.receipts = {}, None
-    await revive_all(tree, earlier)
-    given = tree.options.allowances
-    tree.root.keep_drawing_on(from_stored(tree.root.agent.allowances) if given is None else given)
-
-
-async def replay_all(
-    run_id: str,
-    root: AgentState,
-    lines: Sequence[bytes],
-    note: Callable[[AgentState, Record, float], None] | None = None,
-) -> None:
-    """Apply the records, and let other tasks run meanwhile. `note` is shown each one, with its time."""
+async def catch_up(tree: Tree, pages: AsyncGenerator[Sequence[bytes], None]) -> None:
+    """Apply any number of records to the tree's state. Of the closed items of its maps, the last `keep_closed` stay."""
     from ..stores._codec import replay
 
-    for count, (at, agent, record) in enumerate(replay(run_id, root, lines), 1):
-        if note:
-            note(agent, record, at)
-        if not count % RECORDS_PER_PASS:
-            await trio.lowlevel.checkpoint()
-
-
-async def _replay_journal(tree: Tree) -> None:
-    """`replay_all` for a run of any length. Of the closed items of its maps, only the last `keep_closed` stay."""
-    from ..stores._codec import replay
-
-    assert tree.journal is not None
     root, keep = tree.root.agent, tree.options.keep_closed
     lines: deque[bytes] = deque()
     closed: deque[AgentState] = deque()
     agents = root.run.agents = _Agents(root.run.agents)
     replaying = replay(tree.run_id, root, iter(lines.popleft, None))
-    async with contextlib.aclosing(tree.journal.pages()) as pages:
+    async with contextlib.aclosing(pages):
         async for page in pages:
             lines += page
             while lines:
@@ -79,7 +44,7 @@ async def _replay_journal(tree: Tree) -> None:
                     if len(closed) > keep:
                         tree.note_forgotten(item := closed.popleft())
                         agents.forget(item)
-                if lines and not len(lines) % RECORDS_PER_PASS:
+                if lines and not len(lines) % STEPS_PER_PASS:
                     await trio.lowlevel.checkpoint()
     root.run.agents = dict(agents)
 
@@ -100,18 +65,19 @@ class _Agents(dict[str, AgentState]):
         return AgentState(RunState(), parent, id, "", "called", closed="closed")
 
 
-async def revive_all(tree: Tree, earlier: Tree | None = None, needs_tools: bool = True) -> None:
+async def revive_all(tree: Tree, earlier: Tree | None) -> None:
     """Give each handle of a replayed tree its cell, its code and its actor.
 
-    With `needs_tools`, a call under way whose tool or team member is gone raises. Without, it will get an error result.
+    A call under way whose tool or team member is gone raises. In a conversation, which must outlive any deploy, it will
+    get an error result.
     """
+    needs_tools = tree.kind != "conversation"
     agents = list(tree.root.agent.subtree())[1:]
     for count, agent in enumerate(agents, 1):
         _revive(tree, agent, earlier.cells.get(agent.id) if earlier else None, needs_tools)
-        if not count % RECORDS_PER_PASS:
+        if not count % STEPS_PER_PASS:
             await trio.lowlevel.checkpoint()
 
-    tree.writer = tree.journal
     # Children are forgotten before their parents, and of the root's children the oldest first.
     deeper = [agent for agent in reversed(agents) if agent.closed and agent.parent is not tree.root.agent]
     for agent in [*deeper, *(agent for agent in tree.root.agent.children.values() if agent.closed)]:

@@ -45,13 +45,13 @@ from ._handle import Handle, HandleView, Ticket, handle_of, view_of
 from ._hosting import Inside, open_nursery, result_of, wait_closed
 from ._inputs import checks_of, input_checks, or_raise
 from ._ledger import DEFAULT_CONCURRENT
-from ._lifetime import running
+from ._lifetime import plant, running
 from ._listener import Events
 from ._map import MapResults, Plan, interrupt_map, open_map, open_recall
 from ._map_items import KeyFunction, Prompts
 from ._options import Options, RunOptions, check_count, check_options
 from ._result import OutputT, TaskResult
-from ._runner import EFFECTS, start_on_spawn
+from ._runner import start_on_spawn
 from ._spawning import check_model, spawn
 from ._tree import Cell, ModelPool, Tree
 
@@ -83,7 +83,7 @@ class AgentRuntime:
 
     def _plant(self, registry: dict[str, AgentDef], options: Options, kind: RunKind) -> None:
         run_id, pool = options.run_id or os.urandom(12).hex(), ModelPool(options.max_concurrent_turns)
-        self._tree = Tree(self, registry, options, EFFECTS, kind, run_id, pool)
+        self._tree = plant(self, registry, options, kind, run_id, pool)
 
     def _put_away(self) -> None:
         """Retire a runtime whose one call has ended. Its root is closed lazily, as few hosts use the runtime again."""

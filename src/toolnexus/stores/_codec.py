@@ -3,12 +3,13 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any, Union
 
 import attrs
 import msgspec
+import trio
 
 from .._base import _check_records, _edit_records, _handoff_records, _plan_records  # noqa: F401  the decoder takes every `Record`
 from .._base._errors import StoreError, describe
@@ -19,6 +20,7 @@ from .._base._results import Request, ToolResult
 from .._base._state import AgentState
 from ._numbers import LARGEST, with_readable_numbers
 
+RECORDS_PER_PASS = 500
 _WITH_HOST_VALUES = frozenset({Finished, Asked, Answered})
 _CHILDREN = {
     "root": ("spawned", "called", "map"),
@@ -126,6 +128,20 @@ def replay(run_id: str, root: AgentState, lines: Iterable[bytes]) -> Iterator[tu
                 "restore the store from a backup, or delete the run"
             ) from error
         yield at, agent, record
+
+
+async def replay_all(
+    run_id: str,
+    root: AgentState,
+    lines: Sequence[bytes],
+    note: Callable[[AgentState, Record, float], None] | None = None,
+) -> None:
+    """Apply the records for a reader, and let other tasks run meanwhile. `note` is shown each one, with its time."""
+    for count, (at, agent, record) in enumerate(replay(run_id, root, lines), 1):
+        if note:
+            note(agent, record, at)
+        if not count % RECORDS_PER_PASS:
+            await trio.lowlevel.checkpoint()
 
 
 def _check_fit(agent: AgentState, record: Record) -> None:

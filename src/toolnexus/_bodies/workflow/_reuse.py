@@ -6,9 +6,9 @@ from ..._base._errors import ConfigError
 from ..._base._records import Record
 from ..._base._results import ToolResult
 from ..._base._state import AgentState, Plan, PlannedCall, RunState
-from ..._runtime._restoring import replay_all
 from ..._runtime._tree import Cell
 from ...stores._backend import Backend
+from ...stores._codec import replay_all
 
 REUSED = "reused"  # the key in a result's metadata that names the run which it was taken from
 
