@@ -203,3 +203,22 @@ async def test_the_clock_stops_at_an_interrupt_and_not_once_the_turn_has_unwound
         await trio.sleep(1)
         rt.interrupt(h)
         assert ((await rt.wait(rt.wake(h, "again"))).limit, trio.current_time()) == ("maxWallMs", 12)
+
+
+async def test_calls_that_wait_for_tokens_stay_within_what_on_budget_adds(autojump_clock):
+    billed, grants = [], [Budget(max_tokens=1000)]
+
+    async def model(request):
+        await trio.sleep(1)
+        billed.append(1000)
+        return {"content": "ok", "usage": {"total_tokens": 1000}}
+
+    async with (
+        runtime(A, model, on_budget=lambda event: grants.pop() if grants else None) as rt,
+        rt.map("a", ["go"] * 20, budget=Budget(max_tokens=2000)) as items,
+    ):
+        async for _ in items:
+            pass
+    assert items.limit == "maxTokens"
+    assert sum(billed) == 3000
+    assert rt.inspect(rt.root).estimated_tokens == 0  # no call was begun, and then cut off

@@ -137,3 +137,21 @@ async def test_a_childs_approved_call_runs_while_its_sibling_still_works(autojum
         await trio.sleep(10)
         rt.answer(Answer(rt.pending()[0].id, True))
         assert ((await rt.wait(ticket)).status, paid_at) == ("done", [10])
+
+
+async def test_an_idempotent_tool_is_not_entered_again_after_an_interrupt(autojump_clock):
+    entries, clerk = [], member("clerk", till(approval=True)[0])
+
+    @define_tool(idempotent=True)
+    async def relay(ctx: ToolContext):
+        entries.append(ctx.call_id)
+        return await clerk.as_tool().execute({"prompt": "go"}, ctx)
+
+    model = ScriptedModel({"boss": [tool_call("relay")], "clerk": [tool_call("pay", amount=1)]})
+    async with runtime(member("boss", relay), model) as rt:
+        handle = rt.spawn(rt.root, "boss")
+        result = await rt.wait(rt.wake(handle, "go"))
+        rt.answer(Answer(result.pending.id, True))
+        rt.interrupt(handle)
+        assert (await rt.wait(handle)).status == "interrupted"
+    assert len(entries) == 1

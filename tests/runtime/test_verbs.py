@@ -1,3 +1,4 @@
+import contextlib
 import contextvars
 
 import pytest
@@ -269,3 +270,14 @@ async def test_a_queued_wakes_timeout_has_no_text_of_another(autojump_clock):
         h = rt.spawn(rt.root, "a")
         tickets = rt.wake(h, "1"), rt.wake(h, "2")
         assert [(await rt.wait(ticket, 1000)).text for ticket in tickets] == ["mine", ""]
+
+
+async def test_a_delegated_agents_on_spawn_cannot_wait_for_its_caller(autojump_clock):
+    async def on_spawn(handle):
+        with contextlib.suppress(HandleStateError):
+            await rt.wait(handle.parent)
+
+    top = member("boss", team=[member("clerk", on_spawn=on_spawn)])
+    async with runtime(top, {"boss": [task("clerk"), "finished"], "clerk": ["ok"]}) as rt:
+        boss = rt.spawn(rt.root, "boss")
+        assert (await rt.wait(rt.wake(boss, "go"), timeout_ms=1000)).status == "done"
