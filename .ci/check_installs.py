@@ -18,6 +18,7 @@ from toolnexus.testing import open_endpoint
 
 ROOT = Path(__file__).resolve().parents[1]
 CONSOLE_FILES = [*(path.name for path in ROOT.glob("src/toolnexus/integrations/web/_console/static/*")), "run.css"]
+SCRIPT_SAYS = "Of 300 reviews, 100 are about delivery.\n"
 PATIENCE = 600  # seconds for one way of installing
 
 
@@ -53,7 +54,8 @@ async def check(source, folder, endpoint):
     rows = list(csv.reader((folder / "out.csv").read_text(encoding="utf-8-sig").splitlines()))
     assert len(rows) == 3 and "ONE" in rows[1] and "TWO" in rows[2], rows
 
-    await uv("pip", "install", "--python", "env", f"toolnexus-trio[serve] @ {source}", folder=folder)
+    await uv("pip", "install", "--python", "env", f"toolnexus-trio[scripts,serve] @ {source}", folder=folder)
+    assert await run(folder / "env/bin/python", ROOT / "examples/script.py", folder=folder, env=env) == SCRIPT_SAYS
     command = [toolnexus, "serve", "team.toml", "--port", "0", *model]
     server = await trio.lowlevel.open_process(command, cwd=folder, env=env, stdout=subprocess.PIPE)
     try:
@@ -90,7 +92,7 @@ async def main(scratch):
             (scratch / name).mkdir()
             with trio.fail_after(PATIENCE):
                 await check(source, scratch / name, endpoint)
-            print(f"{name}: demo, show, map and serve run")
+            print(f"{name}: demo, show, map, a script and serve run")
 
 
 if __name__ == "__main__":

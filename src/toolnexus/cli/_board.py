@@ -7,8 +7,8 @@ from typing import Any
 import attrs
 from rich.text import Text
 
-from ..integrations._agent_tree import AgentTree, Node
-from ._text import one_line, to_json, tokens
+from ..integrations._agent_tree import AgentTree, Node, code_of
+from ._text import count, one_line, to_json, tokens
 
 _STYLES = {"running": "cyan", "done": "green", "error": "red"}
 _STYLES |= dict.fromkeys(("pending", "incomplete", "interrupted"), "yellow")
@@ -22,6 +22,10 @@ class Row(Node):
         return tokens(self.spend.tokens, self.spend.estimated_tokens, self.spend.cost_usd)
 
     def doing(self) -> str:
+        if self.progress:
+            return one_line(self.progress)
+        if self.is_script and not self.about:
+            return self.limit or count(len(self.children), "agent")
         if len(self.calls) == 1:
             [call] = self.calls.values()
             return describe_call(call.name, call.args)
@@ -32,6 +36,8 @@ class Row(Node):
 
 
 def describe_call(name: str, args: Mapping[str, Any]) -> str:
+    if (code := code_of(name, args)) is not None:
+        return f"{name} ({count(len(code.strip().splitlines()), 'line')})"
     return one_line(" ".join([name, *(value if isinstance(value, str) else to_json(value) for value in args.values())]))
 
 

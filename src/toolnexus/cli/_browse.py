@@ -11,6 +11,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from .. import ConfigError
+from ..integrations._agent_tree import is_script
 from ..integrations._html import MARK, render_document
 from ..stores import OpenRequest, PostgresStore, RunInfo, RunView, SqliteStore, open_store
 from ._board import Board, short_id
@@ -18,7 +19,7 @@ from ._flags import json_option, store_option
 from ._saved import saved_conversations
 from ._scheduled import SOONEST, print_scheduled, print_soonest
 from ._stored import as_data, calls, only_under, rows_by_request, run_status, summary, transcript, waits, when
-from ._terminal import describe_request, note, open_console, print_json
+from ._terminal import describe_request, highlighted, note, open_console, print_json
 from ._text import clean, count, one_line
 
 T = TypeVar("T")
@@ -210,6 +211,7 @@ def _print_run(run: RunView) -> None:
     for handle in run.handles:
         about = f"job {one_line(str(handle.key))}" if handle.kind == "map" and handle.key else calls(handle)
         about = " · ".join([count(len(handle.steps), "step"), *waits(handle)]) if handle.steps else about
+        about = count(len(handle.children), "agent") if is_script(handle) else about
         about = f"in the background · {about}" if handle.background else about
         board.restore(run, handle).about = about
     console.print(Text.assemble((one_line(run.run_id), "bold"), f" · {summary(run)}\n"))
@@ -218,7 +220,8 @@ def _print_run(run: RunView) -> None:
         text = Text()
         for label, said in transcript(handle):
             text.append(f"\n{label:>9} ", "red" if label in ("failed", "error") else "cyan")
-            text.append(clean(said).rstrip("\n").replace("\n", f"\n{'':10}"))
+            lines = highlighted(said) if label == "script" else Text(clean(said).rstrip("\n"))
+            text.append(Text(f"\n{'':10}").join(lines.split(allow_blank=True)))
         if text:
             console.print(Text.assemble("\n", (short_id(handle.id), "bold"), text), soft_wrap=True)
         for request in handle.requests:

@@ -9,6 +9,7 @@ from typing import Any
 
 import attrs
 
+from ..integrations._agent_tree import is_script
 from ..stores import RunInfo, RunView, StoredHandle, StoredStep
 from ._text import count, one_line, to_json, tokens
 
@@ -112,9 +113,11 @@ def _subtree(handle: StoredHandle) -> Iterator[StoredHandle]:
 
 def transcript(handle: StoredHandle) -> Iterator[tuple[str, str]]:
     """Pairs of a label and a text, which is not safe to print yet."""
-    steps = deque(handle.steps)
+    steps = deque(step for step in handle.steps if step.kind != "now" or not is_script(handle))
     for said, message in enumerate(handle.history, 1):
-        if message["role"] == "tool":
+        if message["role"] == "user" and is_script(handle):
+            yield "script", _in_words(message["content"])
+        elif message["role"] == "tool":
             yield "failed" if message.get("is_error") else "result", _in_words(message["content"])
         elif message.get("content"):
             yield message["role"], _in_words(message["content"])

@@ -42,6 +42,15 @@ def options_of(request: Request) -> list[str]:
     return [str(option) for option in options] if isinstance(options, list) else []
 
 
+def highlighted(code: str) -> Text:
+    """A script, in the terminal's own colours."""
+    from rich.syntax import Syntax  # which loads Pygments
+
+    text = Syntax("", "python", theme="ansi_dark").highlight(clean(code).strip("\n"))
+    text.rstrip()
+    return text
+
+
 def describe_request(request: Request) -> Text:
     """Who asks, for which tool, and every character of its arguments. The bar shows where foreign text ends."""
     text = Text.assemble((exact("/".join(request.path[1:])), "bold"), f" asks ({exact(request.kind)}): ")

@@ -23,6 +23,17 @@ def is_wait(name: str, id: str) -> bool:
     return name in ("ask", "sleep", "receive") and id.removeprefix("step").isdigit()
 
 
+def code_of(name: str, args: object) -> str | None:
+    """The script, if a call runs one."""
+    code = args.get("code") if name == "run_script" and isinstance(args, dict) and len(args) == 1 else None
+    return code if isinstance(code, str) else None
+
+
+def is_script(handle: StoredHandle) -> bool:
+    """An agent may have that name too, and has no steps."""
+    return handle.agent == "script" and bool(handle.steps) and handle.steps[0].kind == "now"
+
+
 @attrs.define
 class Spend:
     """The spend of an agent's subtree. `cost_usd` is `None` once a call had no price."""
@@ -56,6 +67,8 @@ class Node:
     error: str = ""  # the text of the error that ended its last turn
     refusal: str = ""  # the reason of a check that blocked its last turn
     is_model_error: bool = False
+    is_script: bool = False  # then its prompt is its code
+    progress: str = ""  # the latest of a workflow or a script, while that is under way
     spend: Spend = attrs.Factory(Spend)
     calls: dict[str, agents.ToolCallEvent] = attrs.Factory(dict)  # those under way, by `call_id`
     tools_used: Counter[str] = attrs.Factory(Counter)
@@ -106,6 +119,7 @@ class AgentTree(Generic[N]):
     def restore(self, run: RunInfo, handle: StoredHandle) -> N:
         node = self.node(handle.id)
         node.agent, node.speaker, node.prompt = handle.agent, handle.speaker, handle.prompt or ""
+        node.is_script = is_script(handle)
         if handle.state in ("running", "queued"):
             node.status = handle.state if run.owned else "cut off"
         elif handle.state == "suspended":
@@ -125,7 +139,10 @@ class AgentTree(Generic[N]):
         node.speaker = event.to if isinstance(event, agents.HandoffEvent) else event.agent
         match event:
             case agents.SpawnedEvent(call_id=str(call_id)) if call := self.node(event.parent_id).calls.get(call_id):
-                node.prompt = str(call.args.get("prompt", ""))
+                code = code_of(call.name, call.args)
+                node.is_script, node.prompt = code is not None, code or str(call.args.get("prompt", ""))
+            case agents.ProgressEvent(call_id=""):
+                node.progress = event.delta
             case agents.StateEvent(new="running" | "queued"):
                 node.status, node.limit, node.error = event.new, None, ""
             case agents.StateEvent(new="suspended"):
@@ -143,6 +160,7 @@ class AgentTree(Generic[N]):
                     payer.spend.add(event)
             case agents.DoneEvent(result=result):
                 node.status, node.limit = result.status, result.limit
+                node.progress = node.progress if result.status == "pending" else ""
                 node.error = result.text if result.status == "error" else ""
                 node.refusal = result.text if result.limit == "blocked" else ""
                 node.is_model_error = isinstance(result.error, ProviderError)

@@ -6,7 +6,9 @@ from rich.text import Text
 
 from ... import ToolResult
 from ...agents import ToolCallEvent
+from ...integrations._agent_tree import code_of
 from .._board import describe_call
+from .._terminal import highlighted
 from .._text import clean, count
 
 HEAD, TAIL = 4, 12  # the lines shown of a long output
@@ -50,6 +52,12 @@ def title(call: ToolCallEvent) -> str:
     """The heading of a call. It leaves out an edit's texts, which are in the diff."""
     is_edit = call.name in ("edit", "write") and "path" in call.args
     return describe_call(call.name, {"path": call.args["path"]} if is_edit else call.args)
+
+
+def script(call: ToolCallEvent) -> list[Text]:
+    """The code of a call that runs a script."""
+    code = code_of(call.name, call.args)
+    return [Text.assemble(("  │ ", "dim"), line) for line in highlighted(code).split()] if code else []
 
 
 def heading(call: str, result: ToolResult) -> Text:

@@ -34,6 +34,11 @@ class View:
         self.speaker = self.speaker or event.handle_id
         self.board.apply(event)
 
+    def _is_in_the_tree(self, event: agents.ToolCallEvent | agents.ToolResultEvent) -> bool:
+        """A script may call thousands of agents, and each has a row. Their answers are for the script."""
+        is_failure = isinstance(event, agents.ToolResultEvent) and event.result.is_error
+        return event.name == "task" and self.board.node(event.handle_id).is_script and not is_failure
+
     def draw(self) -> None:
         raise NotImplementedError
 
@@ -86,10 +91,14 @@ class LiveView(View):
                     self._end_reply()
                 who = "" if is_own else f"{short_id(event.handle_id).rpartition('/')[2]}: "
                 self._running[event.call_id] = who + _calls.title(event), deque(maxlen=LIVE_LINES)
+                if code := _calls.script(event):
+                    self._print(Text(f"● {who}{_calls.title(event)}", "bold"), *code)
             case agents.ProgressEvent() if event.call_id in self._running:
                 tail = self._running[event.call_id][1]
                 lines = _calls.lines_of((tail.pop() if tail else "") + event.delta)
                 tail.extend(line[-_calls.MAX_LINE_CHARS :] for line in lines[-LIVE_LINES:])
+            case agents.ToolResultEvent() if self._is_in_the_tree(event):
+                self._running.pop(event.call_id, None)
             case agents.ToolResultEvent():
                 call, tail = self._running.pop(event.call_id, (one_line(event.name), deque()))
                 is_stopped = _calls.outcome(event.result).plain in ("stopped", "not run")
@@ -145,6 +154,10 @@ class PlainView(View):
         if event.handle_id == self.speaker:
             self._apply_own(event)
         match event:
+            case agents.ToolCallEvent() | agents.ToolResultEvent() if self._is_in_the_tree(event):
+                pass
+            case agents.ProgressEvent(call_id=""):  # a workflow's or a script's own
+                self._steps.append(Text(f"{short_id(event.handle_id)}: {one_line(event.delta)}"))
             case agents.ProgressEvent():
                 self._add_lines(event.call_id, event.delta)
             case agents.ToolResultEvent():
@@ -155,6 +168,7 @@ class PlainView(View):
                     self._steps += _calls.excerpt(event.result)
             case _ if step := describe_step(event):
                 self._steps.append(Text(f"{short_id(event.handle_id)}: {step}"))
+                self._steps += _calls.script(event) if isinstance(event, agents.ToolCallEvent) else ()
         self.draw()
 
     def draw(self) -> None:

@@ -86,7 +86,7 @@ class Board(AgentTree[PageNode]):
             case agents.SpawnedEvent():
                 node.spawned = self.now()
                 if node.prompt:
-                    self.say(node, Entry("user", [node.prompt]))
+                    self.say(node, Entry("script" if node.is_script else "user", [node.prompt]))
             case agents.StateEvent(new="running"):
                 self._start_bar(node, None, None)
             case agents.StateEvent(new="suspended") | agents.DoneEvent():

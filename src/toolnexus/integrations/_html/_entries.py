@@ -14,10 +14,11 @@ import attrs
 from ... import ToolResult
 from ...agents import InboxItem
 from ...stores import StoredCall, StoredHandle
+from .._agent_tree import is_script
 from .._failures import call_status
 from ._markup import Html
 
-Kind = Literal["system", "user", "document", "mail", "reasoning", "assistant", "call"]
+Kind = Literal["system", "user", "document", "mail", "reasoning", "assistant", "call", "script"]
 
 _DOCUMENT = re.compile(r"(?:\A|\n\n)\[document ([^\n]{1,255}), ([0-9]{1,9}) characters\]\n")
 _INBOX = re.compile(r"(?:\A|\n\n)<inbox>\n(?=<item )")
@@ -114,6 +115,8 @@ def name_and_address(part: Mapping[str, Any]) -> tuple[str, str]:
 def read_handle(handle: StoredHandle) -> list[Entry]:
     """A workflow's steps stand between its messages, as their events would have put them. A child has its own row."""
     messages, entries, read = handle.history or handle.messages, [], 0
+    if is_script(handle):
+        entries, read = [Entry("script", [handle.prompt or ""])], 1
     for step in handle.steps:
         if step.kind not in ("run", "now"):
             entries += read_messages(messages[read : step.after])

@@ -2,6 +2,7 @@
 
 import functools
 import html
+import keyword
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -21,6 +22,11 @@ _NOT_ASCII = re.compile(r"([^\t\n -~])")
 # Unicode's default ignorable characters that Python calls printable, and the blank Braille pattern.
 _BLANK = re.compile(
     r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+)
+_PYTHON = re.compile(  # an unfinished string ends with its line or with the code, so nothing is searched twice
+    r"""(?P<comment>#.*)|(?P<string>('''|"{3})(?:\\?[\s\S])*?(?:\3|\Z)|(['"])(?:\\?.)*?(?:\4|$))"""
+    rf"|(?P<number>\b\d[\w.]*)|(?P<keyword>\b(?:{'|'.join(keyword.kwlist)})\b)",
+    re.MULTILINE,
 )
 _WEB_ADDRESS = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _LINK = {"target": "_blank", "rel": "noopener noreferrer"}
@@ -66,6 +72,15 @@ def verbatim(text: str) -> Html:
         tag("mark", f"U+{ord(piece):04X}") if place % 2 and not is_visible(piece) else piece
         for place, piece in enumerate(pieces)
     )
+
+
+def python(code: str) -> Html:
+    """A script, with its syntax marked."""
+    code, parts, at = code.strip("\n"), [], 0
+    for match in _PYTHON.finditer(code):
+        parts += verbatim(code[at : match.start()]), tag(f"span.{match.lastgroup}", verbatim(match[0]))
+        at = match.end()
+    return tag("pre.python", parts, verbatim(code[at:]))
 
 
 def is_visible(text: str) -> bool:

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from .._agent_tree import code_of
 from .._failures import failed_call_words, refusal_words
 from ._board import Board, PageNode
 from ._entries import Entry, name_and_address
-from ._markup import Content, Html, link, markdown, tag, verbatim
+from ._markup import Content, Html, link, markdown, python, tag, verbatim
 from ._meters import Caps, limit_words
 from ._words import gist, value_text
 
@@ -66,6 +67,8 @@ def _entry(entry: Entry, with_errors: bool) -> Html:
     match entry.kind:
         case "assistant":
             return tag("div.reply", author, markdown(entry.text), dir="auto")
+        case "script":
+            return python(entry.text)
         case "user":
             bubble = tag("div.bubble", entry.text, dir="auto") if entry.text else None
             return tag("div.said", author, media, bubble, _redo_buttons(entry) if entry.is_message else None)
@@ -96,7 +99,8 @@ def _step(call: Entry, media: Html | None, with_errors: bool) -> Html:
         outcome: Content = tag("div.text.output", words)
     else:
         outcome = tag("div.text.output", call.text) if call.pieces else None, media
-    return tag("details.step", title, tag("div", arguments(call.args), outcome), data_status=call.status)
+    asked = python(code) if (code := code_of(call.name, call.args)) else arguments(call.args)
+    return tag("details.step", title, tag("div", asked, outcome), data_status=call.status)
 
 
 def _medium(part: Mapping[str, Any]) -> Html:

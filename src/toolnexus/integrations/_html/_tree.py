@@ -49,6 +49,10 @@ def _doing(node: PageNode, with_errors: bool) -> str:
         return "A check refused a text."
     if node.limit or node.retrying:
         return "It reached a limit." if node.limit else "Its model call is being tried again."
+    if node.progress:
+        return gist(node.progress)
+    if node.is_script:
+        return f"{len(node.children):,} agent{'s' * (len(node.children) != 1)}"
     calls = node.open_calls.values() if node.status in UNDER_WAY else ()
     if len(calls) == 1:
         [call] = calls
