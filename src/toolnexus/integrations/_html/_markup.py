@@ -76,7 +76,7 @@ def verbatim(text: str) -> Html:
 
 def python(code: str) -> Html:
     """A script, with its syntax marked."""
-    code, parts, at = code.strip("\n"), [], 0
+    code, parts, at = code.strip("\n"), list[Html](), 0
     for match in _PYTHON.finditer(code):
         parts += verbatim(code[at : match.start()]), tag(f"span.{match.lastgroup}", verbatim(match[0]))
         at = match.end()
