@@ -42,8 +42,9 @@ def team():
 
 
 @pytest.mark.parametrize("cap", [0.005, 0.1, 2.505])
-async def test_a_thousand_children_under_a_dollar_cap_overshoot_by_one_call_at_most(autojump_clock, cap):
-    till = Till(1000, output=990)
+@pytest.mark.parametrize("output", [5, 990])
+async def test_a_thousand_children_under_a_dollar_cap_overshoot_by_one_call_at_most(autojump_clock, cap, output):
+    till = Till(1000, output=output)
     result = await team().run("go", in_process=till.model, budget=Budget(max_cost_usd=cap), max_concurrent_turns=1000)
     assert (result.status, result.limit, result.cost_usd) == ("incomplete", "maxCost", till.calls * CENT)
     assert Decimal(str(cap)) <= result.cost_usd < Decimal(str(cap)) + CENT
@@ -122,6 +123,27 @@ async def test_two_hundred_runs_share_an_allowance(autojump_clock, caps):
     assert len(stopped) == 149 and {(each.status, each.limit) for each in stopped} == {("incomplete", "allowance")}
     assert "acme" in stopped[0].text
     assert till.most_at_once > 3
+
+
+async def test_a_fee_for_each_call_does_not_make_runs_under_an_allowance_take_turns(autojump_clock):
+    till, tenant = Till(200), Allowance("acme", max_cost_usd=0.505)
+    await team().run("go", in_process=till.model, allowances=[tenant])
+    assert tenant.cost_usd == 51 * CENT and till.most_at_once > 3
+
+
+async def test_a_cap_holds_if_what_looked_like_a_fee_is_the_price_of_tokens(autojump_clock):
+    bills = []
+
+    async def model(request):
+        output = min(8000, request["max_output_tokens"]) if bills else 5
+        bills.append(cost := (10 + 5 * output) * CENT / 35)
+        await trio.sleep(1)
+        return {"content": "ok", "usage": {"prompt_tokens": 10, "completion_tokens": output, "cost": cost}}
+
+    cap = Budget(max_cost_usd=20)
+    async with AgentRuntime(in_process=model, budget=cap) as rt, rt.map(member("a"), ["go"] * 100) as results:
+        assert [each async for each in results]
+    assert 15 < sum(bills) < 20.4
 
 
 async def test_every_way_to_run_draws_on_an_allowance(autojump_clock):

@@ -6,6 +6,9 @@ calls run at once, and a low one cuts replies, which are then paid for twice.
 
 A call in a batch that finds no room waits for the next batch, which can take a day. So once the first batch has shown
 how long replies are, the limit goes as low as it must for all calls to fit, down to twice the longest reply.
+
+So it does where a model has no price and its bills are too high for their few tokens. They may be a fee for each call,
+and then the usual limit would reserve a thousand calls' worth. If they are not, the low limit still keeps the cap.
 """
 
 import math
@@ -131,7 +134,7 @@ class Quote:
             return demand.own_limit
         share = min(self._output_for(Decimal(room.left) / room.sharers, room.in_dollars) for room in rooms)
         usual, least = USUAL_LIMIT, LEAST_LIMIT
-        if demand.batched and self.history.longest_reply:
+        if self.history.longest_reply and (demand.batched or self._may_include_a_fee()):
             # Beside a long prompt a higher limit costs little, and a cut much.
             usual = min(usual, max(2 * self.history.longest_reply, self._prompt_tokens() // 10))
             least, share = LEAST_BATCH_LIMIT, share // 2  # the room shrinks while the last batch is being charged
@@ -182,6 +185,10 @@ class Quote:
             return max(amount, min(prompt + output, room.left // 2 + 1))
         worst = rates.cost(prompt, output) if (rates := self.rates) else MAX_USD_PER_CALL
         return max(amount, min(worst, EXACT.multiply(room.left, Decimal("0.51"))))
+
+    def _may_include_a_fee(self) -> bool:
+        billed = self.history.rates
+        return bool(self._dollars_left and not self.demand.rates and billed and billed.output > ASSUMED_RATES.output)
 
     def _prompt_tokens(self) -> int:
         return math.ceil(self.demand.prompt_tokens * self.history.prompt_factor)
