@@ -78,13 +78,39 @@ async def test_a_deploy_that_adds_a_parameter_asks_again_with_all_arguments(stor
     assert (last.status, paid) == ("done", [(40, "EUR")])
 
 
-async def test_a_deploy_that_no_yes_could_satisfy_tells_the_model(stored):
-    @define_tool(approval=True)
-    async def pay(amount: int, account: str) -> None: ...
+def with_an_account(amount: int, account: str) -> str:
+    return f"paid {amount} to {account}"
+
+
+def with_a_list(amount: list[int]) -> str:
+    return f"paid {amount}"
+
+
+@pytest.mark.parametrize(
+    ("pay", "edit"), [(with_an_account, {"amount": 40, "account": "A"}), (with_a_list, {"amount": [40]})]
+)
+async def test_a_call_that_a_deploy_made_invalid_waits_for_an_edit(stored, pay, edit):
+    first = await member("clerk", till(approval=True)[0]).run("go", in_process=paying(), **stored)
+    clerk = member("clerk", define_tool(pay, name="pay", approval=True))
+    again = await clerk.resume(Answer(first.pending.id, True), in_process=paying(), **stored)
+    assert (again.status, again.pending.args) == ("pending", {"amount": 40}) and "has changed" in again.pending.prompt
+    with pytest.raises(ConfigError, match="the request stays open"):
+        await clerk.resume(Answer(again.pending.id, True), in_process=paying(), **stored)
+    last = await clerk.resume(Answer(again.pending.id, True, args=edit), in_process=paying(), **stored)
+    assert last.status == "done" and results(last.messages)[0].endswith(pay(**edit))
+
+
+async def test_a_wait_for_that_only_says_yes_to_an_invalid_call_is_asked_once(stored):
+    asked = []
+
+    def wait_for(request):
+        asked.append(request)
+        return Answer(request.id, True)
 
     first = await member("clerk", till(approval=True)[0]).run("go", in_process=paying(), **stored)
-    last = await member("clerk", pay).resume(Answer(first.pending.id, True), in_process=paying(), **stored)
-    assert "account" in results(last.messages)[0] and not last.requests
+    clerk = member("clerk", define_tool(with_an_account, name="pay", approval=True))
+    last = await clerk.resume(Answer(first.pending.id, True), in_process=paying(), wait_for=wait_for, **stored)
+    assert len(asked) == 1 and results(last.messages)[0].startswith("invalid arguments")
 
 
 @pytest.mark.parametrize("edit", [{"amount": "forty"}, {"amount": 20, "tip": 1}, {}])

@@ -10,7 +10,7 @@ from .._base._records import Detached
 from .._base._results import Answer
 from .._base._state import is_for_host
 from .._base._tasks import ki_protected
-from .._turn._approval import answered
+from .._turn._approval import NO_LONGER_FITS, answered
 from .._turn._definition import AgentDef
 from .._turn._order import order_of
 from . import _messages as m
@@ -118,6 +118,8 @@ def file_answers(tree: Tree, answers: Iterable[Answer], given_at: float | None =
             raise missing_tool(cell, asking.call)
         if record.answer.ok and definition and record.answer.args not in (None, asking.request.args):
             _check_edit(definition, asking.call.name, record.answer.args)
+        elif record.answer.ok and definition and asking.request.prompt.startswith(NO_LONGER_FITS):
+            _check_edit(definition, asking.call.name, asking.request.args)
         mail[answer.id] = cell, m.Answer(record)
         tops.append(cell.top())
     if not tops:

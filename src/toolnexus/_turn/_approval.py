@@ -21,6 +21,7 @@ from ._definition import Callback
 from ._hooks import tool_event
 
 EXPIRED = "the request expired before it was answered"
+NO_LONGER_FITS = "The tool has changed, and the call has not run."  # how the prompt of such a request starts
 
 
 async def consult_guardrails(context: TurnContext, turn: Turn, call: Call, args: dict[str, Any]) -> ToolResult | None:
@@ -145,20 +146,29 @@ def prepare(call: Call, tool: Tool, args: dict[str, Any]) -> dict[str, Any]:
 def ask_again(context: TurnContext, call: Call, tool: Tool, args: dict[str, Any]) -> dict[str, Any] | None:
     """For an approved call that cannot run as approved: open its request again, and return the arguments in it.
 
-    A deploy has changed the tool's parameters, or the approver's edit does not fit. `None` if no yes could help.
+    A deploy has changed the tool's parameters, or the approver's edit does not fit. `None` if asking cannot help.
     """
     is_bad_edit = call.shown is None
     if call.asked is None or (is_bad_edit and context.setup.wait_for):  # which would only give the same edit again
         return None
+    problem = ""
     for candidate in (call.asked.args,) if is_bad_edit else (call.asked.args, args):
         try:
             shown = tool._arguments.pinned(candidate)
             tool._arguments.prepare_pinned(candidate, shown)
-        except InvalidArguments:
+        except InvalidArguments as error:
+            problem = problem or str(error)
             continue
         open_request(context, call, call.asked, shown, candidate, itself=call.asks_itself)
         return candidate
-    return None
+    draft = call.asked
+    if not draft.prompt.startswith(NO_LONGER_FITS):
+        prompt = f"{NO_LONGER_FITS} Approve it with arguments that fit, or decline it: {problem}"
+        draft = attrs.evolve(draft, prompt=prompt)
+    elif context.setup.wait_for:  # it has given the same yes again
+        return None
+    open_request(context, call, draft, draft.args, draft.args, itself=call.asks_itself)
+    return draft.args
 
 
 def with_edit_noted(call: Call, result: ToolResult) -> ToolResult:
