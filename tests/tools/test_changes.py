@@ -137,3 +137,25 @@ async def test_a_no_frees_the_calls_after_it(file):
     result = await worker(file.parent).run("Go.", in_process=model)
     await result.runtime.resume(Answer(result.pending.id, False))
     assert results(model)[1] == "old"
+
+
+def replace_all(old, new):
+    return tool_call("edit", path="a.txt", old_string=old, new_string=new, replace_all=True)
+
+
+async def test_replace_all_spares_what_was_saved_after_it_was_shown(file):
+    def save_and_approve(request):
+        file.write_text("old, and my old note")
+        return Answer(request.id, True)
+
+    model = ScriptedModel([replace_all("old", "new"), "Done."])
+    await worker(file.parent).run("Go.", in_process=model, wait_for=save_and_approve)
+    assert "has changed since" in results(model)[0] and file.read_text() == "old, and my old note"
+
+
+async def test_edits_that_were_approved_together_all_replace(file):
+    model = ScriptedModel([[replace_all("o", "O"), replace_all("l", "L"), replace_all("d", "D")], "Done."])
+    stored = {"store": SqliteStore(file.parent / "runs.db"), "run_id": "r", "in_process": model}
+    result = await worker(file.parent).run("Go.", **stored)
+    await worker(file.parent).resume(*(Answer(each.id, True) for each in result.requests), **stored)
+    assert file.read_text() == "OLD"

@@ -13,7 +13,7 @@ from ._files import Files, Watch
 from ._question import question
 from ._search import Search
 from ._shell import SandboxedShell, Shell
-from ._versions import PINNED, WriteArguments
+from ._versions import PINNED, VersionedArguments
 
 _CHANGING = ("bash", "write", "edit")
 _ASKING = (*_CHANGING, "webfetch")  # a URL can carry data out
@@ -25,9 +25,9 @@ class BuiltinTool(FunctionTool):
     def __init__(self, root: Path, name: str, fn: Callable[..., Any], *, approval: bool, sandbox: bool) -> None:
         super().__init__(fn, source="builtin", name=name, approval=approval, idempotent=name not in _CHANGING)
         self.root, self.sandbox = root, sandbox
-        if name == "write":
+        if name in ("write", "edit"):
             del self.input_schema["properties"][PINNED]
-            self._arguments = WriteArguments(root, self._arguments)
+            self._arguments = VersionedArguments(root, self._arguments)
 
 
 def builtin_tools(

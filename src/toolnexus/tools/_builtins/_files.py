@@ -103,7 +103,7 @@ class Files:
         path: FilePath,
         content: str,
         exact: Annotated[bool, "Do not keep the old file's byte-order mark and CRLF line ends."] = False,
-        file_version: str | None = None,  # from `WriteArguments`, and not offered to the model
+        file_version: str | None = None,  # from `VersionedArguments`, and not offered to the model
     ) -> str:
         """Create a file, or replace all of it. Missing folders are created."""
 
@@ -133,6 +133,7 @@ class Files:
         old_string: Annotated[str, msgspec.Meta(min_length=1), "The exact text to replace."],
         new_string: str,
         replace_all: bool = False,
+        file_version: str | None = None,  # as for `write`
     ) -> str:
         """Replace text in a file. It must occur exactly once, unless replace_all is set."""
 
@@ -160,6 +161,8 @@ class Files:
                 raise ToolnexusError(f"old_string is not in {path!r}; read the file and copy the text exactly")
             if count > 1 and not replace_all:
                 raise ToolnexusError(f"old_string is in {path!r} {count} times; give more of it, or set replace_all")
+            if replace_all:
+                _versions.check_only_own_edits(ctx, target, path, file_version)
             with self._watch(target):
                 _replace(target, changed)
             _versions.note_change(ctx, target, before)

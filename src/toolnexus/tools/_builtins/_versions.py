@@ -1,4 +1,4 @@
-"""Keeps `write` from replacing content that neither the model nor the approver has seen.
+"""Keeps `write`, and `edit` with `replace_all`, from changing content that neither the model nor the approver has seen.
 
 A version is a short digest of a file. Two are compared with the file just before it is replaced: the version that the
 agent last read, which this process remembers, and the version that was there when approval was asked. The second is in
@@ -49,7 +49,27 @@ def note_change(ctx: ToolContext, file: Path, before: str | None) -> None:
     knowing = {who for who in (_agent(ctx), _ANYONE) if (seen := _seen.get((who, file))) and before in (None, seen)}
     if before is None and ctx.call_id:
         knowing.add(_agent(ctx))
+    if before:
+        knowing.add(_after_edit(ctx, before))
     _note(knowing, file, version_of(file))
+
+
+def check_only_own_edits(ctx: ToolContext, file: Path, path: str, approved: str | None) -> None:
+    """Raise if anything but the agent's own edits has changed the file since the version that was approved."""
+    now, version, passed = version_of(file), approved, set()
+    while version and version != now and version not in passed:
+        passed.add(version)
+        version = _seen.get((_after_edit(ctx, version), file))
+    if approved and version != now:
+        raise ToolnexusError(
+            f"{path!r} has changed since this edit was proposed, so nothing was replaced; "
+            "read it again, and keep what others have changed"
+        )
+
+
+def _after_edit(ctx: ToolContext, version: str) -> str:
+    """The name under which `_seen` has what the agent's edit made of this version."""
+    return f"{_agent(ctx)} after {version}"
 
 
 def check_unchanged(ctx: ToolContext, file: Path, path: str, approved: str | None) -> None:
@@ -79,8 +99,8 @@ def _note(agents: set[str], file: Path, version: str) -> None:
             del _seen[next(iter(_seen))]
 
 
-class WriteArguments:
-    """The arguments of `write`. Those that an approver sees also name the version that is to be replaced."""
+class VersionedArguments:
+    """The arguments of `write` or `edit`. Those that an approver sees also name the version that is to be replaced."""
 
     def __init__(self, root: Path, own: Arguments) -> None:
         self._root, self._own = root, own
@@ -91,17 +111,19 @@ class WriteArguments:
     def pinned(self, args: object, prepared: dict[str, Any] | None = None) -> dict[str, Any]:
         prepared = self.prepare(args) if prepared is None else prepared
         shown: dict[str, Any] = _unpinned(self._own.pinned(_unpinned(args), _unpinned(prepared)))
-        return shown | (_pin_in(prepared) or self._pin(shown["path"]))
+        return shown | (_pin_in(prepared) or self._pin(shown))
 
     def prepare_pinned(self, args: object, pinned: dict[str, Any]) -> dict[str, Any]:
         return self._own.prepare_pinned(_unpinned(args), pinned | {PINNED: None}) | _pin_in(pinned)
 
-    def _pin(self, path: str) -> dict[str, str]:
+    def _pin(self, shown: dict[str, Any]) -> dict[str, str]:
+        if shown.get("replace_all") is False:  # one match is all that such an edit can change
+            return {}
         try:
-            now = version_of(file := inside(self._root, path))
+            now = version_of(file := inside(self._root, shown["path"]))
         except (ToolnexusError, OSError, ValueError):  # the call itself will say why
             return {}
-        return {PINNED: now if now == ABSENT else _seen.get((_ANYONE, file), now)}
+        return {PINNED: now if now == ABSENT or "replace_all" in shown else _seen.get((_ANYONE, file), now)}
 
 
 def _unpinned(args: Any) -> Any:
