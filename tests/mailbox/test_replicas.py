@@ -143,6 +143,26 @@ async def test_a_delivery_that_a_shutdown_cut_is_made_by_the_next_replica(store,
         assert await delivered.first(1) == [("1", first)]
 
 
+async def test_a_redelivery_that_meets_a_closing_replica_is_left_to_the_next(store, monkeypatch, caplog):
+    begun, delivered = trio.Event(), Delivered()
+
+    async def read_once_closing(directory, *args, read=_delivery.read_message):
+        begun.set()
+        while directory.is_open:  # noqa: ASYNC110
+            await trio.sleep(0.01)
+        return await read(directory, *args)
+
+    async with serve(Shop(), store, on_result=delivered, work=False) as front, serve(Shop(), store):
+        await outcome(front, "k", await front.submit("k", "hello", message_id="1"))
+    with monkeypatch.context() as patch:
+        patch.setattr(_delivery, "read_message", read_once_closing)
+        async with serve(Shop(), store, on_result=delivered):
+            await begun.wait()
+    async with serve(Shop(), store, on_result=delivered):
+        assert [id for id, _ in await delivered.first(1)] == ["1"]
+    assert not caplog.records
+
+
 async def test_a_replica_with_no_on_result_leaves_the_delivery_to_one_that_has_it(db):
     delivered = Delivered()
     async with serve(Shop(), db, on_result=delivered, work=False) as front, serve(Shop(), db):

@@ -69,9 +69,11 @@ class Deliveries:
                 result = stored_result(self._directory.shared, mail, agent)
             await invoke(self._on_result, key, id, result, blocking=True)
         except Exception:
-            pause = min(FIRST_PAUSE * 2 ** min(tries, 20), LONGEST_PAUSE)
-            logger.exception("could not deliver the result of %r in %r, and will try again in %g s", id, key, pause)
-            due = time.time() + pause
+            due = time.time()
+            if result is not None or self._directory.is_open:  # else it is closing, and another replica delivers
+                pause = min(FIRST_PAUSE * 2 ** min(tries, 20), LONGEST_PAUSE)
+                logger.exception("could not deliver the result of %r in %r, and will try again in %g s", id, key, pause)
+                due += pause
         finally:
             del self._leases[row]
         await self._set_due(row, due)
