@@ -2,13 +2,15 @@
 
 import json
 
+import httpx
 import pytest
 import trio
+from support.model_wires import llm
 
 from toolnexus import ConfigError, Image, ProviderError, define_tool
 from toolnexus.agents import AgentRuntime, agent, open_conversations
 from toolnexus.stores import SqliteStore
-from toolnexus.testing import open_endpoint, tool_call
+from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
 
 BAD = "BLOCKED-WORD"
 FILTERED = "The prompt was filtered by the content policy."
@@ -202,3 +204,44 @@ async def test_a_full_window_in_unknown_words_is_overcome_by_the_next_message():
         await statuses(chats, *["Go on."] * 20)
         window = 9000
         assert await statuses(chats, "One.", "Two.", "Three.") == ["error", "done", "done"]
+
+
+def choice(text, reason="stop"):
+    usage = {"prompt_tokens": 10, "completion_tokens": len(text)}
+    return {"choices": [{"message": {"role": "assistant", "content": text}, "finish_reason": reason}], "usage": usage}
+
+
+@pytest.mark.parametrize(
+    "nothing",
+    [choice(""), {"choices": []}, choice("", "other"), choice("", "length"), choice("", "model_length")],
+    ids=["empty", "no choices", "odd reason", "length", "full window"],
+)
+async def test_a_message_that_never_gets_a_reply_blocks_no_later_one(autojump_clock, nothing):
+    sent = []
+
+    def provider(request):
+        sent.append(text := request.content.decode())
+        return httpx.Response(200, json=nothing if BAD in text else choice("Fine."))
+
+    client = httpx.AsyncClient(transport=httpx.MockTransport(provider))
+    async with client, open_conversations(PLAIN, llm=llm(), transport=client) as chats:
+        first, bad, *later = await statuses(chats, "Hello.", BAD, "Next.", "More.")
+    assert (first, later) == ("done", ["done", "done"]) and bad != "done"
+    assert "Hello." in sent[-1] and "left out" in sent[-1]
+
+
+async def test_empty_replies_that_pass_cost_the_model_no_message():
+    model = ScriptedModel(["", "", "Fine."])
+    async with open_conversations(PLAIN, in_process=model) as chats:
+        assert await statuses(chats, "I am Ann.", "Who am I?") == ["incomplete", "done"]
+    assert "I am Ann." in json.dumps(model.requests[-1]["messages"])
+
+
+async def test_a_window_that_only_an_empty_reply_shows_to_be_full_is_compacted():
+    def model(request):
+        is_full = len(json.dumps(request["messages"])) > 20_000
+        usage = {"prompt_tokens": 5000, "completion_tokens": 0}
+        return {"content": "", "finish_reason": "length", "usage": usage} if is_full else {"content": "Fine."}
+
+    async with open_conversations(PLAIN, in_process=model) as chats:
+        assert set(await statuses(chats, *["word " * 400] * 25)) == {"done"}

@@ -159,7 +159,11 @@ def incomplete(reason):
         ("openai", chat(refusal="I can't."), "contentFilter"),
         ("openai", chat(refusal="", content="4"), "end"),
         ("anthropic", {"content": [], "stop_reason": "max_tokens"}, "maxOutputTokens"),
-        ("anthropic", {"content": [], "stop_reason": "model_context_window_exceeded"}, "maxOutputTokens"),
+        (
+            "anthropic",
+            {"content": [{"type": "text", "text": "cu"}], "stop_reason": "model_context_window_exceeded"},
+            "maxOutputTokens",
+        ),
         ("anthropic", {"content": [], "stop_reason": "refusal"}, "contentFilter"),
         ("anthropic", {"content": [], "stop_reason": "pause_turn"}, "pause"),
         (RESPONSES, incomplete("max_output_tokens"), "maxOutputTokens"),

@@ -57,3 +57,23 @@ async def test_the_block_before_a_tool_call_goes_back_with_the_result():
     result = await agent("a", does="looks", uses={"tools": [look]}).run("go", llm=llm(), transport=script)
     assert result.messages[-3]["content"] is None
     assert script.payloads[1]["messages"][-2]["content"].startswith("<think>Look first.</think>")
+
+
+@pytest.mark.parametrize("in_pieces", [True, False])
+async def test_reasoning_whose_opening_tag_was_in_the_prompt_is_not_the_answer(in_pieces):
+    script = Script(lambda _: answer("openai", {"stream": in_pieces}, "France.\n</think>\n\nParis"))
+    result, _ = await streamed(SUBJECT, llm=llm(), transport=script)
+    assert (result.text, result.messages[-1]["content"]) == ("Paris", "Paris")
+
+
+async def test_an_in_process_models_reasoning_needs_no_opening_tag_either():
+    result, seen = await streamed(SUBJECT, in_process=lambda _: {"content": "France.</think>\nParis"})
+    assert (result.text, thought(seen)) == ("Paris", "France.")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["End it with </think>\nand go on.", "Use `</think>`.", "So:\n```\n</think>\n```", "So:\n<think>\na\n</think>\nb"],
+)
+def test_an_answer_about_the_closing_tag_stays_whole(text):
+    assert split_thought(text) == ("", text)

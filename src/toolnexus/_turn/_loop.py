@@ -11,6 +11,7 @@ from ._calls import run_calls
 from ._context import TurnContext
 from ._definition import FINAL_RESULT, Attempt, Verdict
 from ._recovery import compact, take_step
+from ._refused import leave_out_unanswered
 
 # A model and tools that never block must not starve other tasks, but a checkpoint at every step would cost every
 # run a pass of the scheduler that it seldom needs.
@@ -96,6 +97,7 @@ def _ask_again(context: TurnContext, turn: Turn) -> Outcome | None:
     """Send an empty reply back and return `None`, or give up on the second in a row."""
     if turn.steps == turn.asked_again_at:
         return Outcome("incomplete", "", "emptyReply")
+    leave_out_unanswered(context, ASK_AGAIN)
     context.record(AskedAgain(ASK_AGAIN))
     return None
 

@@ -15,14 +15,16 @@ from .._base._state import Turn
 from ._context import TurnContext
 from ._hooks import rewrite
 
-HOOK, FILTER, TOO_LONG, INVALID = "hook", "filter", "too_long", "invalid"
+HOOK, FILTER, TOO_LONG, INVALID, EMPTY = "hook", "filter", "too_long", "invalid", "empty"
 
 _BECAUSE = {
     HOOK: "the application refused it",
     FILTER: "the provider's content filter refused it",
     TOO_LONG: "it is too long",
     INVALID: "the provider refused it",
+    EMPTY: "the provider gave only empty replies to it",
 }
+_NO_REPLY = r"the reply has no choices|the reply is empty|ended with neither a reply"  # in the readers' words
 _FILTERED = r"moderation|flagged|safety|inappropriate|guardrail"  # weaker signs than those of `Failure.filtered`
 _ABOUT_SETTINGS = r"param|argument supplied|schema|temperature|top_p|max_\w*tokens|tool_choice|\btools\b|billing"
 _ABOUT_MESSAGES = r"\bmessages\b|\binput\b|content|image|\bfile|\bpdf"
@@ -51,6 +53,8 @@ def cause_of(error: Exception, last: Message) -> str | None:
         return FILTER
     if status in (200, 404, 500) and failure.blames_media and has_media(last.get("content")):
         return INVALID  # llama.cpp answers 500 to an image that it cannot take, and OpenRouter 404
+    if status in (None, 200) and re.search(_NO_REPLY, text):
+        return INVALID
     if re.search(_ABOUT_SETTINGS, text, re.IGNORECASE) and not re.search(_ABOUT_MESSAGES, text, re.IGNORECASE):
         return None
     return INVALID if status in _INVALID_STATUSES and not failure.garbled else None
@@ -87,6 +91,21 @@ def _start_of_new(context: TurnContext, earlier_steps: int, end: int) -> int:
 
 def replies(messages: list[Message]) -> list[int]:
     return [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+
+
+def leave_out_unanswered(context: TurnContext, asked_again: str) -> None:
+    """Put notes in the place of what earlier turns got two empty replies to, as it may be why this reply is empty too.
+
+    Empty replies alone mark nothing: mostly they pass, and then the model should still know what it was told.
+    """
+    messages = context.agent.messages.copy()
+    places = replies(messages)
+    for before, first, second in zip([-1, *places], places, places[1:], strict=False):
+        is_empty = not any(text_of(messages[at]["content"] or "").strip() for at in (first, second))
+        if is_empty and messages[first + 1]["content"] == asked_again and not messages[second].get("tool_calls"):
+            for at in (*range(before + 1, first + 1), second):
+                messages[at] = note_for(messages[at], EMPTY)
+    rewrite(context, messages)
 
 
 def clear_marks(context: TurnContext) -> None:

@@ -67,6 +67,8 @@ _NO_MODEL = re.compile(
     re.IGNORECASE,
 )
 
+NO_ROOM = "the prompt fills the context window, and leaves no room for a reply"
+
 
 class Failure(ProviderError):
     """`said` is the provider's own text, which can quote the key: `Endpoint.explain` makes this fit to show."""

@@ -11,10 +11,11 @@ from .._base._errors import ProviderError, refuse_unknown
 from .._base._media import has_media, shown_after_result, text_of, without_estimate
 from .._base._messages import MAX_REPLY_BYTES, Message, ModelCall, Price, Reply, Usage
 from .._base._text import encodable
+from ._failure import NO_ROOM
 from ._list_prices import list_price, may_be_listed
 from ._llm import LLM
 from ._price import Rates, dollars, priced
-from ._think import OPEN, split_thought
+from ._think import split_thought
 
 _KEYS = frozenset({"content", "tool_calls", "reasoning", "usage", "finish_reason"})
 _TOTALS = frozenset({"prompt_tokens", "completion_tokens", "total_tokens", "cost"})
@@ -102,7 +103,7 @@ class InProcessModel:
                 raise ProviderError(f"the in-process model returned a malformed reply: {error}") from error
             if received > MAX_REPLY_BYTES:
                 raise ProviderError(f"the reply is larger than the limit of {MAX_REPLY_BYTES >> 20} MiB")
-            if OPEN in (content := message["content"] or ""):
+            if "think>" in (content := message["content"] or ""):
                 thought, content = split_thought(content)
                 message["content"] = content or (None if "tool_calls" in message else "")
                 reasoning = (reasoning or "") + thought
@@ -112,6 +113,9 @@ class InProcessModel:
                 usage = priced(usage, await list_price("", name))
         finally:
             call.release(usage, None if usage and (usage.total_tokens or usage.cost is None) else received)
+        is_empty = not (received or reasoning) and usage and usage.prompt_tokens == usage.total_tokens > 0
+        if is_empty and answer.get("finish_reason") == "length":
+            raise ProviderError(NO_ROOM, reason="too_long")
         # A function that passes the limit on to a provider may say nothing of a cut but the count.
         if answer.get("finish_reason") == "length" or (limit and usage and usage.completion_tokens == limit):
             return Reply(message, name, usage, "maxOutputTokens", limit)

@@ -1,11 +1,17 @@
 """Reasoning that a model writes into its answer, as a leading `<think>` block.
 
 Open models do so wherever the server has no parser for their reasoning. A block that is never closed is all reasoning.
+
+The chat templates of DeepSeek-R1 and QwQ put the opening tag in the prompt, so the reply has only the closing one. That
+shows too late for a stream, which has passed the reasoning on as text by then.
 """
 
+import re
 from collections.abc import Callable
 
 OPEN, CLOSE = "<think>", "</think>"
+# A text that speaks of the tag has it within a line, in quotes or after a space.
+_LONE_CLOSE = re.compile(r"(?<![ \t`'\"])</think>[ \t]*\r?\n|^</think>\Z", re.MULTILINE)
 
 
 class ThinkFilter:
@@ -53,7 +59,11 @@ class ThinkFilter:
 
 def split_thought(text: str) -> tuple[str, str]:
     """The reasoning and the answer of a whole reply."""
-    if not (start := text.lstrip()).startswith(OPEN):
-        return "", text
-    thought, _, answer = start.removeprefix(OPEN).partition(CLOSE)
-    return thought, answer.lstrip()
+    if (start := text.lstrip()).startswith(OPEN):
+        thought, _, answer = start.removeprefix(OPEN).partition(CLOSE)
+        return thought, answer.lstrip()
+    if (at := text.find(CLOSE)) >= 0 and _LONE_CLOSE.match(text, at):
+        thought = text[:at]
+        if OPEN not in thought and not thought.count("```") % 2:
+            return thought, text[at + len(CLOSE) :].lstrip()
+    return "", text

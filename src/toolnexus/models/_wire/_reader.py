@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from ..._base._messages import EXACT, Message, Reply, Stop, Usage
-from .._failure import Failure, reported
+from .._failure import NO_ROOM, Failure, reported
 from .._price import Bill, Charge, dollars
 from .._think import ThinkFilter, split_thought
 from ._json import Json, count, decode, mend, obj, storable, string, too_deep
@@ -34,6 +34,7 @@ _STOPS: dict[str, Stop] = {
     "pause_turn": "pause",
     "compaction": "pause",
 }
+_WINDOW_IS_FULL = ("model_length", "model_context_window_exceeded")
 _BROKEN_OFF = (
     "error",
     "abort",
@@ -148,6 +149,10 @@ class Reader(ABC):
                 raise Failure(f"the reply is empty, and ended with the reason {self._odd_reason!r}", retry=True)
             if not self.finished:
                 raise Failure("the stream ended with neither a reply nor a finish reason", retry=True)
+        if self._stop == "maxOutputTokens" and not (self.received or message.get("tool_calls") or message["content"]):
+            usage = self.usage  # a model that has spent its output limit on hidden reasoning is billed for that
+            if self._odd_reason in _WINDOW_IS_FULL or (usage and usage.prompt_tokens == usage.total_tokens > 0):
+                raise Failure(NO_ROOM, reason="too_long")
         if self._filter:
             self._filter.end()
         if self._on_reasoning and self._held_reasoning:
