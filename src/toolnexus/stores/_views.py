@@ -66,6 +66,7 @@ class StoredHandle:
 
     `agent` is the agent that it was spawned as, and `speaker` the one that has it now, which a handoff changes.
     `status`, `text` and `limit` come from the handle's last result, and `error` names its exception's class.
+    `is_text` says that a workflow has returned `text` itself, and not a value that has it as its JSON.
 
     `created` is when it was spawned. `prompt` is the text of its first prompt, and
     `content` is that prompt as message content, with its media. `key` is the job name of a map, or the index of an
@@ -111,6 +112,7 @@ class StoredHandle:
     error: str | None = None
     calls: Mapping[str, StoredCall] = attrs.field(factory=dict, repr=False)
     inbox: tuple[InboxItem, ...] = attrs.field(default=(), repr=False)
+    is_text: bool = False
     steps: tuple[StoredStep, ...] = attrs.field(default=(), repr=False)
 
 
@@ -183,6 +185,7 @@ def _freeze(run_id: str, agent: AgentState, timeline: Timeline, children: tuple[
         tool_calls=agent.tool_calls,
         created=timeline.created,
         error=outcome.error if outcome else None,
+        is_text=bool(outcome and outcome.is_text),
         calls=stored,
         steps=tuple(call for call in stored.values() if isinstance(call, StoredStep)),
         inbox=tuple(item for item, _ in agent.inbox),

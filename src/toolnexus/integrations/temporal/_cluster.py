@@ -97,7 +97,7 @@ class Cluster:
             await _worker.serve(self._link, trees, concurrency, grace_ms, task_status.started)
 
     async def start(
-        self, agent: Agent[Any], prompt: Prompt, *, run_id: str | None = None, budget: Budget | None = None
+        self, agent: Agent[Any], prompt: Prompt | Any, *, run_id: str | None = None, budget: Budget | None = None
     ) -> str:
         """Submit a run to the workers, and return its id. The run continues even if this process exits.
 
@@ -143,7 +143,7 @@ class Cluster:
         return result_of(self._store, agent.registry(), run_id, tries, job_limit)
 
     async def run(
-        self, agent: Agent[OutputT], prompt: Prompt, *, run_id: str | None = None, budget: Budget | None = None
+        self, agent: Agent[OutputT], prompt: Prompt | Any, *, run_id: str | None = None, budget: Budget | None = None
     ) -> TaskResult[OutputT]:
         """Call `start`, and then `result`.
 

@@ -174,7 +174,7 @@ class _Earlier:
 
 async def _record_all(store: ReadableStore, agent: Agent[Any], prompts: Prompts, plan: Plan) -> _Earlier:
     """Store every prompt as a run, and count the prompts into the plan."""
-    earlier, is_new = _Earlier(), True
+    earlier, is_new, definition = _Earlier(), True, agent.registry()[agent.name]
     with contextlib.suppress(StoreError):  # any cause but a missing run is raised again below
         is_new = not await store.read(item_id(plan.job, 0))
     send, receive = trio.open_memory_channel[tuple[int, Prompt]](WRITERS)
@@ -182,7 +182,7 @@ async def _record_all(store: ReadableStore, agent: Agent[Any], prompts: Prompts,
     async def write() -> None:
         async for index, prompt in receive:
             earlier.add(
-                index, await record_item(store, agent.name, item_id(plan.job, index), prompt, expect_new=is_new)
+                index, await record_item(store, definition, item_id(plan.job, index), prompt, expect_new=is_new)
             )
 
     async def add(prompt: Prompt) -> None:

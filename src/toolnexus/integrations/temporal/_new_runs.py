@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ... import ConfigError
-from ...agents import Agent, AgentRuntime, Budget
+from ...agents import Agent, AgentDef, AgentRuntime, Budget
 from ...stores import RunView, StoreError
 from ...stores._waiting import once_unlocked
 from ._prompts import Prompt, as_stored
@@ -24,17 +24,18 @@ async def record_run(
 
 
 async def record_item(
-    store: ReadableStore, name: str, run_id: str, prompt: Prompt, *, expect_new: bool
+    store: ReadableStore, agent: AgentDef, run_id: str, prompt: Prompt, *, expect_new: bool
 ) -> RunView | None:
-    """Store the prompt in a handle that closes before it has done anything. It stands in for the agent `name`."""
+    """Store the prompt in a handle that closes before it has done anything. It stands in for the agent."""
 
     async def write(rt: AgentRuntime) -> None:
-        rt.wake(holder := rt.spawn(rt.root, name), prompt)
+        rt.wake(holder := rt.spawn(rt.root, agent.name), prompt)
         rt.interrupt(holder)
         await rt.close(holder)
 
-    registry = Agent(name, does="holds a prompt").registry()
-    return await _record(store, registry, name, run_id, prompt, write, expect_new=expect_new)
+    registry = Agent(agent.name, does="holds a prompt").registry()
+    registry[agent.name].body = agent.body  # which checks a workflow's input
+    return await _record(store, registry, agent.name, run_id, prompt, write, expect_new=expect_new)
 
 
 async def _record(
@@ -48,7 +49,7 @@ async def _record(
     expect_new: bool,
 ) -> RunView | None:
     """Store a new run. If the store already has the run, check that it is the same, and return it."""
-    content = await as_stored(prompt)
+    content = await as_stored(prompt, registry[name])
 
     async def write_or_read() -> RunView | None:
         nonlocal expect_new

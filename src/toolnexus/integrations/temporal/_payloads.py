@@ -17,6 +17,7 @@ class Assignment:
 @dataclass
 class Report:
     status: str
+    expires_in: float | None = None  # seconds until the first of its open requests does
 
 
 @dataclass

@@ -1,10 +1,11 @@
 """Converts between a prompt and message content, which is the form in the store."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
 from ... import ConfigError, Document, Image
-from ...agents import AgentRuntime, InboxItem, agent
+from ...agents import AgentDef, AgentRuntime, InboxItem, agent
 
 Prompt = str | Image | Document | Sequence[str | Image | Document]
 Content = str | list[dict[str, Any]]
@@ -12,8 +13,10 @@ Content = str | list[dict[str, Any]]
 _listener = agent("listener", does="only takes a prompt")
 
 
-async def as_stored(prompt: Prompt) -> Content:
-    """Raises `ConfigError` for what is no prompt."""
+async def as_stored(prompt: Prompt, definition: AgentDef) -> Content:
+    """Raises `ConfigError` for what is no prompt, or no input of this workflow."""
+    if definition.body:
+        return definition.to_content(prompt)
     if isinstance(prompt, str):
         return InboxItem(text=prompt).text  # within the limit on length, and with no lone surrogate
     if prompt is None:
@@ -27,8 +30,10 @@ async def as_stored(prompt: Prompt) -> Content:
     return content
 
 
-def as_prompt(content: Content | None) -> Prompt:
+def as_prompt(content: Content | None) -> Any:
     """An image's name is lost, and a text document comes back as text."""
+    if isinstance(content, list) and content[0].get("json"):  # a value, for a workflow that takes any
+        return json.loads(content[0]["text"])
     return [_from_part(part) for part in content] if isinstance(content, list) else content or ""
 
 

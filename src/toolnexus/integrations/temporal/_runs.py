@@ -35,11 +35,19 @@ def spent(view: RunView) -> Spend:
 def fits(handle: StoredHandle, definition: AgentDef) -> bool:
     """False for an answer that the agent's output type does not take."""
     try:
-        if (output := definition.as_agent(handle.speaker).output) and handle.status == "done":
-            output.value(handle.text)
+        _output(handle, definition)
     except Exception:  # whatever the type's own validators raise
         return False
     return True
+
+
+def _output(handle: StoredHandle, definition: AgentDef) -> Any:
+    if handle.status != "done":
+        return None
+    if definition.body:
+        return definition.body.output(handle)
+    output = definition.as_agent(handle.speaker).output
+    return output.value(handle.text) if output else None
 
 
 def result_of(
@@ -54,13 +62,13 @@ def result_of(
         status, text, limit = "incomplete", "", job_limit
     elif limit == "allowance":
         limit = job_limit or limit
-    output_type = registry[top.agent].as_agent(top.speaker).output if fits(top, registry[top.agent]) else None
+    definition = registry[top.agent]
     return TaskResult(
         text=text,
         status=status,
         limit=limit,
         error=ToolnexusError(text) if status == "error" else None,
-        output=output_type.value(text) if output_type and status == "done" else None,
+        output=_output(top, definition) if status == "done" and fits(top, definition) else None,
         requests=list(_requests_under(top)) if status == "pending" else [],
         turns=sum(each.turns for each in tries),
         total_tokens=sum(each.total_tokens for each in tries),

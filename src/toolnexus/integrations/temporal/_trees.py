@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -32,7 +33,8 @@ class Trees:
     async def advance(self, assignment: Assignment) -> Report:
         """Continue a run until it ends or parks."""
         result = await self._in_runtime(assignment.run_id, {}, _continue_run)
-        return Report(result.status)
+        times = [request.expires_at for request in result.requests if request.expires_at is not None]
+        return Report(result.status, min(times) - time.time() if times else None)
 
     async def advance_item(
         self, view: RunView, plan: Plan, allowance: Allowance | None, may_start: Callable[[], Awaitable[bool]]

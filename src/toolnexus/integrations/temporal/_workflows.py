@@ -23,7 +23,7 @@ from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 from ._payloads import Assignment, Batch, BatchReport, Progress, Report
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=10)
-FIRST_RECHECK, LAST_RECHECK = 10, 3600  # seconds
+SOONEST_RECHECK, FIRST_RECHECK, LAST_RECHECK = 1, 10, 3600  # seconds
 FIRST_PING = 60  # seconds
 MAX_BATCH = 100  # items
 MAX_STARTS = 50  # batches in one workflow task
@@ -63,8 +63,9 @@ class RunWorkflow:
                 return report.status
             _stop_if_cancelled()
             # An answer can reach the store with no signal after it, so look again now and then.
+            pause = recheck if report.expires_in is None else min(recheck, max(report.expires_in, SOONEST_RECHECK))
             with contextlib.suppress(TimeoutError):
-                await workflow.wait_condition(lambda: self._woken, timeout=recheck)
+                await workflow.wait_condition(lambda: self._woken, timeout=pause)
             recheck = FIRST_RECHECK if self._woken else min(2 * recheck, LAST_RECHECK)
             if workflow.info().is_continue_as_new_suggested():
                 workflow.continue_as_new(args=[run_id, recheck])
