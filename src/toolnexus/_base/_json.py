@@ -187,8 +187,17 @@ def _simplify(value: Any) -> Any:
 
 def _simplify_losslessly(value: Any) -> Any:
     if hasattr(value, "model_dump"):
-        return value.model_dump(by_alias=True, round_trip=True)
+        return _bytes_as_text(value.model_dump(by_alias=True, round_trip=True))
     return value.get_secret_value() if hasattr(value, "get_secret_value") else _simplify(value)
+
+
+def _bytes_as_text(dumped: Any) -> Any:
+    """pydantic reads a string into bytes as UTF-8, so it would take msgspec's base64 for the bytes themselves."""
+    if type(dumped) is dict:
+        return {key: _bytes_as_text(item) for key, item in dumped.items()}
+    if type(dumped) in (list, tuple):
+        return list(map(_bytes_as_text, dumped))
+    return dumped.decode() if type(dumped) is bytes else dumped
 
 
 def _without_tuples(value: Any) -> Any:

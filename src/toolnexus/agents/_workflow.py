@@ -133,6 +133,10 @@ def workflow(function: Callable[[Flow], Awaitable[R]], /, **options: Unpack[_Opt
 
 
 @overload
+def workflow(function: Callable[[Any, Flow, T], Awaitable[R]], /, **options: Unpack[_Options]) -> Workflow[T, R]: ...
+
+
+@overload
 def workflow(**options: Unpack[_Options]) -> _Decorator: ...
 
 
@@ -141,12 +145,17 @@ def workflow(function: Callable[..., Any] | None = None, /, **options: Unpack[_O
 
     The name is the function's, and `does` is the start of its docstring, unless they are given. The input is a prompt,
     or of any type that a tool can take. Raises `ConfigError` for a function that is not async, or whose input or result
-    could not be stored.
+    could not be stored. On a method, it gives each instance a workflow of its own.
     """
     refuse_unknown("option", options, _Options.__optional_keys__)
     here = inspect.currentframe()
     caller = here.f_back if here else None
     del here  # a frame that holds itself waits for the garbage collector
     scope = dict(caller.f_locals) if caller and caller.f_locals is not caller.f_globals else {}
-    make = functools.partial(Workflow, scope=scope, options=options)
+
+    def make(function: Callable[..., Any]) -> Any:
+        if inspect.isfunction(function) and next(iter(inspect.signature(function).parameters), None) == "self":
+            return functools.cached_property(lambda self: Workflow(function.__get__(self), scope, options))
+        return Workflow(function, scope, options)
+
     return make if function is None else make(function)

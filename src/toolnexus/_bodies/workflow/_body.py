@@ -131,6 +131,7 @@ class FunctionBody:
                 scope.cancel()
             nursery.cancel_scope.cancel()
         if outcome:
+            await tasks.cancel_strays()  # or each parking would leave another set of them
             return outcome
         if errors:
             raise errors[0]

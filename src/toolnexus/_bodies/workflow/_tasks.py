@@ -7,16 +7,24 @@ or a task group waits for the function's other tasks. One that sleeps, reads a s
 
 import asyncio
 import enum
+import itertools
 from collections.abc import Awaitable, Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import trio
 
-_LOOPS = ("trio", "asyncio", "anyio")
-_JOINS = {"__aexit__", "wait", "wait_for", "_wait_for_one", "join", "sleep_forever"}
-_QUEUES = {"get", "put", "receive", "send", "__anext__"}
-_LOCKS = {"acquire", "__aenter__"}
+_LOOPS = ("asyncio", "anyio")
+_LOCKS = {"acquire", "acquire_on_behalf_of"}
+# Trio has few ways to wait for the outside, and all else is built on them. A task at a checkpoint is not waiting.
+_TRIO_OUTSIDE = {"sleep_until", "wait_readable", "wait_writable", "wait_kevent", "to_thread_run_sync", "run_sync"}
+_TRIO_OUTSIDE |= {"checkpoint", "cancel_shielded_checkpoint"}
+# On asyncio a socket's reader waits in an event too, so there it is the other way round.
+_OWN_MODULES = {"asyncio.locks", "asyncio.queues", "asyncio.taskgroups", "asyncio.tasks", "asyncio.timeouts"}
+_OWN_MODULES |= {"anyio.abc._streams", "anyio.streams.memory", "anyio._core._synchronization"}
+_ANYIO_JOINS = {"__aexit__", "__aenter__", "wait", "start"}
+
+PATIENCE_FOR_STRAYS = 1  # seconds
 
 
 class Waits(enum.Flag):
@@ -45,7 +53,10 @@ class TrioTasks:
         tasks = [self.top] if self.top else []
         for task in tasks:  # it grows
             tasks += (child for nursery in task.child_nurseries for child in nursery.child_tasks)
-        return _surveyed([frame for frame, _ in task.iter_await_frames()] for task in tasks)
+        return _surveyed(([frame for frame, _ in task.iter_await_frames()] for task in tasks), _waits_on_trio)
+
+    async def cancel_strays(self) -> None:
+        """End the tasks that have outlived the function. Trio has none."""
 
 
 class AsyncioTasks(TrioTasks):
@@ -66,17 +77,38 @@ class AsyncioTasks(TrioTasks):
     async def survey(self) -> tuple[Waits, object]:
         async def on_asyncio() -> tuple[Waits, object]:
             stacks = (list(_frames(task.get_coro())) for task in asyncio.all_tasks())
-            return _surveyed((stack for stack in stacks if any(map(self._holds_flow, stack))), self._awaits_tasks)
+            return _surveyed((stack for stack in stacks if any(map(self._holds_flow, stack))), self._waits)
 
         found: tuple[Waits, object] = await self._hop(on_asyncio())
         return found
 
-    def _holds_flow(self, frame: FrameType) -> bool:
-        return any(map(self._is_flow, frame.f_locals.values()))
+    async def cancel_strays(self) -> None:
+        async def on_asyncio() -> None:
+            tasks = ((task, getattr(task.get_coro(), "cr_frame", None)) for task in asyncio.all_tasks())
+            if strays := [task for task, frame in tasks if frame and self._holds_flow(frame)]:
+                for task in strays:
+                    task.cancel()
+                await asyncio.wait(strays, timeout=PATIENCE_FOR_STRAYS)
 
-    def _awaits_tasks(self, frame: FrameType) -> bool:
+        await self._hop(on_asyncio())
+
+    def _holds_flow(self, frame: FrameType) -> bool:
+        names = frame.f_locals
+        return any(map(self._is_flow, [*names.values(), *getattr(names.get("self"), "__dict__", {}).values()]))
+
+    def _waits(self, stack: Stack) -> Waits:
         """A bare future is the function's own `gather` or task. In a library, it is that library's socket."""
-        return self._holds_flow(frame) or "site-packages" not in frame.f_code.co_filename
+        inner = list(itertools.takewhile(lambda it: it[0].partition(".")[0] in _LOOPS, map(_named, reversed(stack))))
+        for module, name in reversed(inner):
+            if name == "sleep_forever":
+                return NOTHING
+            if name in _LOCKS:
+                return Waits.LOCK
+            is_join = module.startswith("anyio._backends") and name in _ANYIO_JOINS
+            if name == "sleep" or not (module in _OWN_MODULES or is_join):
+                return Waits.OUTSIDE
+        is_own = inner or self._holds_flow(stack[-1]) or "site-packages" not in stack[-1].f_code.co_filename
+        return NOTHING if is_own else Waits.OUTSIDE
 
 
 def _frames(coroutine: Any) -> Iterator[FrameType]:
@@ -87,26 +119,21 @@ def _frames(coroutine: Any) -> Iterator[FrameType]:
         yield frame
 
 
-def _surveyed(
-    stacks: Iterator[Stack], awaits_tasks: Callable[[FrameType], bool] = lambda frame: False
-) -> tuple[Waits, object]:
+def _surveyed(stacks: Iterator[Stack], judge: Callable[[Stack], Waits]) -> tuple[Waits, object]:
     waits = NOTHING
     places: set[tuple[int, int]] = set()
     for stack in stacks:
         places.update((id(frame), frame.f_lasti) for frame in stack)
-        waits |= _waits(stack, awaits_tasks)
+        waits |= judge(stack)
     return waits, places
 
 
-def _waits(stack: Stack, awaits_tasks: Callable[[FrameType], bool]) -> Waits:
-    """Judge by the first call into the loop's own library."""
-    for frame in stack:
-        package, name = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_name
-        if package == "contextlib" and name == "__aexit__":  # a task group inside a context manager
-            return NOTHING
-        if package in _LOOPS:
-            if name in _LOCKS:
-                return Waits.LOCK
-            is_own = name in _JOINS or (name in _QUEUES and package != "anyio")  # whose sockets have these names too
-            return NOTHING if is_own else Waits.OUTSIDE
-    return NOTHING if stack and awaits_tasks(stack[-1]) else Waits.OUTSIDE
+def _waits_on_trio(stack: Stack) -> Waits:
+    names = {name for module, name in map(_named, stack) if module.partition(".")[0] == "trio"}
+    if not names or names & _TRIO_OUTSIDE:
+        return Waits.OUTSIDE
+    return Waits.LOCK if names & _LOCKS else NOTHING
+
+
+def _named(frame: FrameType) -> tuple[str, str]:
+    return frame.f_globals.get("__name__", ""), frame.f_code.co_name

@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import trio
 
+from ..._base._callbacks import is_async
 from ..._base._context import ToolContext
 from ..._base._errors import ConfigError
 from ..._base._results import ToolResult
@@ -26,8 +28,11 @@ class Callee:
 
     def __init__(self, target: Tool | Callable[..., Any], scope: Mapping[str, Any]) -> None:
         if not (isinstance(target, Tool) or callable(target)):
-            raise ConfigError(f"flow.call takes a tool or a function, not {type(target).__name__}")
-        self.tool = tool = target if isinstance(target, Tool) else _as_tool(target, scope)
+            hint = ": use flow.run" if hasattr(target, "registry") else ""
+            hint = ": write flow.call(f, x), not flow.call(f(x))" if inspect.isawaitable(target) else hint
+            raise ConfigError(f"flow.call takes a tool or a function, not {type(target).__name__}{hint}")
+        self._takes_any = not isinstance(target, Tool) and _has_unnamed_parameters(target)
+        self.tool = tool = target if isinstance(target, Tool) else _as_tool(target, scope, self._takes_any)
         self.recipe = digest_of(describe_tool(tool))
         self._positional: list[str] = []
         self._untyped: set[str] = set()
@@ -59,6 +64,8 @@ class Callee:
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments by name. Raises `ConfigError`."""
+        if self._takes_any:
+            return {"args": list(args), "kwargs": kwargs}
         name = self.tool.name
         if len(args) > len(self._positional):
             raise ConfigError(f"{name} takes {len(self._positional)} arguments by position, and was given {len(args)}")
@@ -68,12 +75,11 @@ class Callee:
         return named | kwargs
 
     def stored(self, given: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key: plain(f"the argument {key!r} of {self.tool.name}", in_order(value)) for key, value in given.items()
-        }
+        name = self.tool.name
+        return {key: _finite(plain(f"the argument {key!r} of {name}", in_order(it))) for key, it in given.items()}
 
     def for_call(self, given: dict[str, Any], stored: dict[str, Any]) -> Tool:
-        originals = {key: (stored[key], given[key]) for key in self._untyped & given.keys()}
+        originals = {key: (stored[key], given[key]) for key in given if key in self._untyped or _has_marks(stored[key])}
         return _StepTool(self, originals) if originals else self._for_any_call
 
     def value(self, result: ToolResult) -> Any:
@@ -83,9 +89,49 @@ class Callee:
         return self.returns.load(result.output, IS_TEXT in (result.metadata or ()))
 
 
-def _as_tool(function: Callable[..., Any], scope: Mapping[str, Any]) -> Tool:
+class _NotFinite(str):
+    """NaN or an infinity, by its name, since a call's arguments are strict JSON."""
+
+
+def _finite(value: Any) -> Any:
+    if type(value) is float and not math.isfinite(value):
+        return _NotFinite(value)
+    if type(value) is dict:
+        return {key: _finite(item) for key, item in value.items()}
+    return list(map(_finite, value)) if type(value) is list else value
+
+
+def _has_marks(value: Any) -> bool:
+    inner = value.values() if type(value) is dict else value if type(value) is list else ()
+    return type(value) is _NotFinite or any(map(_has_marks, inner))
+
+
+def _has_unnamed_parameters(function: Callable[..., Any]) -> bool:
+    try:
+        return any(each.kind is each.VAR_POSITIONAL for each in inspect.signature(function).parameters.values())
+    except ValueError:  # written in C, as `time.time` is
+        return True
+
+
+def _by_name(function: Callable[..., Any], scope: Mapping[str, Any]) -> Callable[..., Any]:
+    """A tool's arguments have names, so these two hold all the others."""
+
+    def call(args, kwargs):  # type: ignore[no-untyped-def]
+        return function(*args, **kwargs)
+
+    async def call_async(args, kwargs):  # type: ignore[no-untyped-def]
+        return await function(*args, **kwargs)
+
+    wrapper, target = call_async if is_async(function) else call, innermost(function)[0]
+    if (hint := getattr(target, "__annotations__", {}).get("return")) is not None:
+        wrapper.__annotations__["return"] = resolver(target, scope)(hint)
+    return wrapper
+
+
+def _as_tool(function: Callable[..., Any], scope: Mapping[str, Any], takes_any: bool) -> Tool:
     target = innermost(function)[0]
     name = getattr(target, "__name__", type(target).__name__).strip("<>")
+    function = _by_name(function, scope) if takes_any else function
     return FunctionTool(function, source="native", name=name, description="", scope=scope)
 
 

@@ -23,6 +23,8 @@ def plain(what: str, value: object) -> Any:
     try:
         return to_plain(value)
     except (TypeError, ValueError, RecursionError) as error:
+        if "AgentRuntime" in str(error):
+            raise ConfigError(f"{what} cannot be stored, since it has a TaskResult: use its text or output") from None
         raise ConfigError(f"{what} cannot be stored: {describe(error)}. Pass such a thing in deps") from None
 
 
