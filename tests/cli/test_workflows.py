@@ -1,15 +1,18 @@
 """The commands, with a workflow where they take an agent."""
 
 import json
+import sys
 from datetime import timedelta
 
 import pytest
-from cli.kit import in_process
+from cli.kit import cli, in_process, terminal
+from support.cast import echo
 from support.workflow_kit import Model, payments, writer
 
 from toolnexus import Answer
 from toolnexus.agents import Flow, StepFailed, open_conversations, workflow
 from toolnexus.stores import SqliteStore
+from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
 
 STORE = "--store", "runs.db"
 
@@ -73,3 +76,101 @@ async def test_a_workflow_that_sleeps_is_not_said_to_need_an_answer(stored):
     assert listed.stdout.splitlines()[1].split()[:2] == ["k", "waiting"]
     assert "sleeps, or waits for a message" in listed.stderr
     assert "The run k sleeps until 20" in (await in_process(stored, "pending", *STORE)).stderr
+
+
+FLOWS = """
+import dataclasses
+from datetime import timedelta
+
+from toolnexus.agents import agent, workflow
+
+helper = agent("helper", does="helps")
+
+
+@dataclasses.dataclass
+class Order:
+    amount: int
+
+
+@workflow
+async def double(flow, order: Order) -> Order:
+    return Order(order.amount * 2)
+
+
+@workflow
+async def publish(flow, text: str) -> str:
+    return text if (await flow.ask("Publish it?")).ok else "kept back"
+
+
+@workflow
+async def nap(flow) -> str:
+    await flow.sleep(timedelta(milliseconds=300))
+    return "rested"
+
+
+@workflow
+async def listen(flow, first: str) -> str:
+    return f"{first} and {(await flow.receive()).text}"
+
+
+@workflow
+async def delegate(flow, text: str) -> str:
+    await flow.call(print, "paid")
+    return (await flow.run(helper, text)).text
+"""
+
+
+@pytest.fixture
+def flows(tmp_path, monkeypatch):
+    (tmp_path / "flows.py").write_text(FLOWS)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield tmp_path
+    sys.modules.pop("flows", None)
+
+
+async def test_run_takes_json_or_no_input_and_needs_no_model(flows):
+    done = await in_process(flows, "run", "flows:double", '{"amount": 2}', "--json")
+    assert json.loads(done.stdout)["output"] == {"amount": 4}
+    assert (await in_process(flows, "run", "flows:nap")).stdout == "rested\n"
+    assert "amount" in (await in_process(flows, "run", "flows:double", "{}")).stderr
+    assert "needs no answer" in (await in_process(flows, "run", "flows:listen", "x")).stderr
+
+
+async def test_a_model_that_an_agent_under_it_needs_is_asked_for_first(flows):
+    refused = await in_process(flows, "run", "flows:delegate", "x")
+    assert (refused.returncode, "--model" in refused.stderr, "paid" in refused.stderr) == (2, True, False)
+
+
+async def test_answer_goes_on_with_it(flows):
+    asked = json.loads((await in_process(flows, "run", "flows:publish", "42", "--json", *STORE)).stdout)
+    done = await in_process(flows, "answer", "flows:publish", asked["requests"][0]["id"], "--yes", "--json", *STORE)
+    assert json.loads(done.stdout)["output"] == "42"
+
+
+async def test_map_gives_its_fields_as_columns(flows):
+    (flows / "in.csv").write_text("amount\n1\n2\n")
+    await in_process(flows, "map", "flows:double", "in.csv", "--template", '{{"amount": {amount}}}', "--out", "out.csv")
+    assert [line.split(",")[:2] for line in (flows / "out.csv").read_text().splitlines()[1:]] == [
+        ["1", "2"],
+        ["2", "4"],
+    ]
+
+
+async def test_a_team_file_has_it_as_a_member(flows):
+    (flows / "team.toml").write_text('[agents.lead]\ndoes = "leads"\nteam = ["flows:double"]\n')
+    async with open_endpoint(ScriptedModel([tool_call("task", agent="double", prompt='{"amount": 2}'), echo])) as model:
+        assert (await in_process(flows, "run", "team.toml", "go", endpoint=model)).stdout == '{"amount":4}\n'
+
+
+@pytest.mark.slow
+async def test_in_the_shell_no_is_a_no_and_a_reopened_workflow_still_waits(flows):
+    assert (await cli(flows, "chat", "flows:publish", stdin="draft\nno\n")).stdout == "kept back\n"
+    await cli(flows, "chat", "flows:listen", stdin="one\n")
+    assert (await cli(flows, "chat", "--continue", stdin="two\n")).stdout == "one and two\n"
+
+
+@pytest.mark.slow
+async def test_the_shell_wakes_a_workflow_that_sleeps(flows):
+    async with terminal(flows, "chat", "flows:nap") as screen:
+        await screen.say("go")
+        await screen.expect("rested")

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from operator import attrgetter
@@ -522,6 +523,10 @@ class AgentState(Mutable):
             agent = stack.pop()
             yield agent
             stack += reversed(agent.children.values())
+
+    def inbox_holders(self) -> Iterator[Self]:
+        """Whose mail a workflow receives: its own, and that of the workflows which have it as a step."""
+        return itertools.takewhile(lambda agent: agent.plan, self.delegation_chain())
 
     def delegation_chain(self) -> Iterator[Self]:
         """Itself, the agent that delegated to it, and so on up to one that nobody delegated to."""

@@ -17,6 +17,9 @@ from .._runtime._result import OutputT
 from ..stores._mail import Wake
 from ..stores._scheduled import Scheduled
 from ._directory import Directory
+from ._interrupting import end_turn
+from ._reading import read_message
+from ._repeats import stored_id
 
 if TYPE_CHECKING:
     from ._mailbox._mailbox import Mailbox
@@ -96,6 +99,13 @@ class Submitting(Generic[OutputT]):
     async def cancel(self, key: str, message_id: str) -> bool:
         """Withdraw a submitted message or a schedule. If its turn is running, on any replica, interrupt that and wait.
 
-        Returns false if the message is unknown, or has ended by itself.
+        A workflow that the message has left parked is interrupted too. Returns false if the message is unknown, or has
+        ended by itself.
         """
-        return await self._mailbox.cancel(key, message_id)
+        if await self._mailbox.cancel(key, message_id):
+            return True
+        agent, _ = await read_message(self._directory, key, None, or_what_is_loaded=True)
+        if not (agent and agent.plan and agent.turn and agent.origin.message_id == stored_id(message_id)):
+            return False
+        await end_turn(self._directory, key)
+        return True

@@ -193,8 +193,13 @@ class Actor(Mutable):
             raise InboxFull(f"{self.agent.id} has {len(inbox)} unread items: wake it, or raise inbox_cap")
         self._record(records.Posted(item, message.steer or not self.owner.is_host))  # no next wake may come
         for asking in list(self.agent.turn.requests) if self.agent.turn else ():
-            if asking.request.kind == MAIL and asking.agent is self.agent:
-                return self._on_answer(m.Answer(records.Answered(Answer(asking.request.id, True))))
+            if asking.request.kind == MAIL and self.agent in asking.agent.inbox_holders():
+                answer = m.Answer(records.Answered(Answer(asking.request.id, True)))
+                if asking.agent is self.agent:
+                    self._on_answer(answer)
+                else:
+                    self._effects.append(m.Send(asking.agent, answer))
+                return
 
     def _on_interrupt(self, message: m.Interrupt) -> None:
         agent = self.agent

@@ -91,7 +91,8 @@ class HandleView:
 
     `agent` is the agent that has the handle now, which a handoff changes.
     `tokens`, `cost_usd` and `tool_calls` count the handle's subtree. `status` is the status of its last result.
-    `budget` has the caps that are set on this handle itself, including extensions.
+    `budget` has the caps that are set on this handle itself, including extensions. `due` is when its parked turn
+    can next go on by itself, as a sleep or a timeout ends, in seconds since the epoch.
     """
 
     id: str
@@ -107,6 +108,7 @@ class HandleView:
     inbox: int
     budget: Budget
     cost_usd: Decimal | None = None
+    due: float | None = None
 
 
 def view_of(cell: Cell) -> HandleView:
@@ -114,6 +116,7 @@ def view_of(cell: Cell) -> HandleView:
 
 
 def view_of_state(agent: AgentState, state: State) -> HandleView:
+    times = [each.request.expires_at for each in agent.turn.requests] if agent.turn and agent.parked else []
     return HandleView(
         id=agent.id,
         agent=agent.next_speaker_name,
@@ -128,4 +131,5 @@ def view_of_state(agent: AgentState, state: State) -> HandleView:
         inbox=len(agent.inbox),
         budget=own_caps(agent),
         cost_usd=agent.cost_usd,
+        due=min(filter(None, times), default=None),
     )

@@ -159,7 +159,7 @@ def recorded_result(
 
 def _output(definition: AgentDef | None, name: str, outcome: Outcome) -> Any:
     if definition and definition.body:
-        return definition.body.output(outcome) if outcome.status == "done" else None
+        return definition.body.output(outcome.text, outcome.is_text) if outcome.status == "done" else None
     output = definition and definition.as_agent(name).output
     if output and outcome.status == "done" and outcome.text:  # a compaction has no text
         return output.value(outcome.text)

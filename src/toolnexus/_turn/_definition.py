@@ -42,7 +42,7 @@ class Body(Protocol):
     def to_content(self, given: object) -> Content:
         """Check an input, and give it as a prompt. Raises `ConfigError`."""
 
-    def output(self, outcome: Outcome) -> Any:
+    def output(self, text: str, is_text: bool) -> Any:
         """The typed value of an outcome that is `done`."""
 
     def ingredients(self) -> Iterable[object]:

@@ -67,7 +67,7 @@ class Flags:
         }
         async with contextlib.AsyncExitStack() as stack:
             agent = await stack.enter_async_context(team.open())
-            named = self.names_a_model() or team.llm.model or all(map(_names_its_models, agent.registry().values()))
+            named = self.names_a_model() or team.llm.model or _names_its_models(agent.registry()[agent.name])
             if needs_model and not named:
                 raise ConfigError(
                     "no model is configured: pass --model NAME, set TOOLNEXUS_MODEL, or name one under [llm] in a team "
@@ -89,8 +89,14 @@ class Flags:
 
 
 def _names_its_models(definition: AgentDef) -> bool:
-    """A workflow calls no model itself. Which agents it runs shows only once it does."""
-    return bool(definition.model or definition.body)
+    """A workflow calls no model itself, but the agents that its code names do."""
+    agents = [definition]
+    for agent in agents:  # it grows
+        named = [each for each in agent.body.ingredients() if isinstance(each, AgentDef)] if agent.body else []
+        for each in (*named, *agent.team.values(), *agent.handoffs.values()):
+            if all(each.source is not known.source for known in agents):
+                agents.append(each)
+    return all(each.model or each.body for each in agents)
 
 
 def changed_llm(llm: LLM, **changes: Any) -> LLM:

@@ -55,7 +55,7 @@ class ScriptBody:
     def to_content(self, given: object) -> Content:
         return to_content(given)
 
-    def output(self, outcome: Outcome) -> None:
+    def output(self, text: str, is_text: bool) -> None:
         return None
 
     def ingredients(self) -> Iterable[object]:

@@ -65,8 +65,8 @@ class FunctionBody:
     def to_content(self, given: object) -> Content:
         return self.input.to_content(given)
 
-    def output(self, outcome: Outcome) -> Any:
-        return self.returns.load(outcome.text, outcome.is_text)
+    def output(self, text: str, is_text: bool) -> Any:
+        return self.returns.load(text, is_text)
 
     def ingredients(self) -> Iterator[object]:
         """The texts in the function and in its helpers, and the agents and tools that they name."""

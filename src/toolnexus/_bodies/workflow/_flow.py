@@ -132,10 +132,11 @@ class Flow:
         return answer_of(await self._branch.step("ask", "ask", asked, enter, due=due))
 
     async def receive(self, *, timeout: timedelta | datetime | None = None) -> InboxItem | None:
-        """Return the next item of the workflow's inbox, or `None` after `timeout`."""
-        return item_of(
-            await self._branch.step("receive", "receive", {}, Work.receive, due=_deadline("timeout", timeout))
-        )
+        """Return the next item of the inbox, or of that of the workflow above, or `None` after `timeout`."""
+        record = await self._branch.step("receive", "receive", {}, Work.receive, due=_deadline("timeout", timeout))
+        if record.result and record.result.is_error:
+            raise StepFailed(f"receive failed: {record.result.output}", record.result, record)
+        return item_of(record)
 
     async def sleep(self, until: timedelta | datetime, /) -> None:
         """Wait for a while, or until a time. The deadline is stored, so a restart waits only for the rest."""

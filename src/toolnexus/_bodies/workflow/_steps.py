@@ -30,6 +30,7 @@ from ..._runtime._turn_context import CellContext
 from ..._turn import _approval
 from ..._turn._arguments import shown
 from ..._turn._calls import run_call
+from ..._turn._context import NO_SPAN, ms_since, report, span
 from ..._turn._definition import AgentDef
 from ...tools import Tool
 from ._places import Place
@@ -40,6 +41,7 @@ T = TypeVar("T")
 Enter = Callable[["Work", PlannedCall], Awaitable[None]]  # takes a step to its result, or until it has to wait
 
 EXPIRED = "expired"
+NO_MAIL = ToolResult("it runs under a call that cannot wait for a message: give it a timeout", True)
 
 
 class Step(Mutable):
@@ -108,7 +110,10 @@ class Work:
             try:
                 if record.result:
                     self._retry(record)
-                await step.enter(self, record)
+                if self.context.setup.on_metric and step.kind in ("ask", "receive", "sleep"):
+                    await self._enter_measured(step, record)
+                else:
+                    await step.enter(self, record)
             finally:
                 self.context.busy(-1)
                 if step.place:
@@ -119,6 +124,15 @@ class Work:
                 await self._wait(self._until_answered(record), is_certain=True)
         if self.context.durable:
             await self.context.flush()
+
+    async def _enter_measured(self, step: Step, record: PlannedCall) -> None:
+        """A wait has a span and a metric, as a tool does that asks."""
+        context, started = self.context, trio.current_time()
+        subject = {"event": "tool", "tool": step.name, "source": "workflow", "call_id": context.call_id(record)}
+        with span(context, subject) if context.setup.span else NO_SPAN:
+            await step.enter(self, record)
+            ending = {"is_error": bool(record.result and record.result.is_error), "pending": record.result is None}
+            await report(context, subject | ending | {"ms": ms_since(started)})
 
     def wake_answered_steps(self) -> None:
         turn = self.context.turn
@@ -228,9 +242,12 @@ class Work:
         self._set(record, {"id": answer.id, "ok": answer.ok, "data": to_storable(answer.data), "reason": reason})
 
     async def receive(self, record: PlannedCall) -> None:
-        if inbox := self.cell.agent.inbox:
-            self.context.record(Received())
-            return self._set(record, attrs.asdict(inbox[0][0]))
+        if holder := next((each for each in self.cell.agent.inbox_holders() if each.inbox), None):
+            item, _ = holder.inbox[0]
+            self.cell.tree.cells[holder.id].record(Received())
+            return self._set(record, attrs.asdict(item))
+        if record.due is None and not self.context.setup.can_park:
+            return self.context.record(Finished(record.index, NO_MAIL))
         has_timed_out = record.own_answer and not record.own_answer.ok
         if record.due is not None and self.cell.tree.kind == "call":  # no mail can come, so it is a sleep
             await self._sleep(record.due)

@@ -52,10 +52,14 @@ class Approvals:
     def question(self, request: Request) -> str:
         if request.kind == "approval":
             return f"Allow? [y/N, a for {self._rule(request)[1]}, or a reason] "
-        return "Answer: "
+        return "Run it again? [y/N] " if request.kind == "unknown_outcome" else "Answer: "
 
     def answer(self, request: Request, typed: str) -> Answer:
         text = typed.strip()
+        if request.kind == "unknown_outcome":
+            return Answer(request.id, text.lower() in _YES)
+        if request.tool == "ask" and not request.args and text.lower() in _NO and text not in options_of(request):
+            return Answer(request.id, False)  # a workflow's code reads `ok`, where a model would read the word
         if request.kind != "approval":
             numbered = {str(number): each for number, each in enumerate(options_of(request), 1)}
             is_option = text in numbered.values()  # the options may be numbers themselves

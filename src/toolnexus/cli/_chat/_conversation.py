@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from ... import ConfigError, Document, Image, ToolResult
-from ...agents import Budget, Conversations
+from ...agents import Budget, Conversations, Workflow
 from ...stores import RunView
 from .._board import Board
 from .._flags import Flags, changed_llm
@@ -64,7 +64,8 @@ class Conversation:
             if self._flags.store and self._flags.run_id:
                 note(f"A new conversation, kept as the run {self.key}.")
             return []
-        await self.chats.interrupt(self.key)
+        if not isinstance(self.team.first, Workflow):  # which goes on with the next message, or when it is due
+            await self.chats.interrupt(self.key)
         self.has_begun = True
         if self._file:
             await self._take_up(self._file.state)

@@ -1,4 +1,7 @@
-"""The reminders of the shell's own conversation. The shell runs no other mail, though its store may be a service's."""
+"""The reminders of the shell's own conversation, and the timers of its workflows.
+
+The shell runs no other mail, though its store may be a service's.
+"""
 
 import contextlib
 import time
@@ -18,7 +21,8 @@ class Reminders:
         self._conversation = conversation
         self._tried: Scheduled | None = None
         self._tried_at = 0.0
-        self.are_possible = any("set_reminder" in each.tools for each in conversation.team.first.registry().values())
+        definitions = conversation.team.first.registry().values()
+        self.are_possible = any("set_reminder" in each.tools or each.body for each in definitions)
 
     async def until_due(self) -> Scheduled:
         """One that is still there after a try needs what the shell lacks, such as deps, and so is seldom tried."""
@@ -33,7 +37,11 @@ class Reminders:
     async def say_what_is_left(self) -> None:
         if self.are_possible and (entry := await self._soonest()):
             fate = "waits until you reopen this conversation" if self._conversation.is_saved else "is not saved"
-            note(f"The reminder for {when(entry.due)} {fate}.", "yellow")
+            note(f"The {'reminder' if entry.message_id else 'timer'} for {when(entry.due)} {fate}.", "yellow")
 
     async def _soonest(self) -> Scheduled | None:
-        return next(iter(await self._conversation.chats.scheduled(key=self._conversation.key, limit=1)), None)
+        """A timer is an entry with no id."""
+        chats, key = self._conversation.chats, self._conversation.key
+        entries, agent = await chats.scheduled(key=key, limit=1), await chats.inspect(key)
+        timers = [Scheduled(key, "", agent.due, None)] if agent and agent.due else []
+        return min([*entries, *timers], key=lambda entry: entry.due, default=None)

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from ... import Answer, Request, ToolnexusError, agents
 from ...stores import Scheduled
-from .._report import why_not_done
+from .._report import RESTING, why_not_done
 from .._screen import FRAME_SECONDS
 from .._terminal import note, open_console
 from .._text import clean, count, to_json, tokens
@@ -93,7 +93,8 @@ class Shell:
     async def _handle(self, line: str | Scheduled) -> None:
         conversation = self._conversation
         if isinstance(line, Scheduled):
-            self._aside.print(Text(clean(f"Reminder: {line.text}"), "bold"))
+            if line.message_id:
+                self._aside.print(Text(clean(f"Reminder: {line.text}"), "bold"))
             return await self._turn(None, is_mail=True)
         match _slash.parse(line):
             case None if line.strip() == "!":
@@ -130,6 +131,8 @@ class Shell:
                         size = event.total_tokens or event.estimated_tokens
                         conversation.context_tokens = size or conversation.context_tokens
         view.print_summary(events.result, conversation.context_use())
+        if events.result.status == "pending" and not events.result.requests:
+            note(RESTING)
         self._say_why_not_done(events.result)
         if self._has_steered and (agent := await chats.inspect(key)) and agent.inbox:
             if events.result.status == "done":  # it came just as the turn ended

@@ -90,7 +90,7 @@ class TeamFile:
                 self._members[name] = self._member(name, as_table(table, _AGENT_KEYS))
         for name, member in self._members.items():
             with self._at(f"agents.{name}.team"):
-                member.agent.team = [self._agent(each) for each in member.team]
+                member.agent.team = [self._teammate(each) for each in member.team]
             with self._at(f"agents.{name}.handoffs"):
                 member.agent.handoffs = [self._agent(each) for each in member.handoffs]
         with self._at("entry"):
@@ -137,7 +137,8 @@ class TeamFile:
                     tools += await gather(f"agents.{name}.skills", skills_dir=member.skills)
                 sources = {server: servers[server].tools() for server in member.servers}
                 agents[name].uses = {"tools": self._gated(name, tools, sources)}
-                agents[name].team = [agents[each.name] for each in member.agent.team]
+                mates = zip(member.team, member.agent.team, strict=True)
+                agents[name].team = [each if self._is_import(given) else agents[each.name] for given, each in mates]
                 agents[name].handoffs = [agents[each.name] for each in member.agent.handoffs]
             with self._at("agents"):
                 agents[self._entry].registry()
@@ -154,6 +155,16 @@ class TeamFile:
 
     def _agent(self, name: str) -> Agent[Any]:
         return self._members[known("agent", name, self._members)].agent
+
+    def _is_import(self, name: str) -> bool:
+        return ":" in name and name not in self._members
+
+    def _teammate(self, name: str) -> Agent[Any]:
+        """An agent of the file, or as `module:attr` one that only code can define, such as a workflow."""
+        found = import_object(name, self._path.parent) if self._is_import(name) else self._agent(name)
+        if not isinstance(found, Agent):
+            raise ConfigError(f"{name} is a {type(found).__name__}, not an agent or a workflow")
+        return found
 
     def _server(self, name: str, table: Any) -> dict[str, Any]:
         with self._at(f"mcp.{name}"):

@@ -45,7 +45,7 @@ def _output(handle: StoredHandle, definition: AgentDef) -> Any:
     if handle.status != "done":
         return None
     if definition.body:
-        return definition.body.output(handle)
+        return definition.body.output(handle.text, handle.is_text)
     output = definition.as_agent(handle.speaker).output
     return output.value(handle.text) if output else None
 
