@@ -147,13 +147,11 @@ async def test_answer_goes_on_with_it(flows):
     assert json.loads(done.stdout)["output"] == "42"
 
 
-async def test_map_gives_its_fields_as_columns(flows):
-    (flows / "in.csv").write_text("amount\n1\n2\n")
-    await in_process(flows, "map", "flows:double", "in.csv", "--template", '{{"amount": {amount}}}', "--out", "out.csv")
-    assert [line.split(",")[:2] for line in (flows / "out.csv").read_text().splitlines()[1:]] == [
-        ["1", "2"],
-        ["2", "4"],
-    ]
+async def test_map_gives_its_fields_as_columns_and_a_row_that_does_not_fit_fails_alone(flows):
+    (flows / "in.csv").write_text("n\n1\nmany\n2\n")
+    await in_process(flows, "map", "flows:double", "in.csv", "--template", '{"amount": {n}}', "--out", "out.csv")
+    rows = [line.split(",")[:3] for line in (flows / "out.csv").read_text().splitlines()[1:]]
+    assert rows == [["1", "2", "done"], ["many", "", "error"], ["2", "4", "done"]]
 
 
 async def test_a_team_file_has_it_as_a_member(flows):

@@ -21,7 +21,7 @@ from toolnexus.stores import StoreError
 
 FIRST, LAST = map(int, os.environ.get("TOOLNEXUS_SEEDS", "0-11").split("-"))
 LEAVES = ("run", "call", "approved", "ask", "caught", "sleep")
-GROUPS = ("sequence", "together", "race", "map", "nested")
+GROUPS = ("sequence", "together", "race", "map", "nested", "started")
 
 
 def program(rng, depth=3):
@@ -75,6 +75,13 @@ class World:
                     return await self.evaluate(flow, ("sequence", parts), path, before)
 
                 return (await flow.run(workflow(inner), f"{what} {before}")).text
+            case "started":  # the parent waits for its task in neither an event nor a nursery's end
+
+                async def serve(task_status):
+                    task_status.started(await self.evaluate(flow, ("sequence", parts), path, before))
+
+                async with trio.open_nursery() as nursery:
+                    return await nursery.start(serve)
             case "map":
                 each = list(enumerate(parts))
                 found = await flow.map(

@@ -253,6 +253,23 @@ async def test_a_run_that_a_cap_stopped_goes_on_under_a_larger_one(store, limit,
     assert (paid, len(model.requests)) == ([0, 1, 2, 3], 4)
 
 
+async def test_no_call_starts_once_a_cap_or_an_interrupt_has_stopped_the_turn():
+    pay, paid = payments()
+
+    @workflow
+    async def job(flow: Flow, how: str) -> None:
+        await flow.run(writer, "x")
+        if how == "interrupt":
+            rt.interrupt(handle)
+        await flow.call(pay, 1)
+
+    for how in ["cap", "interrupt"] * 20:  # trio runs the tasks of a pass in either order
+        async with AgentRuntime(in_process=Model()) as rt:
+            handle = rt.spawn(rt.root, job, budget=Budget(max_tokens=15) if how == "cap" else None)
+            assert (await rt.wait(rt.wake(handle, how))).is_error
+    assert paid == []
+
+
 async def test_a_childs_own_cap_is_its_failure():
     @workflow
     async def job(flow: Flow) -> str:

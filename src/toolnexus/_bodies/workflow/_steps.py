@@ -106,6 +106,7 @@ class Work:
         while not record.has_result:
             if step.place:
                 await self._wait(step.place.start_work())
+            await self._hold_if_stopped()
             self.context.busy(+1)
             try:
                 if record.result:
@@ -124,6 +125,11 @@ class Work:
                 await self._wait(self._until_answered(record), is_certain=True)
         if self.context.durable:
             await self.context.flush()
+
+    async def _hold_if_stopped(self) -> None:
+        """The turn's cancel reaches the function's own task a pass later. No step must start in between."""
+        if self.context.turn.stop:
+            await trio.sleep_forever()
 
     async def _enter_measured(self, step: Step, record: PlannedCall) -> None:
         """A wait has a span and a metric, as a tool does that asks."""
@@ -216,6 +222,7 @@ class Work:
         if not (record.vetted or record.started):
             if context.capped:
                 await context.admit_calls(1)
+                await self._hold_if_stopped()
             else:
                 context.record(Admitted(1))
             if turn.refused:

@@ -119,6 +119,8 @@ class TypedInput(ValueType):
             stored = str(given)
         text = encodable(stored if self._is_always_text else _write(stored))
         check_length(self._what, len(text))
+        if stored is given and isinstance(given, str) and self.schema.get("type") in ("object", "array"):
+            raise ConfigError(f"{self._what} must be a {self._name()} as JSON, and this is no JSON: {given!r:.80}")
         self.load(text, False)
         return text
 

@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
+import attrs
 import trio
 from rich.console import Console
 from rich.text import Text
@@ -130,7 +131,10 @@ class Shell:
                     elif isinstance(event, agents.UsageEvent) and event.handle_id == view.speaker:
                         size = event.total_tokens or event.estimated_tokens
                         conversation.context_tokens = size or conversation.context_tokens
-        view.print_summary(events.result, conversation.context_use())
+        is_shown = isinstance(conversation.team.first, agents.Workflow)  # its output has come as text
+        view.print_summary(
+            attrs.evolve(events.result, output=None) if is_shown else events.result, conversation.context_use()
+        )
         if events.result.status == "pending" and not events.result.requests:
             note(RESTING)
         self._say_why_not_done(events.result)

@@ -98,7 +98,7 @@ class ModelRun:
     async def _recall(self) -> int:
         """Return how many of the chosen rows have only a stale answer."""
         job, stale = self._job, bytearray(self._source.prompts)
-        prompts = Prompts(self._source, range(self._source.prompts), job.samples, job.attachments)
+        prompts = Prompts(self._agent, self._source, range(self._source.prompts), job.samples, job.attachments)
         options = {"job": job.name, "key": prompts.key_of_last, "keep_stale": True}
         votes = Votes(job.samples)
         fills_rows = job.dry_run or not is_stream(job.out)  # a stream cannot take a line back, so it waits for the map
@@ -153,7 +153,7 @@ class ModelRun:
 
         # A cluster and a batch take all prompts before they run any, so these cannot be held back.
         held_by = None if job.temporal or job.batch else brake
-        prompts = Prompts(self._source, self._to_map, job.samples, job.attachments, fail, held_by)
+        prompts = Prompts(self._agent, self._source, self._to_map, job.samples, job.attachments, fail, held_by)
         options: dict[str, Any] = {"concurrency": concurrency, "budget": budget, "retries": job.retries}
         if job.name:
             options |= {"job": job.name, "keep_stale": job.keep_stale}

@@ -8,6 +8,7 @@ import attrs
 import trio
 
 from ... import ConfigError, Document, Image
+from ...agents import Agent
 from .._flags import read_attachment
 from ._brake import Brake
 from ._input import Entry, Input
@@ -17,9 +18,11 @@ from ._input import Entry, Input
 class Prompts:
     """Each row at `positions`, `samples` times. It has a length, so that the map knows when a budget just sufficed.
 
-    A row with an attachment that cannot be read is left out, and `on_unreadable` gets it with the reason.
+    A row is left out if an attachment cannot be read, or if it is no input for the workflow that `agent` may be.
+    `on_unreadable` gets it with the reason.
     """
 
+    _agent: Agent[Any]
     _source: Input
     _positions: Sequence[int]
     _samples: int
@@ -33,10 +36,14 @@ class Prompts:
         return len(self._positions) * self._samples
 
     async def __aiter__(self) -> AsyncGenerator[Any, None]:
+        body = self._agent.registry()[self._agent.name].body
         for position in self._positions:
             entry = self._source.at(position)
             try:
                 own = [await trio.to_thread.run_sync(_read, path) for path in entry.attachments]
+                prompt = [entry.prompt, *self._shared, *own] if self._shared or own else entry.prompt
+                if body:
+                    body.to_content(prompt)
             except ConfigError as error:
                 self._on_unreadable(entry, str(error))
                 continue
@@ -45,7 +52,7 @@ class Prompts:
                 if self._brake:
                     await self._brake.admit()
                 self._key = f"{entry.key} (sample {sample + 1})" if entry.key and sample else entry.key
-                yield [entry.prompt, *self._shared, *own] if self._shared or own else entry.prompt
+                yield prompt
 
     def key_of_last(self, _prompt: object) -> str | None:
         return self._key
