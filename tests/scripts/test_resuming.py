@@ -8,8 +8,9 @@ from support.script_kit import Author, lead, user_of, workers
 from support.workflow_kit import DyingStore, payments, reader
 
 from toolnexus import Answer
-from toolnexus.agents import Budget, open_conversations
+from toolnexus.agents import Budget, agent, open_conversations
 from toolnexus.stores import StoreError
+from toolnexus.testing import tool_call
 
 
 async def killed_after(writes, boss, model, **options):
@@ -155,3 +156,44 @@ async def test_time_that_a_script_waits_for_a_person_is_not_the_leads():
 
     boss = lead(payments(approval=True)[0], wait_for=slowly, budget=Budget(max_wall_ms=1400))
     assert (await boss.run("go", in_process=Author("await pay(amount=1)"))).text == "1"
+
+
+async def test_a_script_that_is_cancelled_with_its_run_goes_on_from_the_store(store):
+    model = Author("[await reader('a'), await reader('b')]", delays={"b": 99})
+    options = {"store": store, "run_id": "r", "in_process": model}
+    async with lead().stream("go", **options) as events:
+        async for event in events:
+            if (event.type, event.handle_id) == ("state", "root/lead.1/script.1/reader.2"):
+                break
+    model.delays = {}
+    assert json.loads((await lead().run("go", **options)).text) == ["reader(a)", "reader(b)"]
+    assert model.prompts.count("a") == 1
+
+
+async def test_a_turn_that_goes_on_under_a_larger_cap_keeps_its_scripts_answers():
+    code = "[await reader(n) for n in 'abc'][2]"
+    async with open_conversations(lead(), in_process=(model := Author(code, code))) as chats:
+        assert (await chats.send("k", "go", message_id="m", budget=Budget(max_tool_calls=3))).limit == "maxToolCalls"
+        assert (await chats.send("k", "go", message_id="m", budget=Budget(max_tool_calls=9))).text == "reader(c)"
+    assert model.prompts == list("abc")
+
+
+async def test_a_scripts_request_can_be_deferred_past_the_next_message():
+    pay, paid = payments(approval=True)
+    model = Author("await reader('a') + await pay(amount=1)")
+    model.lead._script.insert(1, "Meanwhile.")
+    async with open_conversations(lead(pay), in_process=model, store=DyingStore()) as chats:
+        request = (await chats.send("k", "go")).pending
+        assert (await chats.send("k", "hello", if_pending="defer")).text == "Meanwhile."
+        assert "reader(a)1" in (await chats.resume("k", Answer(request.id, True))).text
+    assert (paid, model.prompts) == ([1], ["a"])
+
+
+async def test_after_a_handoff_a_script_has_the_tools_of_its_own_author(store):
+    pay, paid = payments(approval=True)
+    model = Author(tool_call("handoff", agent="lead"), "await pay(amount=1) + await reader('a')")
+    front, options = agent("front", does="Greets.", model="lead", handoffs=[lead(pay)]), {"store": store, "run_id": "r"}
+    request = (await front.run("go", in_process=model, **options)).pending
+    assert request.agent == "lead"
+    assert (await front.resume(Answer(request.id, True), in_process=model, **options)).text == "1reader(a)"
+    assert paid == [1]

@@ -293,6 +293,7 @@ class Reopened(Record, tag="reopened"):
             _ask_to_go_on(agent)
         agent.turn = turn = Turn(agent.messages, len(agent.messages), (), len(agent.history or ()))
         turn.steps, turn.text, turn.keeps_prompt = progress.replies, progress.text, True
+        turn.spare_answers = progress.spare_answers
         turn.calls = agent.plan.steps if agent.plan else ()
         count_working(agent, +1)
 
@@ -715,7 +716,7 @@ class Ended(Record, tag="ended"):
         if agent.is_proxy:
             _settle_spare_answers(agent, outcome)
         if outcome.status not in ("done", "pending") and not (left_out or turn.body or agent.is_proxy):
-            agent.unfinished = Progress(turn.steps, turn.text)
+            agent.unfinished = Progress(turn.steps, turn.text, turn.spare_answers)
         else:
             agent.plan = None
         agent.turn = None

@@ -101,6 +101,7 @@ class Progress(msgspec.Struct, frozen=True, gc=False):
 
     replies: int
     text: str
+    spare_answers: dict[str, str] | None = None
 
 
 class Speaker(msgspec.Struct, frozen=True, omit_defaults=True):
