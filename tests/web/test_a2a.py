@@ -81,7 +81,6 @@ async def test_an_approval_is_input_required_and_is_answered_after_a_restart(ser
         task = await ann.task("refund 500")
     [request] = requests_of(task)
     assert (state_of(task), request["tool"], request["args"]) == ("INPUT_REQUIRED", "refund", {"amount": 500})
-    del task["status"]["timestamp"]  # which only the first server knows
     async with serve() as ann:
         assert await ann.a2a("GetTask", id=task["id"]) == task
         for unclear in "yes, but no", {"data": {"approved": 1}}, {"data": {"requestId": "x", "approved": True}}:

@@ -59,6 +59,21 @@ async def test_the_list_learns_of_an_answer_on_another_replica(serve):
         assert (await here.a2a("ListTasks", status="TASK_STATE_INPUT_REQUIRED"))["totalSize"] == 0
 
 
+async def test_a_new_server_lists_the_same_tasks_by_the_page(serve, monkeypatch):
+    async with serve() as ann:
+        sent = [await ann.task(text) for text in ("refund 5", "fail", "one", "two", "three")]
+        await ann.post("/console/send", json={"conversation": "c", "text": "no task"})
+        first = await ann.a2a("ListTasks", pageSize=3, includeArtifacts=True)
+    async with serve() as ann:
+        chats, reads = ann.app._service.chats, []
+        result = chats.result
+        monkeypatch.setattr(chats, "result", lambda *names: reads.append(names) or result(*names))
+        second = await ann.a2a("ListTasks", pageToken=first["nextPageToken"])
+        assert first["tasks"] + second["tasks"] == sent[::-1] and (second["totalSize"], len(reads)) == (5, 2)
+        assert (await ann.a2a("ListTasks", status="TASK_STATE_FAILED"))["tasks"] == [sent[1]]
+        assert (await ann.a2a("ListTasks", status="TASK_STATE_REJECTED"))["tasks"] == []
+
+
 async def test_every_spelling_of_protojson_is_read(serve, model):
     parts = [{"raw": "Pz8_Pg", "media_type": "text/plain"}, {"data": {"order_id": None}, "text": None}]
     message = {"message_id": "m", "context_id": "mine", "task_id": None, "role": 1, "parts": parts}

@@ -6,9 +6,10 @@ from datetime import timedelta
 import pytest
 import trio
 from support.console_kit import act, file, watching
-from support.web_kit import answer_of, state_of
+from support.web_kit import PATIENCE, answer_of, state_of
 
 from toolnexus import ProviderError
+from toolnexus._conversations._mailbox import _worker
 from toolnexus.agents import Allowance, Budget, agent, open_conversations
 from toolnexus.integrations.web import Caller
 from toolnexus.stores import SqliteStore
@@ -165,6 +166,42 @@ async def test_a_message_that_is_sent_again_after_a_restart_runs_once(serve, mod
                 await page.until("done")
             assert page["chat"].text.split("\n")[:3] == ["hello", "You said hello", ""]
     assert len(model.requests) == 1
+
+
+async def test_steering_text_that_is_sent_again_after_a_restart_counts_once(serve, model):
+    async with serve(shutdown_ms=0) as ann:
+        await act(ann, "send", text="wait")
+        await model.waiting.wait()
+        await act(ann, "send", text="ALSO", message_id="s")
+    async with serve() as ann, watching(ann) as page:
+        await act(ann, "send", text="ALSO", message_id="s")
+        model.release.set()
+        await page.until("done")
+        await ann.run("a", "last")
+    assert str(model.heard()).count("ALSO") == 1
+
+
+async def test_an_edit_that_could_not_start_is_shown_and_starts_at_its_callers_request(serve, model, monkeypatch):
+    monkeypatch.setattr(_worker, "FIRST_PAUSE", 2 * PATIENCE)
+    monkeypatch.setattr(_worker, "LONGEST_PAUSE", 2 * PATIENCE)
+    options, setups = {"authenticate": lambda request: Caller("ann", deps="Ann")}, [{}]
+    async with serve(setup=lambda key: setups.pop(), **options) as ann, watching(ann) as page:
+        await act(ann, "send", text="one")
+        await page.until("done")
+        await act(ann, "redo", mark=page["chat"].values("data-mark")[0], text="edited")
+        await page.until(chat="You said one", scheduled="edited")
+    asked = trio.Event()
+
+    async def setup(key):
+        asked.set()
+
+    async with serve(setup=setup, **options) as ann:
+        await asked.wait()
+        await trio.testing.wait_all_tasks_blocked(0.1)
+        assert [entry.text for entry in await ann.store.scheduled()] == ["edited"]
+        async with watching(ann) as page:
+            await page.until("done", chat="You said edited")
+    assert model.heard() == ["edited"]
 
 
 async def submit_from_a_script(client, key, text, **when):

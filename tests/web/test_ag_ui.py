@@ -66,6 +66,44 @@ async def test_a_message_in_a_new_run_replaces_what_followed_it(serve, model, op
     assert len(model.requests) == 4 and model.heard() == ["one", again]
 
 
+async def test_another_replica_regenerates_once_for_each_run(serve, model):
+    async with serve() as here, serve() as there:
+        for client, run in (here, "r1"), (there, "r2"), (here, "r2"), (there, "r1"):
+            assert text_of(await client.run("t", user("one", "same"), runId=run)) == "You said one"
+    assert len(model.requests) == 2 and model.heard() == ["one"]
+
+
+async def test_a_message_that_was_stopped_can_be_regenerated(serve, model):
+    async with serve() as ann, trio.open_nursery() as nursery:
+        nursery.start_soon(ann.run, "t", user("delegate wait", "same"))
+        await model.waiting.wait()
+        await ann.post("/console/stop", json={"conversation": "t"})
+        model.release.set()
+        assert "You said wait" in text_of(await ann.run("t", user("delegate wait", "same")))
+    assert model.heard() == ["delegate wait"]
+
+
+@pytest.mark.parametrize("options", [{}, {"store": None}], ids=["stored", "in-memory"])
+@pytest.mark.parametrize("second", ["two", "refund 5"])
+async def test_an_edit_under_a_new_id_replaces_what_the_client_has_dropped(serve, model, options, second):
+    one, lost, edited = user("one"), user("it never came"), user("edited")
+    async with serve(**options) as ann:
+        await ann.run("t", one)
+        await ann.run("t", one, user(second))
+        for _ in range(2):
+            assert text_of(await ann.run("t", one, lost, edited, runId="r")) == "You said edited"
+        await ann.run("t", one, edited, "three")
+    assert model.heard() == ["one", "edited", "three"] and len(model.requests) == 4
+
+
+async def test_what_came_by_another_protocol_is_not_taken_for_dropped(serve, model):
+    async with serve() as ann:
+        await ann.run("t", one := user("one"))
+        await ann.task("by A2A", contextId="t")
+        await ann.run("t", one, "two")
+    assert model.heard() == ["one", "by A2A", "two"]
+
+
 async def test_an_edit_withdraws_the_interrupt_of_its_message(serve, model):
     async with serve() as ann:
         await ann.run("t", user("refund 500", "same"))

@@ -28,6 +28,18 @@ class Appended(Record, tag="appended"):
             _note_receipts(agent, {self.message_id: receipt})
 
 
+class Accepted(Record, tag="accepted"):
+    """An id that has no turn of its own is taken: that of steering text, or of one attempt at a message."""
+
+    message_id: str
+    digest: str = ""
+
+    def apply(self, agent: AgentState) -> None:
+        receipt = agent.receipt(self.digest)
+        receipt.outcome, receipt.requests = Outcome("done"), []
+        _note_receipts(agent, {self.message_id: receipt})
+
+
 class Rewound(Record, tag="rewound"):
     """The conversation is as it was `before` a message, except for what it has spent.
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from .._base._budget import NO_BUDGET
 from .._base._callbacks import invoke
+from .._base._edit_records import Accepted
 from .._base._errors import ConfigError, HandleStateError
 from .._base._inbox import InboxItem, render
 from .._base._results import Answer
@@ -18,7 +19,8 @@ from ._conversation import Conversation, Shared
 from ._directory import Directory
 from ._options import CALL_OPTIONS
 from ._reading import read_message
-from ._repeats import is_forgotten
+from ._repeats import is_forgotten, stored_id
+from ._rewinding import rewind
 from ._turns import Attach, Caller
 
 Given = Mapping[str, Any]  # a call's options, checked
@@ -49,7 +51,9 @@ async def send_on(
 ) -> TaskResult[Any]:
     """Submitted mail has been `checked_for` an agent already. If that refused it, the prompt is the outcome."""
     held.check_model(given)
-    if isinstance(prompt, str | list | InboxItem) and has_checks(held.shared, prompt):
+    if "replaces" in given and prompt and not isinstance(prompt, Outcome) and not await _is_repeat(held, id, given):
+        prompt = await _replacing(held, prompt, given, checked_for)
+    elif isinstance(prompt, str | list | InboxItem) and has_checks(held.shared, prompt):
         prompt = await _checked(held, id, prompt, given, checked_for)
     if isinstance(prompt, Outcome):
         return _turns.at_once(cell := held.agent_or_new(), cell.make_result(prompt), attach)
@@ -57,12 +61,42 @@ async def send_on(
     caller, digest = caller_of(given, attach), "" if id is None or content is None else digest_of(content)
     cell = held.agent_or_new()
     receipt = held.storage.receipt if held.storage else None
+    if "attempt_id" in given and not held.was_interrupted:
+        cell.record(Accepted(stored_id(given["attempt_id"])))
     with held.turn(cell, given):
         wake = m.Wake(content, origin=caller.origin(cell, id, digest, isinstance(prompt, InboxItem)), body=body)
         if isinstance(prompt, InboxItem) and held.shared.definition.body:  # code needs no warning about mail
             wake.prompt, wake.mail = prompt.text, prompt
         if_pending = given.get("if_pending", "defer")
         return await _turns.run_message(cell, wake, receipt, caller, if_pending, held.was_interrupted)
+
+
+async def _is_repeat(held: Conversation, id: str | None, given: Given) -> bool:
+    """Whether a message that replaces another has done so before."""
+    if "attempt_id" in given and await was_accepted(held.shared.face._directory, held.key, given["attempt_id"]):
+        return True
+    cell = held.agent()
+    return bool(cell and id and id != stored_id(given["replaces"]) and _has_had(held, cell.agent, id))
+
+
+async def was_accepted(directory: Directory, key: str, message_id: str) -> bool:
+    _, receipt = await read_message(directory, key, stored_id(message_id), or_what_is_loaded=True)
+    return receipt is not None and not is_forgotten(receipt)
+
+
+async def _replacing(
+    held: Conversation, prompt: Content | InboxItem, given: Given, checked_for: str | None
+) -> Content | InboxItem | Outcome | None:
+    """Check the message, and rewind only if it passes. That may give the conversation to an agent with other checks."""
+    shared, cell = held.shared, held.agent()
+    speaker, is_checked = next_speaker(shared, cell.agent if cell else None), has_checks(shared, prompt)
+    checked = await _checked(held, None, prompt, given, checked_for) if is_checked else prompt
+    if isinstance(checked, Outcome | None) or held.was_interrupted:
+        return checked
+    await rewind(held, stored_id(given["replaces"]), shared.face._forget_mail)
+    if held.storage:
+        held.storage.receipt = None
+    return await _checked(held, None, checked, given, speaker) if is_checked else checked
 
 
 async def _checked(

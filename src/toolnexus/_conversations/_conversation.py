@@ -87,6 +87,7 @@ class Conversation:
     was_interrupted = False  # the caller that holds `line`, while it waited
     last_held = -math.inf  # when this replica last had the key's lock
     running: Cell | None = None  # the agent, while a caller runs its turn
+    steered: tuple[str, ...] = ()  # the ids of that turn's steering text
     _due: float | None = None  # with no store: that of its wake in the mailbox
 
     def __init__(self, shared: Shared, key: str) -> None:
@@ -198,6 +199,7 @@ class Conversation:
             yield
         finally:
             self.running, cell.deps, cell.allowances, cell.result = None, None, (), None
+            self.steered = ()
             if tools or own:
                 cell.send(m.Become(settings.as_acting(cell.agent)))
 

@@ -10,13 +10,14 @@ import attrs
 import msgspec
 
 from .._base._budget import NO_BUDGET, Budget, check_budget
+from .._base._edit_records import Accepted
 from .._base._either_loop import on_either_loop, one_shot
 from .._base._errors import ConfigError, ConversationBusy, RunLocked, StoreError, refuse_unknown
 from .._base._handoff_records import HandedOff, HandoffAsked
 from .._base._inbox import InboxItem
 from .._base._media import Prompt, to_content
 from .._base._results import Answer
-from .._base._state import Content, Outcome
+from .._base._state import Content, Outcome, digest_of
 from .._base._tasks import ki_protected, protected_context, uninterrupted
 from .._runtime import _messages as m
 from .._runtime import _supervisor
@@ -39,7 +40,7 @@ from ._if_busy import hold_for_message
 from ._interrupting import end_turn
 from ._options import CALL_OPTIONS, MESSAGE_OPTIONS, CallOptions, MessageOptions
 from ._reading import read_history, read_message, read_requests, read_view
-from ._repeats import recorded, stored_id
+from ._repeats import check_key, recorded, stored_id
 from ._turns import Attach
 
 Run = Callable[[Attach], Coroutine[Any, Any, TaskResult[OutputT]]]
@@ -98,26 +99,32 @@ class Conversations(Editing[OutputT]):
         return open_stream(self._answers(key, answers, **options))
 
     @one_shot
-    async def steer(self, key: str, text: str) -> bool:
+    async def steer(self, key: str, text: str, *, message_id: str | None = None) -> bool:
         """Send the user's text to the running turn. The model reads the text before its next call or its answer.
 
         Returns true once the text is stored, and false if this replica is not running a turn of the conversation, or if
-        a check refuses the text; use `send` then. Raises `InboxFull` if the inbox has no room.
+        a check refuses the text; use `send` then. Raises `InboxFull` if the inbox has no room. The same `message_id`
+        again adds nothing, here or through `send` or `submit`.
         """
-        cell = self._directory.running(key)
+        id, cell = None if message_id is None else stored_id(message_id), self._directory.running(key)
         if not (cell and _turns.takes_steering(cell)):
             return False
         item, shared = InboxItem(from_="user", text=text, trusted=True), self._shared
         if has_checks(shared, item):
             checked = await check_message(shared, key, next_speaker(shared, cell.agent), item, {"deps": cell.deps})
-            if (
-                isinstance(checked, Outcome)
-                or cell is not self._directory.running(key)
-                or not _turns.takes_steering(cell)
-            ):
+            if isinstance(checked, Outcome):
                 return False
             item = checked
-        cell.send(m.Post(item, steer=True))
+        if message_id is not None and await _calls.was_accepted(self._directory, key, message_id):
+            return True
+        held = self._directory.get(key)
+        if not (held and cell is held.running and _turns.takes_steering(cell)):
+            return False
+        if id is None or id not in (*held.steered, cell.agent.origin.message_id):
+            cell.send(m.Post(item, steer=True))
+            if id is not None:
+                held.steered += (id,)
+                cell.record(Accepted(id, digest_of(item.text)))
         if cell.tree.writer:
             await cell.tree.writer.flush()
         return True
@@ -234,6 +241,10 @@ class Conversations(Editing[OutputT]):
         refuse_unknown("if_busy", [given.get("if_busy", "queue")], ("queue", "reject", "interrupt"))
         refuse_unknown("if_pending", [given.get("if_pending", "defer")], ("defer", "decline", "reject"))
         id = stored_id(given["message_id"]) if "message_id" in given else None
+        for name in given.keys() & {"replaces", "attempt_id"}:
+            check_key(name, given[name])
+        if "replaces" in given and prompt is None:
+            raise ConfigError("a message that replaces another needs a prompt")
         content = prompt if isinstance(prompt, InboxItem | None) else to_content(prompt)
         return functools.partial(self._run_message, key, id, content, body, given)
 

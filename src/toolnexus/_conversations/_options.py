@@ -26,9 +26,17 @@ class CallOptions(TypedDict, total=False):
 
 
 class MessageOptions(CallOptions, total=False):
-    """The options of one message. The defaults are `if_busy="queue"` and `if_pending="defer"`."""
+    """The options of one message. The defaults are `if_busy="queue"` and `if_pending="defer"`.
+
+    `replaces` is the id of a message to `rewind` first, unless this one is refused or is a repeat.
+
+    `attempt_id` is for a client that regenerates by sending a message again under its own id. `result` knows an attempt
+    from then on, and one that comes again replaces nothing.
+    """
 
     message_id: str | None
+    replaces: str | None
+    attempt_id: str | None
     if_busy: Literal["queue", "reject", "interrupt"]
     if_pending: IfPending
 

@@ -80,6 +80,10 @@ async def _go_back(
     cell.record(record)
 
 
+async def check_can_rewind(directory: Directory, key: str, before: str) -> None:
+    _index_of((await read_log(directory, key))[1], key, before)
+
+
 async def fork(directory: Directory, key: str, new_key: str, before: str | None) -> None:
     directory.check_open(new_key)
     original, log = await read_log(directory, key)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Generic
 
 from .._base._allowance import Allowance
 from .._base._either_loop import one_shot
+from .._base._errors import ConfigError
 from .._base._inbox import InboxItem
 from .._base._media import Prompt
 from .._base._results import Answer
@@ -16,6 +17,7 @@ from .._runtime._calling import Stream
 from .._runtime._result import OutputT
 from ..stores._mail import Wake
 from ..stores._scheduled import Scheduled
+from ..stores._submitted import SubmittedPage, labelled
 from ._directory import Directory
 from ._interrupting import end_turn
 from ._reading import read_message
@@ -59,6 +61,8 @@ class Submitting(Generic[OutputT]):
         timezone: str | None = None,
         allowances: Sequence[Allowance] = (),
         needs_deps: bool = False,
+        replaces: str | None = None,
+        label: str | None = None,
     ) -> str:
         """Store a message or an answer for any replica to run, and return its `message_id` without waiting for that.
 
@@ -66,12 +70,13 @@ class Submitting(Generic[OutputT]):
         again adds nothing, but replaces a scheduled message that still waits.
 
         `allowances` are stored with it, and bind its turn. With `needs_deps` it waits until `setup` gives `deps`.
+        `replaces` is the id of a message to `rewind` when this one's turn comes. `submitted` lists it by its `label`.
 
         Raises `InboxFull` if the conversation has too much mail, `UnknownRequest` for an answer to a request that is
         not open, and `ConfigError` if the id was used for another message.
         """
-        mail = await self._mailbox.submit(key, message, message_id, at, cron, timezone, allowances, needs_deps)
-        return mail.id
+        terms = at, cron, timezone, allowances, needs_deps
+        return (await self._mailbox.submit(key, message, message_id, *terms, replaces=replaces, label=label)).id
 
     def attach(
         self, key: str, message_id: str, *, after: str | None = None
@@ -94,6 +99,35 @@ class Submitting(Generic[OutputT]):
         They are those of one `key`, or of the keys that start with `prefix`. `after` ends the previous page.
         """
         return await self._mailbox.scheduled(key, prefix, limit, after)
+
+    @one_shot
+    async def submitted(
+        self,
+        label: str,
+        *,
+        key: str | None = None,
+        message_id: str | None = None,
+        status: str | Sequence[str] | None = None,
+        since: float | None = None,
+        limit: int = 50,
+        after: str | None = None,
+    ) -> SubmittedPage:
+        """List a page of the messages that were submitted with this `label`, the latest to change its status first.
+
+        The filters are a `key`, a `message_id`, one `status` or several, and a time `since` which that has changed.
+        """
+        from ._mailbox._listing import list_submitted
+
+        self._directory.check_open("any key" if key is None else key)
+        return await list_submitted(self._mailbox, labelled(label, key, message_id), status, since, limit, after)
+
+    @one_shot
+    async def nudge(self, *, prefix: str = "") -> None:
+        """Say that `setup` may now have what it lacked for these keys, so that their mail is tried again at once."""
+        if not isinstance(prefix, str):
+            raise ConfigError(f"prefix must be a string, not {type(prefix).__name__}")
+        if self._directory.mailbox:
+            self._mailbox.retry(prefix)
 
     @one_shot
     async def cancel(self, key: str, message_id: str) -> bool:

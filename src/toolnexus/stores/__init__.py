@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ._postgres import PostgresStore
     from ._scheduled import Scheduled
     from ._sqlite import SqliteStore
+    from ._submitted import Submitted, SubmittedPage
     from ._timeline import Span, StoredCall, StoredStep
     from ._views import OpenRequest, RunInfo, RunView, Spend, StoredHandle
 else:
@@ -21,6 +22,7 @@ else:
             "._postgres": "PostgresStore",
             "._scheduled": "Scheduled",
             "._sqlite": "SqliteStore",
+            "._submitted": "Submitted SubmittedPage",
             "._timeline": "Span StoredCall StoredStep",
             "._views": "OpenRequest RunInfo RunView Spend StoredHandle",
         },
@@ -42,5 +44,7 @@ __all__ = [
     "StoredCall",
     "StoredHandle",
     "StoredStep",
+    "Submitted",
+    "SubmittedPage",
     "open_store",
 ]

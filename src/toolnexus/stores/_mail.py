@@ -3,6 +3,7 @@
     WAITING -> STARTED -> ENDED         a worker that has the conversation's lock takes these steps
                   \\-> STOPPING -> ENDED     somebody has cancelled it, and the worker has yet to notice
     WAITING -> CANCELLED
+    STARTED -> WAITING                  its worker could not begin it
 
 `due` is when a worker has to look at the row: to run it, or once it has ended, to deliver its result. After that it is
 null, which takes the row out of every index but the primary key. The row stays, without its content, so that the same
@@ -29,6 +30,7 @@ WAITING, STARTED, STOPPING, ENDED, CANCELLED = range(5)
 # A wake is the time at which a parked turn can go on by itself. A conversation has at most one, and its id is "".
 Kind = Literal["message", "answer", "timer", "reminder", "wake"]
 SCHEDULED = ("timer", "reminder")
+UNFINISHED = ("running", "pending")
 MAX_SCHEDULED, MAX_REMINDERS = 1000, 20
 
 
@@ -48,6 +50,8 @@ class Body(msgspec.Struct, omit_defaults=True):
     allowances: tuple[StoredAllowance, ...] = ()  # they bind its turn, as well as those from `setup`
     needs_deps: bool = False
     is_reminder: bool = False  # the model has set it
+    replaces: str | None = None  # the id of the message to rewind first
+    label: str | None = None  # under which it is listed
     # Once it has ended:
     outcome: Outcome | None = None  # if no turn ran
     receipt: Receipt | None = None
@@ -114,11 +118,15 @@ def guard_of(key: str) -> int:
     return int.from_bytes(Run(key).key[:4], signed=True)
 
 
+def label_key(label: str) -> bytes:
+    return key_of(to_bytes(label, "label"))
+
+
 def _place(key: str, id: str) -> tuple[bytes, bytes]:
     return key_of(to_bytes(key, "a key")), key_of(to_bytes(id, "message_id"))
 
 
-def _text(stored: bytes) -> str:
+def text(stored: bytes) -> str:
     return str(stored, "utf-8", "surrogatepass")
 
 
@@ -130,7 +138,7 @@ def _stored_body(key: str, id: str, body: Body) -> tuple[bytes, int]:
 def from_row(row: Sequence[Any]) -> Mail:
     """Damaged mail gets an outcome in place of its content, so it ends with an error and holds up no other mail."""
     key, id, agent, kind, due, needs_setup, stored, state, number, first_batch, deliveries, checksum = row
-    key, id = _text(key), _text(id)
+    key, id = text(key), text(id)
     if isinstance(stored, bytes) and checksum == Run(key).checksum(ascii(id), stored):
         body = _decode_body(stored)
     else:
@@ -173,7 +181,29 @@ def add(mail: Mail, inbox_cap: int, is_known_request: bool, db: Connection) -> T
     elif earlier and earlier.state == WAITING and mail.body.cron and _has_same_times(mail.body, earlier.body):
         mail.due = earlier.due  # a time that was missed while the service was down still fires
     put(mail, db)
+    _list_as(mail, "queued", db)
     return None
+
+
+def _list_as(mail: Mail, status: str, db: Connection, checked: int | None = None) -> None:
+    if mail.body.label is not None:
+        sql = f"UPDATE toolnexus_mail SET label = ?, status = ?, changed = ?, checked = ? WHERE {_THIS}"
+        db.execute(
+            sql, (label_key(mail.body.label), status, int(time.time() * 1e6), checked, *_place(mail.key, mail.id))
+        )
+
+
+def relist(key: str, id: str, status: str, at: float, batches: int, db: Connection) -> None:
+    """The turn of mail that had ended as `pending` has this status, when its journal has so many batches."""
+    db.execute(
+        f"""UPDATE toolnexus_mail SET changed = CASE WHEN status = ? THEN changed ELSE ? END, status = ?, checked = ?
+        WHERE {_THIS} AND checked <= ?""",
+        (status, int(at * 1e6), status, batches if status in UNFINISHED else None, *_place(key, id), batches),
+    )
+
+
+def listed_status(status: str, has_requests: bool) -> str:
+    return "running" if status == "pending" and not has_requests else "interrupted" if status == "closed" else status
 
 
 def _replaces(mail: Mail, earlier: Mail) -> bool:
@@ -253,6 +283,14 @@ def _start(mail: Mail, first_batch: int, db: Connection) -> None:
     mail.first_batch = first_batch
     sql = f"UPDATE toolnexus_mail SET state = {STARTED}, first_batch = ? WHERE {_THIS}"
     db.execute(sql, (first_batch, *_place(mail.key, mail.id)))
+    _list_as(mail, "running", db)
+
+
+def put_back(mail: Mail, db: Connection) -> None:
+    """Mail that has started, and of which the journal knows nothing, waits again."""
+    sql = f"UPDATE toolnexus_mail SET state = {WAITING} WHERE {_THIS} AND state = {STARTED}"
+    if db.execute(sql, _place(mail.key, mail.id)).rowcount:
+        _list_as(mail, "queued", db)
 
 
 def fire(schedule: Mail, firing: Mail | None, next_due: float | None, db: Connection) -> None:
@@ -265,18 +303,23 @@ def fire(schedule: Mail, firing: Mail | None, next_due: float | None, db: Connec
         moved = db.execute(f"UPDATE toolnexus_mail SET due = ? WHERE {unchanged}", (next_due, *parameters))
     if moved.rowcount and firing and not get(firing.key, firing.id, db):
         put(firing, db)
+        _list_as(firing, "queued", db)
 
 
 def end(mail: Mail, db: Connection) -> str | None:
     """Store how the mail has ended, and when to deliver that. Return the id of the conversation's next due mail."""
     run, id = _place(mail.key, mail.id)
-    db.execute(
+    ended = db.execute(
         f"""UPDATE toolnexus_mail SET state = {ENDED}, due = ?, body = ?, checksum = ?
         WHERE {_THIS} AND state < {ENDED}""",
         (mail.due, *_stored_body(mail.key, mail.id, mail.body), run, id),
     )
+    receipt = mail.body.receipt
+    if ended.rowcount and (outcome := receipt.outcome if receipt else mail.body.outcome):
+        status = listed_status(outcome.status, bool(receipt and receipt.requests))
+        _list_as(mail, status, db, mail.body.last_batch if status in UNFINISHED else None)
     row = db.execute(f"SELECT message_id {_NEXT}", (run, mail.agent, time.time())).fetchone()
-    return _text(row[0]) if row else None
+    return text(row[0]) if row else None
 
 
 def cancel(key: str, id: str, db: Connection) -> int | None:
@@ -286,6 +329,7 @@ def cancel(key: str, id: str, db: Connection) -> int | None:
         return None
     if mail.state == WAITING:
         mail.state, mail.due = CANCELLED, None
+        _list_as(mail, "interrupted", db)
         mail.body = Body(digest=mail.body.digest, is_message=mail.body.is_message, outcome=Outcome("interrupted"))
     else:  # as the newest due row, it is in its worker's next look
         mail.state, mail.due = STOPPING, time.time()
@@ -314,7 +358,7 @@ def due(worker: Worker, until: float, after: tuple[float, bytes] | None, limit: 
         sql += f" AND state < {ENDED}"
     sql += " AND (due, run) > (?, ?) ORDER BY due, run" if after else " ORDER BY due DESC, run DESC"
     rows = db.execute(f"{sql} LIMIT {limit}", (worker.agent, until, *(after or ()))).fetchall()
-    return [Due(at, run, _text(key), _text(id), *rest) for at, run, key, id, *rest in rows]
+    return [Due(at, run, text(key), text(id), *rest) for at, run, key, id, *rest in rows]
 
 
 def reminders(key: str, db: Connection) -> list[Mail]:

@@ -5,6 +5,7 @@ due message exactly as `send` or `resume` would, stores that it has ended, and l
 goes with it and the row is still due. So another worker sends the same `message_id` again, which carries the turn on.
 
     _mailbox.py     the calls: submit, cancel, scheduled
+    _listing.py     the call `submitted`
     _timing.py      `at` and `cron`
     _worker.py      finds the conversations that have due mail, and gives each a task
     _running.py     runs one message

@@ -33,6 +33,7 @@ from .._directory import Directory
 from .._options import CALL_OPTIONS
 from .._reading import read_message
 from .._repeats import check_key, stored_id
+from .._rewinding import check_can_rewind
 from .._turns import Attach
 from ._delivery import Deliveries
 from ._results import stored_result
@@ -86,6 +87,8 @@ class Mailbox:
         needs_deps: bool,
         *,
         is_reminder: bool = False,
+        replaces: str | None = None,
+        label: str | None = None,
     ) -> Mail:
         self._check_open(key)
         body = await self._checked(key, _body_of(message))
@@ -94,6 +97,11 @@ class Mailbox:
             raise ConfigError(f"needs_deps must be True or False, not {needs_deps!r:.80}")
         body.allowances, body.needs_deps, body.is_reminder = self._stored(allowances), needs_deps, is_reminder
         id, due = _id_of(body, message_id), _due_of(body, at)
+        if (replaces, label) != (None, None) and (body.answer or cron is not None):
+            raise ConfigError("replaces and label are for a single message, and not for an answer or a schedule")
+        body.replaces, body.label = replaces, None if label is None else check_key("label", label)
+        if replaces is not None:
+            await self._check_can_replace(key, id, check_key("replaces", replaces))
         kind: _mail.Kind = "answer" if body.answer else "message"
         if due is not None:
             kind = "reminder" if is_reminder else "timer"
@@ -107,6 +115,19 @@ class Mailbox:
                 self._dispatcher.notice(key, id, kind)
             self._dispatcher.expect(mail.due)
         return mail
+
+    async def _check_can_replace(self, key: str, id: str, replaces: str) -> None:
+        if id == replaces:
+            raise ConfigError("a submitted message needs an id of its own, and not that of the one it replaces")
+        try:
+            await check_can_rewind(self.directory, key, stored_id(replaces))
+        except ConfigError:
+            if not await self.table.read(functools.partial(_mail.get, key, id)):  # or else this is a repeat
+                raise
+
+    def retry(self, prefix: str) -> None:
+        if self._dispatcher:
+            self._dispatcher.retry(prefix)
 
     async def _checked(self, key: str, body: Body) -> Body:
         """A message that the checks refuse is stored without its text, so that it has a result like any other."""

@@ -9,7 +9,7 @@ import msgspec
 
 from ..._base._allowance import from_stored
 from ..._base._changes import answer_digest
-from ..._base._errors import ConfigError, HandleStateError, StoreError, ToolnexusError, UnknownRequest
+from ..._base._errors import ConfigError, ConversationBusy, HandleStateError, StoreError, ToolnexusError, UnknownRequest
 from ..._base._tasks import ki_protected
 from ..._runtime import _messages as m
 from ..._runtime._actor import OPEN
@@ -23,6 +23,7 @@ from ...stores._tables import Connection
 from .. import _calls
 from .._conversation import Conversation
 from .._directory import Directory
+from .._reading import log_of
 from .._repeats import stored_id
 from .._storage import unfinished_origins
 from .._turns import Attach, can_join, interrupt
@@ -166,7 +167,7 @@ class Runner:
                 return await self._end(mail, await _withdraw(held, mail))
             try:
                 ended = await _run_turn(held, mail, attach, given)
-            except (ConfigError, UnknownRequest, StoreError) as error:
+            except (ConfigError, ConversationBusy, UnknownRequest, StoreError) as error:
                 await _flush(held)
                 following = await self._end(mail, Body(outcome=failure(error)))
                 if visitor:
@@ -177,6 +178,10 @@ class Runner:
             if visitor:
                 visitor.result = ended
             return following
+        except NotNow:
+            if _has_not_begun(held, mail):  # so that it is listed among what waits
+                await self.write(mail.key, functools.partial(_mail.put_back, mail))
+            raise
         finally:
             del self.running[held.key]
             self.feeds.finish(mail.key, mail.id, result)
@@ -212,7 +217,7 @@ class Runner:
 
     async def _end(self, mail: Mail, ending: Body, result: TaskResult[Any] | None = None) -> str | None:
         """Return the id of the conversation's next due mail."""
-        ending.digest, ending.is_message = mail.body.digest, mail.body.is_message
+        ending.digest, ending.is_message, ending.label = mail.body.digest, mail.body.is_message, mail.body.label
         mail.due = None if ending.joined else self._deliveries.due_for(mail, result is not None)
         mail.body = ending
         following = await self.write(mail.key, functools.partial(_mail.end, mail))
@@ -242,6 +247,8 @@ async def _run_turn(held: Conversation, mail: Mail, attach: Attach, given: _call
             answers = [body.answer] if body.answer and answer_digest(body.answer) not in filed else []
             result = await _calls.resume_on(held, answers, given, attach, mail.due)
         else:
+            if body.replaces and (await log_of(held))[1].index_of(stored_id(body.replaces)) is not None:
+                given = {**given, "replaces": body.replaces}  # or else it is gone, as after an earlier try
             result = await _calls.send_on(held, stored_id(mail.id), prompt, given, attach, None, body.checked_for)
     except HandleStateError as error:
         raise NotNow(may_give_up=False) from error  # the work had deps
@@ -262,6 +269,18 @@ async def _withdraw(held: Conversation, mail: Mail) -> Body:
     receipt = receipt or (held.storage.receipt if held.storage else None)
     await _flush(held)
     return Body(outcome=m.INTERRUPTED if receipt is None else None, receipt=receipt, last_batch=_last_batch(held))
+
+
+def _has_not_begun(held: Conversation, mail: Mail) -> bool:
+    """Whether the conversation is sure to have no record of this message or answer."""
+    if held.tree is None:
+        return False
+    root, id = held.tree.root.agent, stored_id(mail.id)
+    if mail.body.answer:
+        return mail.body.answer.id in root.run.requests
+    has_ended = id in (root.run.receipts or {}) or (held.storage and held.storage.receipt)
+    is_there = any(origin.message_id == id for agent in root.children.values() for origin in agent.origins)
+    return mail.body.is_message and not (has_ended or is_there)
 
 
 def _is_of(cell: Cell | None, id: str) -> bool:

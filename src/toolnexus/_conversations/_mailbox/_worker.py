@@ -81,6 +81,12 @@ class Dispatcher:
         if self._next_look == math.inf or 0 < due - time.time() < self._next_look - trio.current_time():
             self._nudged.set()
 
+    def retry(self, prefix: str) -> None:
+        for key, trouble in self._troubles.items():
+            if key.startswith(prefix):
+                trouble.until, trouble.pause = trio.current_time(), FIRST_PAUSE / 2
+                self._nudged.set()
+
     async def run(self) -> None:
         is_failing, next_round = False, -math.inf
         while True:

@@ -42,11 +42,15 @@ class Access:
             raise ConfigError(f"the id of a conversation must be 1 to {MAX_ID_CHARS} printable characters")
         return self.prefix + conversation
 
-    def submit(self, conversation: str, prompt: Any, message_id: str) -> Turn:
+    def submit(
+        self, conversation: str, prompt: Any, message_id: str, *, replaces: str | None = None, label: str | None = None
+    ) -> Turn:
         """Hand a message to the mailbox. `accepted` on the turn waits until it is stored."""
         if not self.service.has_mailbox:
-            return self.send(conversation, prompt, message_id=message_id)
-        return self._submit(Turn(conversation, prompt=prompt, message_id=message_id, mail_id=message_id), prompt)
+            return self.send(conversation, prompt, message_id=message_id, replaces=replaces)
+        turn = Turn(conversation, prompt=prompt, message_id=message_id, mail_id=message_id)
+        turn.replaces = replaces
+        return self._submit(turn, prompt, replaces=replaces, label=label if self.service.can_read else None)
 
     async def submit_answers(self, conversation: str, *answers: Answer, message_id: str | None = None) -> Turn:
         """Store the answers, and return the last one's turn. `message_id` only labels the turns.
@@ -77,9 +81,9 @@ class Access:
         context: str = "",
         **policies: Any,
     ) -> Turn:
-        """Run a message's turn in a task of the app. `policies` are `if_busy` and `if_pending`."""
+        """Run a message's turn in a task of the app. `policies` are other `MessageOptions`."""
         turn, options = Turn(conversation, prompt=prompt, message_id=message_id), self._for_turn(tools) | policies
-        turn.context = context
+        turn.context, turn.replaces = context, policies.get("replaces")
         opening = self.chats.stream(self.key(conversation), prompt, message_id=message_id, **options)
         return self.service.start(self.caller, turn, opening)
 
@@ -105,13 +109,6 @@ class Access:
             await turn.accepted()
             await self.chats.cancel(self.key(turn.conversation), turn.mail_id)
         await turn.wait()
-
-    async def rewind(self, conversation: str, *, before: str, for_prompt: Any) -> None:
-        """Make way for a prompt that takes a message's place. If it would be refused, raise and change nothing."""
-        key = self.key(conversation)
-        self.chats.stream(key, for_prompt)  # only checks it, as it is not entered
-        self.service.limits.check_room_for_turn(len(self.turns()))
-        await self.chats.rewind(key, before=before)
 
     async def requests(self, conversation: str) -> list[Request]:
         return [each.request for each in await self.chats.pending(key=self.key(conversation))]
@@ -161,14 +158,14 @@ class Access:
         brought = {"allowances": self.caller.allowances, "tools": tools}
         return {"deps": self.caller.deps} | {name: value for name, value in brought.items() if value}
 
-    def _submit(self, turn: Turn, message: Any) -> Turn:
+    def _submit(self, turn: Turn, message: Any, **options: Any) -> Turn:
         key, caller = self.key(turn.conversation), self.caller
 
         @contextlib.asynccontextmanager
         async def submitted() -> AsyncIterator[Stream[Any]]:
             needs_deps = caller.deps is not None
             id = await self.chats.submit(
-                key, message, message_id=turn.mail_id, allowances=caller.allowances, needs_deps=needs_deps
+                key, message, message_id=turn.mail_id, allowances=caller.allowances, needs_deps=needs_deps, **options
             )
             turn.note_stored()
             async with self.chats.attach(key, id) as events:

@@ -48,7 +48,6 @@ class Service:
         self.turns: dict[str, list[Turn]] = {}  # by the caller's prefix: those that are not over, oldest first
         self.watchers: dict[str, list[Watcher]] = {}  # by the caller's prefix
         self.summaries: dict[str, Summary] = {}  # by key, the latest last. Only if no store can be read
-        self.ag_ui_runs: dict[str, str] = {}  # the run in which each message last came, both as fingerprints
         self._deps: dict[str, Any] = {}  # by the caller's prefix: those of its latest request, the latest last
         self.opened, self.draining, self.closed = anyio.Event(), anyio.Event(), anyio.Event()
 
@@ -71,9 +70,15 @@ class Service:
 
     def note_caller(self, caller: Caller) -> None:
         """Deps cannot be stored. So after a restart, work that needs them goes on with those of any later request."""
-        self._deps.pop(prefix := prefix_of(caller), None)
+        had = self._deps.pop(prefix := prefix_of(caller), None)
         if caller.deps is not None:
             remember(self._deps, prefix, caller.deps)
+            if had is None and not self.draining.is_set():
+                self.tasks.start_soon(self._nudge, prefix)
+
+    async def _nudge(self, prefix: str) -> None:
+        with contextlib.suppress(HandleStateError):  # they have closed meanwhile
+            await self.chats.nudge(prefix=prefix)
 
     def start(self, caller: Caller, turn: Turn, opening: AbstractAsyncContextManager[Stream[Any]]) -> Turn:
         """Run the turn, or listen to it, in a task that outlives the request."""

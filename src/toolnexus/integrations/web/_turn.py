@@ -41,6 +41,7 @@ class Turn:
         self.conversation, self.prompt, self.message_id, self.answers = conversation, prompt, message_id, answers
         self.mail_id = mail_id
         self.deps: Any = None  # of the request that brought it
+        self.replaces: str | None = None  # the id of the message whose place it takes
         self.context = ""  # what the model is shown of the client's page
         self.events: list[Event] = []
         self.is_stored = False  # the mailbox has it

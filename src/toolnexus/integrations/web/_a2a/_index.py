@@ -1,4 +1,7 @@
-"""The latest tasks that this process has seen, sorted so that a page of `ListTasks` costs the same among any number."""
+"""The latest tasks that this process has seen, sorted so that a page of `ListTasks` costs the same among any number.
+
+A SQL store lists tasks itself, for every replica. So pages come from here only with no store, or one of the host's own.
+"""
 
 import bisect
 import itertools

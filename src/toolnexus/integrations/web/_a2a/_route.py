@@ -156,7 +156,7 @@ class _Call:
     async def _list(self, params: t.ListParams) -> Json:
         page, after, total = await self._tasks.page(self._access, params)
         tasks = [task.as_json(with_artifacts=params.include_artifacts) for task in page]
-        return {"tasks": tasks, "nextPageToken": str(after or ""), "pageSize": params.page_size, "totalSize": total}
+        return {"tasks": tasks, "nextPageToken": after or "", "pageSize": params.page_size, "totalSize": total}
 
     async def _paused(self, task: Task) -> Task:
         """Wait until the task has ended or needs input, or its workflow rests, which can be for days."""

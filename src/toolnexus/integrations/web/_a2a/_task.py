@@ -21,6 +21,14 @@ Json = dict[str, Any]
 
 ARTIFACT = "answer"
 FINAL = ("COMPLETED", "FAILED", "CANCELED")
+STATUSES = {  # of `Submitted`, by state
+    "SUBMITTED": ["queued"],
+    "WORKING": ["running"],
+    "INPUT_REQUIRED": ["pending"],
+    "COMPLETED": ["done"],
+    "CANCELED": ["interrupted"],
+    "FAILED": ["error", "incomplete"],
+}
 _STATES = {"done": "COMPLETED", "pending": "INPUT_REQUIRED", "interrupted": "CANCELED"}
 
 
@@ -51,7 +59,7 @@ class Task:
     note: str = ""
     result: TaskResult[Any] | None = None
     turn: Turn | None = None
-    changed_at: float | None = None  # known only to a process that has seen it start
+    changed_at: float | None = None  # from the store, or else known only to a process that has seen it start
     waiting_answers: Sequence[str] = ()  # the ids of its answers in the mailbox
 
     @classmethod

@@ -14,7 +14,7 @@ from .._access import Access
 from .._input import fingerprint, prompt_of
 from .._turn import Turn
 from ._index import Seen, TaskIndex
-from ._task import Task, TaskId
+from ._task import STATUSES, Task, TaskId
 from ._types import NO_SUCH_TASK, NOT_CANCELABLE, UNSUPPORTED, ListParams, Message, RpcError
 
 CHECKED_AT_ONCE = 20  # unfinished tasks that each `ListTasks` looks at, besides its page
@@ -37,13 +37,13 @@ class Tasks:
             access, id
         ):  # to send it again carries on one that was cut
             return await self.get(access, id)
-        turn = access.submit(id.context, prompt, id.message_id)
+        turn = access.submit(id.context, prompt, id.message_id, label=_label(access))
         await turn.accepted()
-        return self._follow(access, task or Task(id, "SUBMITTED"), turn)
+        return await _dated(access, self._follow(access, task or Task(id, "SUBMITTED"), turn))
 
     async def get(self, access: Access, id: TaskId) -> Task:
         if task := await self._find(access, id):
-            return task
+            return await _dated(access, task)
         raise RpcError(NO_SUCH_TASK, f"there is no task {str(id)!r:.80}")
 
     async def cancel(self, access: Access, id: TaskId) -> Task:
@@ -85,13 +85,33 @@ class Tasks:
             raise RpcError(NOT_CANCELABLE, turn.failure[1])
         return Task(task.id, "CANCELED", changed_at=seen.changed_at)
 
-    async def page(self, access: Access, params: ListParams) -> tuple[list[Task], int | None, int]:
+    async def page(self, access: Access, params: ListParams) -> tuple[list[Task], str | None, int]:
         """A page of the caller's tasks; the token of the next page; and how many there are in all."""
+        page = self._stored_page if access.service.can_read else self._remembered_page
+        tasks, after, total = await page(access, params)
+        return [task for task in tasks if params.state in (None, task.state)], after, total
+
+    async def _stored_page(self, access: Access, params: ListParams) -> tuple[list[Task], str | None, int]:
+        page = await access.chats.submitted(
+            _label(access),
+            key=access.prefix + params.context_id if params.context_id else None,
+            status=params.state and STATUSES.get(params.state, []),
+            since=params.status_timestamp_after.timestamp() if params.status_timestamp_after else None,
+            limit=params.page_size,
+            after=params.page_token or None,
+        )
+        tasks = []
+        for each in page.messages:
+            if task := await self._find(access, TaskId(each.key.removeprefix(access.prefix), each.message_id)):
+                tasks.append(attrs.evolve(task, changed_at=each.changed))
+        return tasks, page.after, page.total
+
+    async def _remembered_page(self, access: Access, params: ListParams) -> tuple[list[Task], str | None, int]:
         index, caller = self._index, access.caller.name
         checked = {id: await self._find(access, id) for id in index.next_to_check(caller, CHECKED_AT_ONCE)}
         ids, after, total = index.page(caller, params)
         tasks = [checked[id] if id in checked else await self._find(access, id) for id in ids]
-        return [task for task in tasks if task and params.state in (None, task.state)], after, total
+        return [task for task in tasks if task], str(after) if after else None, total
 
     def _seen(self, access: Access, id: TaskId) -> Seen | None:
         return self._index.get(access.caller.name, id)
@@ -160,6 +180,19 @@ class Tasks:
         else:
             turn.at_end.callback(note_end)
         return Task(id, task.state, turn=turn, changed_at=changed_at)
+
+
+def _label(access: Access) -> str:
+    """Under which the mailbox lists the caller's tasks."""
+    return f"a2a/{access.prefix}"
+
+
+async def _dated(access: Access, task: Task) -> Task:
+    """With the time that the store has for its status, which is the same on every replica."""
+    if not access.service.can_read or access.service.draining.is_set():
+        return task
+    page = await access.chats.submitted(_label(access), key=access.key(task.id.context), message_id=task.id.message_id)
+    return attrs.evolve(task, changed_at=page.messages[0].changed) if page.messages else task
 
 
 def _may_look_up(access: Access, message: Message, seen: Seen | None) -> bool:

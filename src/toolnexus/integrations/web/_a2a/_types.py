@@ -150,7 +150,7 @@ class ListParams(_Camel):
     context_id: str | None = None
     status: Annotated[str, msgspec.Meta(pattern=f"^TASK_STATE_({_STATES})$")] | None = None
     page_size: Annotated[int, msgspec.Meta(ge=1, le=100)] = 50
-    page_token: Annotated[str, msgspec.Meta(pattern=r"^[0-9]{0,18}$")] = ""
+    page_token: Annotated[str, msgspec.Meta(pattern=r"^[0-9]{0,40}$")] = ""
     status_timestamp_after: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
     include_artifacts: bool = False
 

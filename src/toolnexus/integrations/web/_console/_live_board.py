@@ -19,10 +19,9 @@ from .._access import Access
 from .._http import explain
 from .._service import Service
 from .._turn import Turn, is_top
-from ._input import prompt_entries
+from ._input import Redo, prompt_entries
 
 POLL_SECONDS = 1.0  # how soon a page shows what another process has stored
-MAX_STEERED = 10_000
 
 
 class ConsoleState:
@@ -31,7 +30,6 @@ class ConsoleState:
     def __init__(self) -> None:
         self.live: dict[str, LiveBoard] = {}
         self.boards: dict[str, Board] = {}  # only if no store can be read, as they are then the only record of trees
-        self.steered: dict[tuple[str, str], None] = {}  # the keys and ids of the latest messages that joined a turn
 
     @staticmethod
     def of(access: Access) -> "ConsoleState":
@@ -53,6 +51,7 @@ class LiveBoard:
         self.access, self.conversation, self.key = access, conversation, access.key(conversation)
         self.board = Board()
         self.problem = ""  # why the latest turn could not run
+        self.edits: dict[str | None, Redo] = {}  # by the id of a message: the one whose place it takes
         self.changed = anyio.Event()
         self.sending = anyio.Lock()  # so that a repeat sees the message that it repeats
         self._state = ConsoleState.of(access)
@@ -60,6 +59,7 @@ class LiveBoard:
         self._applying = anyio.Lock()  # one turn's events at a time, in the order in which the turns began
         self._loading = anyio.Lock()
         self._is_loaded = False
+        self._steered: set[str] = set()  # the ids of the steering text that the board shows
         self._has_asked = False  # a followed turn has opened a request
         self._stamp: object = None  # what the store said of the run when the board was read. `None` is out of date
         self._polled = self._heard = 0.0
@@ -137,21 +137,14 @@ class LiveBoard:
         """Whether this message has been accepted before, or has steered a turn."""
         is_known = self.access.service.has_mailbox and await self.access.has_message(self.conversation, message_id)
         is_running = any(turn.message_id == message_id for turn in self.turns())
-        return is_known or is_running or (self.key, message_id) in self._state.steered
+        return is_known or is_running
 
     async def steer(self, text: str, message_id: str) -> bool:
         """Steer the running turn. Return false if no turn takes the text."""
-        steered, mark, is_taken = self._state.steered, (self.key, message_id), False
-        steered[mark] = None  # before the wait, in which a repeat may come
-        try:
-            with anyio.CancelScope(shield=True):
-                is_taken = await self.access.chats.steer(self.key, text)
-        finally:
-            if not is_taken:
-                steered.pop(mark, None)
-        if len(steered) > MAX_STEERED:
-            del steered[next(iter(steered))]
-        if is_taken and (top := self.board.top):
+        with anyio.CancelScope(shield=True):
+            is_taken = await self.access.chats.steer(self.key, text, message_id=message_id)
+        if is_taken and message_id not in self._steered and (top := self.board.top):
+            self._steered.add(message_id)
             (top.held if top.streamed else top.entries).append(Entry("user", [text], is_steering=True))
             self.announce()
         return is_taken
@@ -216,7 +209,8 @@ class LiveBoard:
             self.board.answer(answer)
         turn.at_end.callback(self._on_end, turn)
         is_run_elsewhere = not self._followed and self.board.top and self.board.top.status in ("running", "cut off")
-        is_next = all(each is turn or each in self._followed for each in self.turns())
+        is_placed = turn.replaces is None or turn.message_id in self.edits  # or else only the store tells what is left
+        is_next = is_placed and all(each is turn or each in self._followed for each in self.turns())
         if self._is_loaded and is_next and not (turn.mail_id and is_run_elsewhere):
             self._hold()
             self._heard = self._heard if self._followed else time.monotonic()
@@ -275,6 +269,10 @@ class LiveBoard:
     def _begin(self, board: Board, turn: Turn) -> None:
         top = board.top_named(self.access.agent.name)
         board.start_clock()
+        if redo := self.edits.pop(turn.message_id, None):
+            same = [place for place, entry in enumerate(top.entries) if entry.is_message and entry.mark == redo.mark]
+            del top.entries[same[-1 - redo.later] if redo.later < len(same) else len(top.entries) :]
+            top.status = "done"
         if turn.prompt is not None or top.status not in ("pending", "cut off"):
             board.begin_message()
         for entry in prompt_entries(turn.prompt) if turn.prompt is not None else ():

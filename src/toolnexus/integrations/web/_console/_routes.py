@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 from importlib.resources import files
 from urllib.parse import unquote
 
-import anyio
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -126,10 +125,8 @@ async def _redo(request: Request) -> Response:
                 raise HTTPException(409, "a turn is running: wait for it to end, or stop it")
             id, draft = to_redo(await access.chats.dialogue(live.key), redo)
             prompt = await prompt_of(draft.text if redo.text is None else redo.text, draft.files)
-            with anyio.CancelScope(shield=True):  # a page that is closed now must not lose the message
-                await access.rewind(redo.conversation, before=id, for_prompt=prompt)
-                await live.refresh(at_once=True)
-                turn = access.submit(redo.conversation, prompt, os.urandom(8).hex())
+            live.edits[new_id := os.urandom(8).hex()] = redo
+            turn = access.submit(redo.conversation, prompt, new_id, replaces=id)
         return await _begun(live, turn)
 
 
