@@ -19,7 +19,7 @@ from toolnexus.testing import tool_call
 
 SAMPLES = 3
 PEER = ["pydantic-ai-harness[dynamic-workflow]==0.81.0"]
-PEER_AGENTS = 900  # it fails at 1,000, on Monty's default limit of suspensions, which it offers no way to raise
+PEER_AGENTS = 490  # more can meet Monty's default limit of 1,000 suspensions, which the peer offers no way to raise
 BUDGET = Budget(max_tokens=10**9)
 USAGE = {"prompt_tokens": 50, "completion_tokens": 10}
 
@@ -43,8 +43,8 @@ async def by_script(count):
     assert (await lead.run(str(count), in_process=model, budget=BUDGET)).text == str(count)
 
 
-async def by_map(count):
-    async with AgentRuntime(in_process=model, budget=BUDGET) as rt, rt.map(worker, map(str, range(count))) as items:
+async def by_map(count, budget=BUDGET):
+    async with AgentRuntime(in_process=model, budget=budget) as rt, rt.map(worker, map(str, range(count))) as items:
         assert len([item async for item in items if item.result.status == "done"]) == count
 
 
@@ -63,6 +63,8 @@ def main():
     whole = statistics.median(sum(script) / mapped for script, mapped in pairs)
     own = statistics.median(script[0] / mapped for script, mapped in pairs)
     print(f"10,000 agents: {whole:.2f}x the CPU of rt.map, or {own:.2f}x without the interpreter's process")
+    uncapped = statistics.median(sum(cpu(lambda count: by_map(count, None), 10_000)) for _ in range(SAMPLES))
+    print(f"and {statistics.median(sum(script) for script, _ in pairs) / uncapped:.2f}x that of an rt.map with no cap")
     print(f"the tool, the script and its result add {sizes['context']:,} characters to the lead's context")
 
     command = [interpreter(PEER), Path(__file__).parent / "compare/peer_harness.py", str(PEER_AGENTS)]
