@@ -129,6 +129,22 @@ async def test_a_wait_for_another_programs_lock_can_be_cancelled(store, direct, 
     assert (await journal_of(store, "a"), await journal_of(store, "b")) == ([b"1"], [])
 
 
+async def test_a_cancel_does_not_wait_for_a_locked_allowance_and_the_call_is_charged(store, direct, monkeypatch):
+    monkeypatch.setattr(_waiting, "GRACE_SECONDS", 0.05)
+    await write(store, "a")
+
+    async def model(request):
+        stack.enter_context(locked(direct, "LOCK toolnexus_allowances"))
+        scope.deadline = trio.current_time() + 0.1
+        return {"content": "ok", "usage": {"prompt_tokens": 10, "completion_tokens": 5}}
+
+    with contextlib.ExitStack() as stack, trio.CancelScope() as scope:
+        start = trio.current_time()
+        await PLAIN.run("go", in_process=model, store=store, allowances=[Allowance("acme", max_tokens=10**6)])
+    assert trio.current_time() - start < _database.BUSY_SECONDS
+    assert (await store.spent("acme")).tokens >= 15
+
+
 async def test_many_runs_do_not_each_wait_their_turn_at_a_locked_table(store, direct):
     await write(store, "a")
     with locked(direct, "LOCK toolnexus_runs"), trio.move_on_after(0.2):

@@ -102,9 +102,8 @@ class Drawer:
 
     @ki_protected
     async def _settle(self, reservation: object, charged: Estimate) -> None:
-        with trio.CancelScope(shield=True):
-            try:
-                await self._keeper._settle(reservation, charged.tokens, charged.usd or Decimal(0))
-            finally:
-                self._shared.settled.set()
-                self._shared.settled = trio.Event()
+        try:
+            await self._keeper._settle(reservation, charged.tokens, charged.usd or Decimal(0))
+        finally:
+            self._shared.settled.set()
+            self._shared.settled = trio.Event()

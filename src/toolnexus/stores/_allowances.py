@@ -24,6 +24,7 @@ from ._numbers import LARGEST
 from ._session import Session
 from ._tables import Connection, key_of, to_bytes
 from ._views import Spend
+from ._waiting import PausesThatOutlastACancel
 
 S = TypeVar("S", bound=Session)
 
@@ -64,18 +65,23 @@ class AllowanceKeeping(Database[S]):
         return _Reservation(session, lock, names, outcome) if isinstance(outcome, Spend) else outcome
 
     async def _settle(self, reservation: _Reservation[S], tokens: int, cost_usd: Decimal) -> None:
-        """Swap the reservation for what the call really cost, even if cancelled."""
+        """Swap the reservation for what the call really cost, even if cancelled.
+
+        If a cancel ends the wait for another's lock, the call counts as lost, and is charged its estimate.
+        """
         session, lock, names, estimate = reservation
         write = functools.partial(_settle, lock, names, estimate, Spend(tokens, cost_usd))
+
+        sleep = PausesThatOutlastACancel().sleep
 
         def try_again() -> None:
             with self._any_session() as other:
                 other.commit([write], _guards(names))
 
         try:
-            await self._write(session, write, _guards(names))
+            await self._write(session, write, _guards(names), sleep)
         except StoreError:  # the call was billed even if the connection is lost
-            await self._in_lock_thread("write to", try_again)
+            await self._in_lock_thread("write to", try_again, sleep)
         finally:
             await self._unlock(session, lock)
 

@@ -20,6 +20,7 @@ from ._waiting import once_unlocked
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Session)
+Sleep = Callable[[float], Awaitable[None]]
 
 # A slow disk must not use up the host's threads, nor must the host's hold up a commit.
 MAX_THREADS = 32
@@ -46,9 +47,7 @@ class Database(abc.ABC, Generic[S]):
     _last_busy: tuple[float, type[Exception]] | None = None  # when a run last could not be opened for one, and which
     _keeping = 0  # how many `async with` blocks keep the session between runs
 
-    async def _retrying(
-        self, verb: str, call: Callable[[], Awaitable[T]], sleep: Callable[[float], Awaitable[None]] = trio.sleep
-    ) -> T:
+    async def _retrying(self, verb: str, call: Callable[[], Awaitable[T]], sleep: Sleep = trio.sleep) -> T:
         """What the driver raises becomes a `StoreError`."""
         try:
             return await once_unlocked(call, BUSY_SECONDS, locked=self._busy, sleep=sleep)
@@ -66,7 +65,7 @@ class Database(abc.ABC, Generic[S]):
             _threads.set(limiter := trio.CapacityLimiter(MAX_THREADS))
         return await self._retrying(verb, functools.partial(trio.to_thread.run_sync, work, limiter=limiter))
 
-    async def _in_lock_thread(self, verb: str, work: Callable[[], T]) -> T:
+    async def _in_lock_thread(self, verb: str, work: Callable[[], T], sleep: Sleep = trio.sleep) -> T:
         """For taking a lock or giving one up. These happen one at a time anyway, so many share one trip to a thread."""
 
         async def call() -> T:
@@ -75,7 +74,7 @@ class Database(abc.ABC, Generic[S]):
                 raise error
             return cast(T, result)
 
-        return await self._retrying(verb, call)
+        return await self._retrying(verb, call, sleep)
 
     def _call_each(self, works: list[Callable[[], Any]]) -> list[Outcome]:
         outcomes: list[Outcome] = []
@@ -86,8 +85,10 @@ class Database(abc.ABC, Generic[S]):
                 outcomes.append((None, error))
         return outcomes
 
-    async def _write(self, session: S, write: Callable[[Connection], T], guards: Collection[int] = ()) -> T:
-        return await self._retrying("write to", lambda: session.write(write_each, write, guards))
+    async def _write(
+        self, session: S, write: Callable[[Connection], T], guards: Collection[int] = (), sleep: Sleep = trio.sleep
+    ) -> T:
+        return await self._retrying("write to", lambda: session.write(write_each, write, guards), sleep)
 
     async def _read(self, work: Callable[[Connection, int], T]) -> T:
         """Call `work` with a connection and the format's version, on one snapshot of the store and with no lock."""
