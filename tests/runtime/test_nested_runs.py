@@ -11,7 +11,7 @@ import trio
 from support.cast import hang, member, results, task, till
 
 from toolnexus import create_in_process_client, create_toolkit, define_tool
-from toolnexus.agents import Allowance, Budget, Completion, Verdict
+from toolnexus.agents import AgentRuntime, Allowance, Budget, Completion, Verdict
 from toolnexus.stores import SqliteStore
 from toolnexus.testing import ScriptedModel, tool_call
 
@@ -305,3 +305,39 @@ async def test_a_run_in_on_budget_does_not_wait_under_the_cap_that_it_decides_on
     with trio.fail_after(60):
         result = await lead.run("go", in_process=model, budget=Budget(max_cost_usd=2), on_budget=on_budget)
     assert result.status == "done"
+
+
+@pytest.mark.parametrize(("detached", "calls", "tokens"), [(False, 2, 3000), (True, 10, 2000)])
+async def test_a_runtime_that_a_tool_makes_spends_its_callers_budget(detached, calls, tokens):
+    asked, usage = [], {"prompt_tokens": 990, "completion_tokens": 10}
+
+    def inner(request):
+        asked.append(request)
+        return {"content": "ok", "usage": usage}
+
+    def outer(request):
+        reply = {"content": "ok"} if len(request["messages"]) > 1 else {"tool_calls": [tool_call("fan_out")]}
+        return reply | {"usage": usage}
+
+    @define_tool
+    async def fan_out() -> None:
+        runtime = AgentRuntime(in_process=inner, detached=detached)
+        async with runtime as rt, rt.map(member("reader"), ["go"] * 10, concurrency=1) as items:
+            assert [item async for item in items]
+
+    result = await member("lead", fan_out).run("go", in_process=outer, budget=Budget(max_tokens=3000))
+    assert (len(asked), result.total_tokens) == (calls, tokens)
+
+
+async def test_a_runtime_that_a_tool_makes_obeys_its_callers_guardrails():
+    paid = []
+    clerk = member("clerk", define_tool(lambda: paid.append(1), name="pay"))
+
+    @define_tool
+    async def delegate() -> str:
+        async with AgentRuntime(in_process=ScriptedModel([tool_call("pay"), "could not"])) as rt:
+            return (await rt.run(clerk, "pay")).text
+
+    model, guardrails = ScriptedModel([tool_call("delegate"), "ok"]), [lambda e: "no" if e["name"] == "pay" else None]
+    result = await member("lead", delegate).run("go", in_process=model, guardrails=guardrails)
+    assert (paid, result.messages[-2]["content"]) == ([], "could not")

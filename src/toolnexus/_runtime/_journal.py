@@ -9,7 +9,7 @@ import trio
 
 from .._base._errors import StoreError, describe
 from .._base._records import Record
-from .._base._state import RunState
+from .._base._state import AgentState, RunState
 from .._base._tasks import ki_protected
 
 if TYPE_CHECKING:
@@ -40,6 +40,9 @@ class Writer:
         self.added = self.written = 0  # records
         self._busy: trio.Event | None = None
         self._failure: Exception | None = None
+        self._root: AgentState | None = None  # of a run that may have jobs or a workflow
+        self._is_marked: bool | None = False  # as unfinished, in the store. `None` if that is not known
+        self._is_deleted = False
         self.reported = False  # somebody has been told of the failure
 
     @property
@@ -50,6 +53,11 @@ class Writer:
     def closes_at_once(self) -> bool:
         """Whether `aclose` has nothing to wait for, so that a cancellation cannot interrupt it."""
         return self.written == self.added and self._busy is None
+
+    def mark_while_unfinished(self, root: AgentState) -> None:
+        """Tell `prune` whether running the run again would go on with it. `root` is as the journal has it."""
+        if self._journal.keeps_entries:
+            self._root, self._is_marked = root, None if _would_go_on(root) else False
 
     def add(self, agent_id: str, record: Record) -> None:
         self.added += 1
@@ -84,6 +92,11 @@ class Writer:
         while records:
             yield records
             records, after = await self._exclusively(read_page, after)
+
+    async def delete(self, delete: Callable[[], Awaitable[None]]) -> None:
+        """Call `delete` between two writes. If it succeeds, nothing more is written."""
+        await self._exclusively(delete)
+        self._is_deleted = True
 
     async def _exclusively(self, read: Callable[..., Awaitable[Any]], *args: Any) -> Any:
         while self._busy is not None:
@@ -132,5 +145,20 @@ class Writer:
         if self._run.receipts and self._journal.keeps_entries:
             receipts, self._run.receipts = self._run.receipts, None
             entries = {id: msgspec.json.encode(receipt) if receipt else b"" for id, receipt in receipts.items()}
-        await self._journal.append(records, status=self._run.status, requests=requests, entries=entries)
+        if self._root and not self._run.working and (marked := _would_go_on(self._root)) != self._is_marked:
+            self._is_marked = marked
+            entries = (entries or {}) | {self._codec.UNFINISHED: b"true" if marked else b""}
+        if not self._is_deleted:
+            await self._journal.append(records, status=self._run.status, requests=requests, entries=entries)
         self.written += len(records)
+
+
+def _would_go_on(root: AgentState) -> bool:
+    """Whether it has a job that lacks answers, or a workflow that failed or was stopped."""
+    for agent in root.children.values():
+        if agent.kind == "map" and agent.key is not None and not agent.closed:
+            if agent.turn or not agent.outcome or agent.outcome.status != "done":
+                return True
+        elif agent.kind == "called" and agent.plan and root.spawned == 1:
+            return True
+    return False

@@ -54,6 +54,7 @@ class Plan(msgspec.Struct):
     keep_stale: bool
     again: Callable[[Any], object] | None = None
     retries: int = 0
+    partial: bool = False
 
     def check(self, tree: Tree) -> None:
         check_count("retries", self.retries, 0)
@@ -239,6 +240,7 @@ class _Reader:
         self._room = trio.Semaphore(self._concurrency)
         self._earlier: Earlier | None = None  # only with keys, or for a job that has run before
         self._has_read_all = False
+        self._lacks_answers = plan.partial
         self._stopped_by: str | None = None  # the limit that stopped the map's turn
 
     async def run(self) -> None:
@@ -271,6 +273,8 @@ class _Reader:
             self._stopped_by = turn.stop.limit if turn.stop else None
             if not self._has_read_all:
                 self.results.limit = self.results.limit or self._stopped_by
+        if self._plan.job is not None and (self._lacks_answers or self.results.limit or self.results._error):
+            return Outcome("incomplete", "", self.results.limit)
         return Outcome("done")
 
     async def _start_all(self) -> None:
@@ -408,6 +412,7 @@ class _Reader:
         await self._hand_over(MapItem(index, prompt, result, handle_id=item.agent.id, recipe=recipe))
 
     async def _hand_over(self, item: MapItem[Any]) -> None:
+        self._lacks_answers |= item.result.status != "done"
         await self._send.send(item)
         self._room.release()
 

@@ -139,14 +139,29 @@ async def nested_in(
             return
         # The model did not ask for a callback's run, so that is no child for `max_children` and the like.
         levels = await call.run(_admit, cell, holder) if call.callback is None else None
-        # A guardrail that checked the calls of its own run would start that run again, without end.
-        guardrails = (each for each in cell.actor.settings.guardrails if each != call.callback)
-        inherited = tuple(_on_loop_of(call, each) for each in guardrails)
-        budget = tighter(options.get("budget", NO_BUDGET), Budget(max_depth=levels) if levels else NO_BUDGET)
-        yield {**options, "budget": budget, "guardrails": inherited + options.get("guardrails", ())}, call
+        yield _bound_by(call, options, levels), call
     finally:
         outer_call.reset(before)
         call.soon(_leave, cell.principal, holder)
+
+
+def for_runtime_in(call: OuterCall, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The options of an `AgentRuntime` that is made inside the call. Raises `SpawnError`.
+
+    It takes no slot of `max_concurrent`, since a run that the tool starts beside it could wait for that slot for ever.
+    """
+    levels = None if call.callback else levels_left(call.cell.agent)
+    if levels is not None and levels < 1:
+        check_room_for_child(call.cell.agent, is_agent=True)
+    return _bound_by(call, options, levels)
+
+
+def _bound_by(call: OuterCall, options: Mapping[str, Any], levels: int | None) -> Mapping[str, Any]:
+    # A guardrail that checked the calls of its own run would start that run again, without end.
+    guardrails = (each for each in call.cell.actor.settings.guardrails if each != call.callback)
+    inherited = tuple(_on_loop_of(call, each) for each in guardrails)
+    budget = tighter(options.get("budget", NO_BUDGET), Budget(max_depth=levels) if levels else NO_BUDGET)
+    return {**options, "budget": budget, "guardrails": inherited + options.get("guardrails", ())}
 
 
 async def _admit(cell: Cell, holder: object) -> int | None:

@@ -49,6 +49,7 @@ from ._lifetime import plant, running
 from ._listener import Events
 from ._map import MapResults, Plan, interrupt_map, open_map, open_recall
 from ._map_items import KeyFunction, Prompts
+from ._nesting import enclosing_call, for_runtime_in
 from ._options import Options, RunOptions, check_count, check_options
 from ._result import OutputT, TaskResult
 from ._runner import start_on_spawn
@@ -69,11 +70,15 @@ class AgentRuntime:
     _resuming: trio.Lock | None = None
     _finished_tree: Tree | None = None
 
-    def __init__(self, *, registry: Mapping[str, AgentDef] | None = None, **options: Unpack[RunOptions]) -> None:
+    def __init__(
+        self, *, registry: Mapping[str, AgentDef] | None = None, detached: bool = False, **options: Unpack[RunOptions]
+    ) -> None:
         registry = {} if registry is None else registry
         if not isinstance(registry, Mapping) or not all(isinstance(entry, AgentDef) for entry in registry.values()):
             raise ConfigError("registry must come from Agent.registry()")
-        self._plant(dict(registry), Options(**check_options(options)), "runtime")
+        checked, outer = check_options(options), None if detached else enclosing_call()
+        self._plant(dict(registry), Options(**(for_runtime_in(outer, checked) if outer else checked)), "runtime")
+        self._tree.pool.outer_call = outer
 
     @classmethod
     def _for_one_call(cls, registry: dict[str, AgentDef], options: Options) -> Self:
@@ -119,6 +124,7 @@ class AgentRuntime:
         if self._tree.options.store and self._tree.root.agent.spawned:  # another process may have moved the run on
             earlier = self._tree
             self._plant(earlier.registry, msgspec.structs.replace(earlier.options, run_id=earlier.run_id), "runtime")
+            self._tree.pool.outer_call = earlier.pool.outer_call
         self._block = running(self._tree, earlier)
         try:
             await self._block.__aenter__()
@@ -307,19 +313,21 @@ class AgentRuntime:
         key: KeyFunction | None = None,
         keep_stale: bool = False,
         again: Callable[[Any], object] | None = None,
+        partial: bool = False,
         allowances: Sequence[Allowance] | None = None,
     ) -> AbstractAsyncContextManager[MapResults[OutputT]]:
         """Run the agent on each prompt, under one budget. The `async with` block yields a `MapResults`.
 
         Leaving the block cancels the items that are still running. `key(prompt)` gives each prompt a name, by which a
         repeated `job` recognises the item at any position in the input. A job asks again where the agent's recipe has
-        changed, unless `keep_stale` is set, and wherever `again(prompt)` is true.
+        changed, unless `keep_stale` is set, and wherever `again(prompt)` is true. `partial` says that these are
+        only some of the job's prompts, so that `prune` keeps it as unfinished.
         """
         open_cell(self._tree, self.root)
         if shared := check_allowances(allowances or ()):
             check_store_keeps_allowances(self._tree.options.store)
         definition = definition_of(self._tree, agent)
-        plan = Plan(definition, prompts, job, key, keep_stale, again, retries)
+        plan = Plan(definition, prompts, job, key, keep_stale, again, retries, partial)
         return open_map(self._tree, plan, concurrency, check_budget(budget), shared)
 
     def recall(

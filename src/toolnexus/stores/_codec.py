@@ -32,6 +32,8 @@ _CHILDREN = {
 _encode = msgspec.json.Encoder().encode
 _decode_request = msgspec.json.Decoder(Request).decode
 
+UNFINISHED = "\nunfinished"  # the entry that keeps a run from `prune`. No stored `message_id` has a line break
+
 
 def encode(agent_id: str, record: Record) -> bytes:
     """`[seconds since the epoch, handle id, record]`."""

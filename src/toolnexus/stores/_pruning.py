@@ -4,7 +4,7 @@ import time
 
 from .._base._errors import ConfigError
 from . import _batches
-from ._codec import decode_request
+from ._codec import UNFINISHED, decode_request
 from ._listing import Where, starting_with
 from ._numbers import LARGEST
 from ._tables import Connection
@@ -14,6 +14,8 @@ RUNS_PER_COMMIT = 200  # other writers wait for one such commit at most
 # A wake that is overdue has found no replica to run it. Its turn is then like any other that is unfinished.
 _HAS_NO_MAIL = """NOT EXISTS (SELECT 1 FROM toolnexus_mail
     WHERE run = toolnexus_runs.run AND due IS NOT NULL AND (kind <> 'wake' OR due > ?))"""
+_WOULD_NOT_GO_ON = """NOT EXISTS (SELECT 1 FROM toolnexus_entries
+    WHERE run = toolnexus_runs.run AND entry = ? AND created = toolnexus_runs.created AND length(body) > 0)"""
 
 Place = tuple[float, bytes]  # a run's `created` and key
 
@@ -24,6 +26,7 @@ def prunable(older_than_ms: float | None, prefix: str, unfinished: bool) -> Wher
     where = starting_with(prefix).also(_HAS_NO_MAIL, time.time() if unfinished else -1.0)
     if not unfinished:
         where = where.also("status NOT IN ('running', 'idle')")  # an idle run has yet to begin its first turn
+        where = where.also(_WOULD_NOT_GO_ON, _batches.entry_key(UNFINISHED))
     if older_than_ms is None:
         if not prefix:
             raise ConfigError("prune needs older_than_ms or a prefix: to delete runs of any age, give older_than_ms=0")

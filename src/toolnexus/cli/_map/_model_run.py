@@ -159,6 +159,7 @@ class ModelRun:
             options |= {"job": job.name, "keep_stale": job.keep_stale}
         if job.name and not job.temporal:
             options["key"] = prompts.key_of_last
+            options["partial"] = len(self._chosen) < self._source.prompts
             options["again"] = lambda _prompt: job.again or prompts.position_of_last() in self._unattributed
         next_save, is_recipe_known = time.monotonic() + SAVE_EVERY_SECONDS, not job.temporal
         votes = Votes(job.samples)
