@@ -1,12 +1,14 @@
 """The commands, with a workflow where they take an agent."""
 
 import json
+import re
 import sys
 from datetime import timedelta
 
 import pytest
-from cli.kit import cli, in_process, terminal
+from cli.kit import PIPES, cli, in_process, started, terminal
 from support.cast import echo
+from support.web_kit import Client, text_of
 from support.workflow_kit import Model, payments, writer
 
 from toolnexus import Answer
@@ -172,3 +174,11 @@ async def test_the_shell_wakes_a_workflow_that_sleeps(flows):
     async with terminal(flows, "chat", "flows:nap") as screen:
         await screen.say("go")
         await screen.expect("rested")
+
+
+@pytest.mark.slow
+async def test_serve_needs_no_model_for_it(flows):
+    async with started(flows, "serve", "flows:double", "--port", "0", **PIPES) as process:
+        printed = (await process.stdout.receive_some()).decode()
+        async with Client(*re.search(r"(http://\S+)/\?token=(\S+)", printed).groups()) as client:
+            assert text_of(await client.run("t", '{"amount": 2}')) == '{"amount":4}'

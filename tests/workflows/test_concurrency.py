@@ -158,3 +158,28 @@ def test_a_task_that_waits_for_the_outside_finishes_before_parking(backend, how)
             await flow.ask("Well?")
 
     assert (anyio.run(job.run, backend=backend).status, paid) == ("pending", [1])
+
+
+def test_a_cancel_on_asyncio_ends_the_tasks_that_the_function_has_started():
+    async def main():
+        began = asyncio.Event()
+
+        @workflow
+        async def job(flow):
+            async def later():
+                began.set()
+                await asyncio.sleep(100)
+                await flow.ask("Well?")
+
+            await asyncio.wait([asyncio.create_task(later())])
+
+        async def run():
+            await job.run()
+
+        caller = asyncio.create_task(run())
+        await began.wait()
+        caller.cancel()
+        await asyncio.wait([caller])
+        return len(asyncio.all_tasks())
+
+    assert asyncio.run(main()) == 1

@@ -15,7 +15,7 @@ from ..._base._errors import ConfigError
 from ..._base._media import Prompt
 from ..._base._plan_records import Returned, ToBeRetried
 from ..._base._state import Content, Outcome
-from ..._base._tasks import ki_protected, plain_nursery
+from ..._base._tasks import ki_protected, plain_nursery, uninterrupted
 from ..._runtime._nesting import run_tool
 from ..._runtime._tree import Cell
 from ..._runtime._turn_context import CellContext
@@ -113,6 +113,8 @@ class FunctionBody:
                 elif not (execution.has_left and _is_only_left(error)):
                     raise
             finally:
+                if hop and execution.has_left:  # or each parking would leave another set of them
+                    await uninterrupted(tasks.cancel_strays)
                 execution.has_returned = True
                 cell.notify()
 
@@ -131,7 +133,6 @@ class FunctionBody:
                 scope.cancel()
             nursery.cancel_scope.cancel()
         if outcome:
-            await tasks.cancel_strays()  # or each parking would leave another set of them
             return outcome
         if errors:
             raise errors[0]

@@ -84,6 +84,7 @@ class Execution:
         self._ready = 0
         self._unwinding = 0
         self._has_cancelled = False
+        self._has_skipped_line = False  # a result was replayed at once, and the tasks have not settled since
         self._last_task: object = None  # the one that got the latest result
         self._patience = {PATIENCE_FOR_ORDER: PATIENCE_FOR_ORDER, PATIENCE_FOR_CHANGE: PATIENCE_FOR_CHANGE}
 
@@ -102,7 +103,7 @@ class Execution:
         is_alone = not self._waiters and self._last_task in (task, None)
         if record and record.has_result and is_alone and record is self.replay.next_result():
             self._note_handed(record)
-            self._last_task = task
+            self._last_task, self._has_skipped_line = task, True
             if self.handed_count % STEPS_PER_PASS:
                 await trio.lowlevel.checkpoint_if_cancelled()
             else:
@@ -271,6 +272,9 @@ class Execution:
             elif self._has_cancelled:  # what follows from a race comes before the next result
                 self._has_cancelled = False
                 await self._tasks.settle(8)
+            elif self._has_skipped_line and self._ready:
+                self._has_skipped_line = False
+                await self._tasks.settle(3)
             elif waiter := self._next():
                 self._hand_over(waiter)
                 if len(self._waiters) <= FEW:

@@ -70,7 +70,7 @@ class AsyncioTasks(TrioTasks):
             for _ in range(passes + 4):  # its futures take a pass each, where trio's take none
                 await asyncio.sleep(0)
 
-        await super().settle(1)
+        await super().settle(3)  # a pass runs its tasks in any order, and a result must be on its way before the hop
         await self._hop(on_asyncio())
         await super().settle(3)
 

@@ -49,6 +49,8 @@ async def print_plan(
 
 async def _print_cost(agent: Agent[Any], llm: LLM, calls: int, chars: int) -> None:
     definition = agent.registry()[agent.name]
+    if definition.body:
+        return print("A workflow's code decides what it calls, so the cost shows only once it runs.")
     shared = (len(definition.soul or "") + definition.offer()[1]) // _CHARS_PER_TOKEN  # sent with every row
     own = chars // _CHARS_PER_TOKEN
     least = f"At least {count(calls, 'model call')} and about {count(own + shared * calls, 'input token')}"
