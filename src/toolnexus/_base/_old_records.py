@@ -8,7 +8,17 @@ import msgspec
 from ._budget import Budget
 from ._messages import Message
 from ._records import Began, Record, Spawned, Woken
-from ._state import Content, Kind, Origin, digest_of
+from ._state import AgentState, Content, Kind, Origin, RunKind, digest_of
+
+
+def kind_of(root: AgentState) -> RunKind:
+    """The kind of a stored run. Formats 1 and 2 did not record it, but only a conversation's agent has a nonce."""
+    if root.run.kind:
+        return root.run.kind
+    first = next(iter(root.children.values()), None)
+    if first and first.nonce:
+        return "conversation"
+    return "call" if first and first.kind == "called" and root.spawned == 1 else "runtime"
 
 
 class OldRecord(msgspec.Struct, forbid_unknown_fields=True):

@@ -47,6 +47,7 @@ from ._state import (
     Plan,
     PlannedCall,
     Progress,
+    RunKind,
     StoredAllowance,
     Terms,
     Turn,
@@ -64,6 +65,15 @@ class Record(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
 
     def apply(self, agent: AgentState) -> None:
         raise NotImplementedError
+
+
+class Claimed(Record, tag="run"):
+    """What kind of run this is. It follows the root's first child, and comes again if a conversation takes over."""
+
+    kind: RunKind
+
+    def apply(self, agent: AgentState) -> None:
+        agent.run.kind = self.kind
 
 
 class Spawned(Record, tag="child"):

@@ -291,6 +291,7 @@ class Receipt(msgspec.Struct, omit_defaults=True):
 class RunState(Mutable):
     """What the agents of one run share."""
 
+    kind: RunKind | None = None  # as recorded. Ask `kind_of`, which also knows the formats that recorded none
     agents: dict[str, Any] = {}
     requests: dict[str, Asking] = {}
     working: int = 0  # turns at the top of a delegation chain that have neither ended nor parked

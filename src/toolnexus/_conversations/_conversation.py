@@ -14,6 +14,8 @@ import trio
 from .._base._allowance import check_allowances, check_store_keeps_allowances
 from .._base._budget import NO_BUDGET, Budget, check_budget
 from .._base._errors import ConfigError, refuse_unknown
+from .._base._old_records import kind_of
+from .._base._records import Claimed
 from .._base._results import Answer
 from .._base._state import AgentState
 from .._base._tasks import uninterrupted
@@ -181,6 +183,8 @@ class Conversation:
         assert self.tree is not None
         definition, budget = self.shared.definition, self.shared.budget
         cell = self.agent() or spawn(self.tree.root, definition, "spawned", nonce=f":{os.urandom(6).hex()}")
+        if self.storage and kind_of(self.tree.root.agent) != "conversation":  # a runtime's only agent is taken over
+            self.tree.root.record(Claimed("conversation"))
         if budget is not NO_BUDGET and budget != cell.agent.given_budget:
             extend(cell, budget, replace=True)
         return cell

@@ -21,6 +21,7 @@ from ._conversation import Conversation, Shared
 from ._repeats import check_key
 from ._turns import interrupt
 
+LOCK_WAIT_MS = 30_000  # by default
 BYTES_FOR_EACH_LOADED = 64 * 1024  # on average: one with a photo takes the room of many
 STOP_POLL_SECONDS = 0.2  # how soon a turn learns that another replica wants it stopped
 

@@ -34,7 +34,7 @@ from ..stores._views import OpenRequest
 from . import _calls, _turns
 from ._checking import check_message, has_checks, next_speaker
 from ._conversation import Resumer, Shared
-from ._directory import Directory
+from ._directory import LOCK_WAIT_MS, Directory
 from ._editing import Editing
 from ._if_busy import hold_for_message
 from ._interrupting import end_turn
@@ -295,7 +295,7 @@ def open_conversations(
     agent: AgentLike[OutputT],
     *,
     max_loaded: int = 1000,
-    lock_wait_ms: float = 30_000,
+    lock_wait_ms: float = LOCK_WAIT_MS,
     setup: Callable[[str], Any] | None = None,
     on_result: Callable[[str, str, TaskResult[OutputT]], Any] | None = None,
     work: bool = True,

@@ -12,7 +12,7 @@ import attrs
 import msgspec
 
 from .._base._json import to_storable
-from .._base._state import AgentState, Call, RunState, Turn
+from .._base._state import AgentState, Call, RunKind, RunState, Turn
 from ..stores._codec import encode_state
 
 # For each class, the fields that point to other objects, or that a restore works out again.
@@ -49,6 +49,7 @@ class _Snapshot(msgspec.Struct, array_like=True):
     last_status: str
     has_crashed: bool
     requests: list[str]  # oldest first
+    kind: RunKind | None = None
 
 
 @functools.cache
@@ -63,6 +64,7 @@ def dump(root: AgentState) -> bytes | None:
         return None
     try:
         snapshot = _Snapshot(_form(), _dump(root), run.working, run.last_status, run.has_crashed, list(run.requests))
+        snapshot.kind = run.kind
         return msgspec.json.encode(snapshot)
     except RecursionError:
         return None
@@ -74,7 +76,7 @@ def load(data: bytes) -> AgentState | None:
         snapshot = msgspec.json.decode(data, type=_Snapshot)
         if snapshot.form != _form():
             return None
-        run = RunState()
+        run = RunState(kind=snapshot.kind)
         asking: dict[str, Any] = {}
         root = _load(snapshot.root, run, None, asking)
         run.working, run.last_status, run.has_crashed = snapshot.working, snapshot.last_status, snapshot.has_crashed

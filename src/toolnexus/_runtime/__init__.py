@@ -10,10 +10,10 @@ from .._base._lazy import lazy_names
 if TYPE_CHECKING:
     from ._calling import Stream, open_stream
     from ._handle import Handle
-    from ._one_shot import resume_once, run_once
+    from ._one_shot import run_once
 else:
     __getattr__, __dir__ = lazy_names(
-        __name__, {"._calling": "Stream open_stream", "._handle": "Handle", "._one_shot": "resume_once run_once"}
+        __name__, {"._calling": "Stream open_stream", "._handle": "Handle", "._one_shot": "run_once"}
     )
 
-__all__ = ["Handle", "Stream", "open_stream", "resume_once", "run_once"]
+__all__ = ["Handle", "Stream", "open_stream", "run_once"]

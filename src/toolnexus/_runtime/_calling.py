@@ -127,7 +127,8 @@ class Stream(Events, Generic[OutputT]):
             super()._end()
 
 
-# A run that takes a function to call with its agent's cell, before anything has happened to that.
+# A function to call with the cell of a run's agent, before anything has happened to that.
+Attach = Callable[[Cell], None] | None
 Streamable = Callable[[Callable[[Cell], None]], Coroutine[Any, Any, TaskResult[Any]]]
 
 
@@ -149,7 +150,7 @@ async def _streaming(run: Streamable) -> AsyncIterator[Stream[Any]]:
             agent = cell.agent
             stream._handle_id = agent.id
             listen(cell, stream)
-            if agent.parent and not (agent.turns or agent.closed):
+            if agent.parent and not (agent.turns or agent.turn or agent.closed):  # a workflow counts no turns
                 stream._put(SpawnedEvent(agent.id, agent.name, agent.parent.id, None))
             task_status.started()
 

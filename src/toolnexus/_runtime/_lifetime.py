@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import trio
 
 from .._base._allowance import from_stored
+from .._base._old_records import kind_of
 from .._base._state import AgentState, RunKind
 from .._base._tasks import ki_protected, plain_nursery, protected_context, start_and_wait, uninterrupted
 from .._turn._definition import AgentDef
@@ -53,10 +54,13 @@ def plant(
 
 
 @ki_protected
-async def open_run(tree: Tree, taken: Taken | None = None, *, earlier: Tree | None = None) -> None:
+async def open_run(
+    tree: Tree, taken: Taken | None = None, *, earlier: Tree | None = None, adapts: bool = False
+) -> None:
     """Bring a newly planted tree up to date. `shut` must follow, also if this raises.
 
-    `earlier` is this runtime's last tree, which knows what no journal holds.
+    `earlier` is this runtime's last tree, which knows what no journal holds. A tree that `adapts` behaves like the
+    `AgentRuntime` that made the run, if one did.
     """
     root, store = tree.root.agent, tree.options.store
     if store:
@@ -65,6 +69,8 @@ async def open_run(tree: Tree, taken: Taken | None = None, *, earlier: Tree | No
         journal = taken.journal if taken else await store.open(tree.run_id)
         writer = write_to(tree, journal)
         await catch_up(tree, (taken or writer).pages())
+        if adapts and kind_of(root) == "runtime":
+            tree.kind = "runtime"
         root.run.changed = {}
         if journal.keeps_entries:
             root.run.receipts = None
@@ -126,7 +132,7 @@ async def running(tree: Tree, earlier: Tree | None) -> AsyncIterator[None]:
     """Run the root's task, and under it those of the handles that lay dormant or were restored."""
     try:
         if tree.options.store:
-            await open_run(tree, earlier=earlier)
+            await open_run(tree, earlier=earlier, adapts=True)
         else:
             reactivate(tree)
         async with plain_nursery() as nursery:

@@ -1,6 +1,6 @@
 """A runtime that exists for one call. Nobody can use its verbs during that call, so its root needs no task."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import trio
@@ -14,7 +14,7 @@ from .._base._state import Content, Outcome
 from .._base._tasks import ki_protected
 from .._turn._definition import AgentDef
 from ._admission import check_deps
-from ._calling import call
+from ._calling import Attach, call
 from ._inputs import input_checks
 from ._lifetime import let_ctrl_c_out, open_run, shut
 from ._messages import Close, Resume, Wake
@@ -38,7 +38,7 @@ async def run_once(
     budget: Budget | None = None,
     history: list[Message] | None = None,
     keep_parked: bool = True,
-    attach: Callable[[Cell], None] | None = None,
+    attach: Attach = None,
     detached: bool = False,
     outer_call: OuterCall | None = None,
 ) -> TaskResult[Any]:
@@ -84,7 +84,7 @@ async def run_once(
         elif cell.agent.plan and cell.agent.closed and definition.body:
             cell, start = reopen(tree.root, cell.agent, definition), Resume(reopen=True)
         if budget and isinstance(start, Resume):
-            _set_budget(cell, budget)
+            set_budget(cell, budget)
         if cell.lacks_deps and cell.actor.next_wake:
             check_deps(cell)
         if attach:
@@ -109,25 +109,26 @@ async def resume_once(
     answers: Sequence[Answer],
     options: Mapping[str, Any],
     budget: Budget | None,
-    detached: bool = False,
-    outer_call: OuterCall | None = None,
+    outer_call: OuterCall | None,
+    attach: Attach,
 ) -> TaskResult[Any]:
-    """Answer requests of a stored run. `budget` binds the agents at the top of their chains."""
-    if outer := enclosing_call():
-        async with nested_in(outer, options, detached) as (options, outer_call):
-            return await resume_once(registry, answers, options, budget, outer_call=outer_call)
+    """Answer requests of a stored run. `budget` binds the agents at the top of their chains; `attach` gets one."""
     runtime = AgentRuntime._for_one_call(registry, Options(**options))
     tree = runtime._tree
     tree.pool.outer_call = outer_call
     async with runtime:
         await trio.lowlevel.checkpoint_if_cancelled()  # a cancel has begun to unload it, so it would refuse the answers
-        for answer in answers:
-            if budget and (asking := tree.root.agent.run.requests.get(getattr(answer, "id", ""))):
-                _set_budget(tree.cells[asking.agent.id].top(), budget)
+        asked = (tree.root.agent.run.requests.get(getattr(answer, "id", "")) for answer in answers)
+        tops = [tree.cells[asking.agent.id].top() for asking in asked if asking]
+        if budget:
+            for top in tops:
+                set_budget(top, budget)
+        if attach and tops:  # with none, the answers are refused
+            attach(tops[0])
         return await runtime._resume(answers)
 
 
-def _set_budget(cell: Cell, budget: Budget) -> None:
+def set_budget(cell: Cell, budget: Budget) -> None:
     """An agent's caps can only be lowered. A plan's are replaced, since that is how one that they stopped goes on."""
     old = cell.agent.given_budget
     met = Budget(**fields_set(old) | fields_set(budget)) if cell.agent.plan else tighter(old, budget)

@@ -10,7 +10,8 @@ from collections.abc import AsyncGenerator, Sequence
 import trio
 
 from .._base._allowance import from_stored
-from .._base._errors import StoreError
+from .._base._errors import ConfigError, StoreError
+from .._base._old_records import kind_of
 from .._base._records import Closed
 from .._base._state import AgentState, Call, RunState
 from .._turn._approval import refusal
@@ -23,6 +24,10 @@ from ._supervisor import attach_limits
 from ._tree import Cell, Tree
 
 STEPS_PER_PASS = 500  # records or handles, after which other tasks get to run
+
+
+class IsConversation(ConfigError):
+    """A call on an agent has opened a conversation, which has rules of its own."""
 
 
 async def catch_up(tree: Tree, pages: AsyncGenerator[Sequence[bytes], None]) -> None:
@@ -46,6 +51,8 @@ async def catch_up(tree: Tree, pages: AsyncGenerator[Sequence[bytes], None]) -> 
                         agents.forget(item)
                 if lines and not len(lines) % STEPS_PER_PASS:
                     await trio.lowlevel.checkpoint()
+            if tree.kind == "call" and kind_of(root) == "conversation":
+                raise IsConversation(f"run {tree.run_id!r} is a conversation: use open_conversations or another run_id")
     root.run.agents = dict(agents)
 
 

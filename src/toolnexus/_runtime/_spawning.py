@@ -6,7 +6,7 @@ from typing import Any
 from .._base._allowance import check_store_keeps_allowances
 from .._base._budget import NO_BUDGET, Budget, tighter
 from .._base._messages import Message, Model
-from .._base._records import Redefined, Spawned
+from .._base._records import Claimed, Redefined, Spawned
 from .._base._state import Call, Content, Kind, PlannedCall, Terms
 from .._turn._definition import AgentDef
 from ._events import SpawnedEvent
@@ -75,6 +75,8 @@ def _stored(budget: Budget) -> Budget | None:
 
 def _add(parent: Cell, record: Spawned, settings: Settings, deps: Any) -> Cell:
     parent.send(Spawn(record))
+    if parent.tree.journal and parent.parent is None and parent.agent.spawned == 1:
+        parent.record(Claimed(parent.tree.kind))
     agent = next(reversed(parent.agent.children.values()))
     child = parent.tree.add_cell(parent, agent, settings, deps)
     if parent.tree.listeners:

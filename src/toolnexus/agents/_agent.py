@@ -1,9 +1,10 @@
 """An agent: a system prompt, a scoped set of tools and a model loop."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Unpack
 
 from .. import _runtime
 from .._base._budget import Budget, check_budget
@@ -23,6 +24,9 @@ from ..models._llm import as_llm
 from ..tools import Tool
 from ._registry import build_registry, tools_by_name
 from ._tools import AgentTool
+
+if TYPE_CHECKING:
+    from ._resuming import StoredRun
 
 
 class Agent(Generic[OutputT]):
@@ -170,12 +174,27 @@ class Agent(Generic[OutputT]):
     ) -> TaskResult[OutputT]:
         """Answer requests of a stored run, from any process, and continue the run to its next result.
 
-        Raises `UnknownRequest` for a request that is not open, and `RunLocked` while another process has the run.
+        The run may be that of `run`, of an `AgentRuntime`, or of a conversation, whose key is its `run_id`. `budget`
+        tightens, for good, the caps of the agent at the top of the request's delegation chain.
+
+        Raises `UnknownRequest` for a request that is not open, and `RunLocked` while another process has the run. A
+        conversation is waited for, up to 30 seconds.
         """
+        return await self._stored_run(options).answer(answers, detached, None)
+
+    def stream_resume(
+        self, *answers: Answer, detached: bool = False, **options: Unpack[RunOptions]
+    ) -> "AbstractAsyncContextManager[_runtime.Stream[OutputT]]":
+        """Like `resume`, but as an `async with` block that yields a `Stream`, as `stream` does."""
+        return _runtime.open_stream(functools.partial(self._stored_run(options).answer, answers, detached))
+
+    def _stored_run(self, options: RunOptions) -> "StoredRun":
+        from ._resuming import StoredRun
+
         if options.get("store") is None or options.get("run_id") is None:
             raise ConfigError("resume needs the run's store and run_id; with no store, use result.runtime.resume")
         checked = check_options(options)
-        return await _runtime.resume_once(build_registry(self), answers, checked, checked.pop("budget", None), detached)
+        return StoredRun(self, checked, checked.pop("budget", None))
 
     def as_tool(self, **options: Unpack[RunOptions]) -> Tool:
         """Return a tool that runs this agent.

@@ -10,7 +10,7 @@ import click
 import msgspec
 
 from .. import Answer, ConfigError, Request, UnknownRequest
-from ..agents import Agent, AgentRuntime, Budget, DoneEvent, RunOptions, TaskResult, open_conversations
+from ..agents import Agent, Budget, RunOptions, TaskResult
 from ..stores import OpenRequest, open_store
 from ._exit import run_to_exit
 from ._flags import Flags, json_option, shared_flags
@@ -67,7 +67,7 @@ def answer(
     loaded = load_team(team)
 
     async def work() -> int:
-        found, is_conversation = await _find(request_id, flags)
+        found = await _find(request_id, flags)
         args = None if edits is None else found.request.args | edits
         reply = Answer(request_id, yes, data=text if yes else None, reason=text if no else None, args=args)
         open_console(stderr=True).print(describe_request(attrs.evolve(found.request, args=args or found.request.args)))
@@ -79,13 +79,8 @@ def answer(
                         await cluster.answer(agent, reply, run_id=found.run_id)
                         note(f"{verdict} A worker continues the run, even if you stop waiting here.")
                         result = await cluster.result(agent, found.run_id)
-                elif capped:  # only `resume` can tighten the caps of a stored agent, and it has no events to show
-                    options["budget"] = flags.budget
-                    result = await agent.resume(reply, **options)
-                    note(verdict)
-                elif is_conversation:
-                    result = await _converse(agent, reply, verdict, options)
                 else:
+                    options["budget"] = flags.budget if capped else None
                     result = await _watch(agent, reply, verdict, options)
         return report(result, team, flags, as_json=as_json, temporal=temporal)
 
@@ -100,35 +95,18 @@ def _verdict(reply: Answer, request: Request) -> str:
     return "Approved." if reply.ok else "Declined."
 
 
-async def _converse(agent: Agent[Any], reply: Answer, verdict: str, options: RunOptions) -> TaskResult[Any]:
-    """Answer in a conversation.
-
-    A server may be busy with its next message, so this waits for the lock like a replica.
-    """
-    key = options.pop("run_id")
-    assert key is not None
-    async with open_conversations(agent, work=False, **options) as chats:
-        async with chats.stream_resume(key, reply) as events, progress() as screen:
-            async for event in events:
-                screen.apply(event)
-        note(verdict)
-        return events.result
-
-
 async def _watch(agent: Agent[Any], reply: Answer, verdict: str, options: RunOptions) -> TaskResult[Any]:
-    async with AgentRuntime(registry=agent.registry(), **options) as runtime, runtime.events() as events:
-        top = runtime.answer(reply)
+    async with agent.stream_resume(reply, **options) as events:
+        first = await anext(events)  # an answer that is refused causes none
         note(verdict)
         async with progress() as screen:
+            screen.apply(first)
             async for event in events:
                 screen.apply(event)
-                if isinstance(event, DoneEvent) and event.handle_id == top.id:
-                    break
-        return await runtime.wait(top)
+    return events.result
 
 
-async def _find(request_id: str, flags: Flags) -> tuple[OpenRequest, bool]:
-    """The request, and whether its run is a conversation."""
+async def _find(request_id: str, flags: Flags) -> OpenRequest:
     assert flags.store
     async with open_store(flags.store) as store:
         found = next((each for each in await store.pending() if each.request.id == request_id), None)
@@ -136,5 +114,4 @@ async def _find(request_id: str, flags: Flags) -> tuple[OpenRequest, bool]:
             raise UnknownRequest(f"request {request_id!r} is not open: `toolnexus pending` lists those that are")
         if flags.run_id not in (None, found.run_id):
             raise ConfigError(f"request {request_id} belongs to the run {found.run_id!r}: leave out --run-id")
-        tops = (await store.read(found.run_id)).root.children
-    return found, [top.kind for top in tops] == ["spawned"] and 0 < len(found.run_id) <= 1024
+    return found

@@ -79,7 +79,7 @@ class News(NamedTuple):
 
 
 class Backend(abc.ABC):
-    # A user's own store can be read only by a run's owner, so `_peek`, `_entry` and `_records` may raise `RunLocked`.
+    # A user's own store can be read only by a run's owner, so the reads that promise no lock may raise `RunLocked`.
     _reads_need_lock = False
 
     def _require(self, ability: str) -> None:  # noqa: B027
@@ -110,6 +110,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     async def _records(self, run_id: str) -> Sequence[bytes]:
         """Every record, with no lock."""
+
+    @abc.abstractmethod
+    async def _first_records(self, run_id: str) -> Sequence[bytes]:
+        """At least those of the first append, with no lock. Raises `StoreError` if there has been none."""
 
     @abc.abstractmethod
     async def _requests(self, key: str | None, prefix: str) -> "list[OpenRequest] | None":

@@ -96,6 +96,9 @@ class CustomStore(Backend):
         async with contextlib.aclosing(await self.open(run_id)) as journal:
             return await journal.read()
 
+    async def _first_records(self, run_id: str) -> Sequence[bytes]:
+        return await self._records(run_id)
+
     async def _requests(self, key: str | None, prefix: str) -> "list[OpenRequest] | None":
         if (pending := getattr(self._store, "pending", None)) is None:
             return None

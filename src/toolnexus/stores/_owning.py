@@ -74,6 +74,10 @@ class RunOwning(Database[S], Backend):
         run = Run(run_id)
         return await self._read_or([], lambda db, version: _batches.records(db, run, version))
 
+    async def _first_records(self, run_id: str) -> list[bytes]:
+        run = Run(run_id)
+        return await self._read_or([], lambda db, _: _batches.between(db, run, 0, 1, {}), since=2)
+
     async def _ask_to_stop(self, run_id: str) -> None:
         run = Run(run_id)
 

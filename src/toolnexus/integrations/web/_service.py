@@ -11,6 +11,7 @@ import attrs
 
 from ... import ConfigError
 from ...agents import Agent, Budget, Conversations, HandleStateError, Stream, open_conversations
+from ...stores import PostgresStore, SqliteStore
 from ._callers import Caller, call_host
 from ._context import with_page_context
 from ._limits import RequestLimits
@@ -44,7 +45,7 @@ class Service:
         self.limits = RequestLimits(max_requests)
         self.store: Any = options.get("store")
         self.can_read = hasattr(self.store, "read") and hasattr(self.store, "runs")  # a host's own may not
-        self.has_mailbox = self.store is None or hasattr(self.store, "scheduled")
+        self.has_mailbox = isinstance(self.store, SqliteStore | PostgresStore | None)
         self.turns: dict[str, list[Turn]] = {}  # by the caller's prefix: those that are not over, oldest first
         self.watchers: dict[str, list[Watcher]] = {}  # by the caller's prefix
         self.summaries: dict[str, Summary] = {}  # by key, the latest last. Only if no store can be read
