@@ -145,6 +145,16 @@ async def test_a_cancel_does_not_wait_for_a_locked_allowance_and_the_call_is_cha
     assert (await store.spent("acme")).tokens >= 15
 
 
+async def test_a_delete_that_meets_a_lock_can_be_cancelled_and_changes_nothing(store, direct):
+    async with open_conversations(PLAIN, store=store, in_process=lambda _: {"content": "ok"}) as chats:
+        await chats.send("k", "one")
+        with locked_row(direct, "k"), trio.move_on_after(0.3) as scope:
+            await chats.delete("k")
+        assert scope.cancelled_caught and len((await chats.send("k", "two")).messages) == 4
+        await chats.delete("k")
+        assert await store.runs() == []
+
+
 async def test_many_runs_do_not_each_wait_their_turn_at_a_locked_table(store, direct):
     await write(store, "a")
     with locked(direct, "LOCK toolnexus_runs"), trio.move_on_after(0.2):

@@ -210,13 +210,13 @@ class Conversation:
     async def delete(self) -> None:
         tree, storage = self.tree, self.storage
         assert tree is not None
-        if cell := self.agent():
-            cell.send(m.Close())
-            await wait_closed(cell)
+        cell = self.agent()
         try:
-            if storage and tree.journal:
-                await tree.journal.flush(report=False)
-                await storage.journal.delete()
+            if storage and tree.journal:  # first, so that a cancel while it waits for a lock leaves all as it was
+                await tree.journal.delete(storage.journal.delete)
+            if cell:
+                cell.send(m.Close())
+                await uninterrupted(wait_closed, cell)
         finally:
             self.tree = None
 

@@ -18,7 +18,7 @@ from .._base._inbox import InboxItem
 from .._base._media import Prompt, to_content
 from .._base._results import Answer
 from .._base._state import Content, Outcome, digest_of
-from .._base._tasks import ki_protected, protected_context, uninterrupted
+from .._base._tasks import ki_protected, protected_context
 from .._runtime import _messages as m
 from .._runtime import _supervisor
 from .._runtime._admission import AgentLike
@@ -194,7 +194,7 @@ class Conversations(Editing[OutputT]):
         directory.interrupt(key)
         try:
             async with directory.holding(key, stop_owner=True) as conversation:
-                await uninterrupted(conversation.delete)
+                await conversation.delete()
         except RunLocked:
             raise
         except StoreError:  # it cannot be loaded, which must not keep it for ever
