@@ -7,6 +7,7 @@ import pytest
 from stores.kit import journal_of, process, request, sql, write
 
 from toolnexus import ConfigError, Request
+from toolnexus.agents import AgentRuntime, Budget, Flow, agent, workflow
 from toolnexus.stores import StoreError, _pruning
 from toolnexus.stores._codec import encode_request
 from toolnexus.stores._tables import Run
@@ -40,6 +41,53 @@ async def test_an_unfinished_run_stays_unless_asked(store):
         await write(store, status, status=status)
     assert (await store.prune(older_than_ms=0), await ids(store)) == (3, ["running", "idle"])
     assert (await store.prune(older_than_ms=0, unfinished=True), await ids(store)) == (2, [])
+
+
+def echo(request):
+    if request["messages"][-1]["content"] == "fail":
+        raise ValueError("down")
+    return {"content": "ok", "usage": {"prompt_tokens": 500, "completion_tokens": 500}}
+
+
+async def run_job(store, prompts, take=None, **options):
+    runtime = AgentRuntime(store=store, run_id="job", in_process=echo)
+    async with runtime as rt, rt.map(agent("a", does="x"), prompts, job="j", concurrency=1, **options) as items:
+        async for item in items:
+            if item.index == take:
+                break
+
+
+@pytest.mark.parametrize(
+    ("prompts", "how"),
+    [("abc", {"budget": Budget(max_tokens=1000)}), ("abc", {"take": 0}), ("a", {"partial": True}), (["fail", "b"], {})],
+    ids=["cap", "left early", "partial", "failed item"],
+)
+async def test_a_job_stays_until_it_has_all_its_answers(store, prompts, how):
+    await run_job(store, list(prompts), **how)
+    assert await store.prune(older_than_ms=0) == 0
+    await run_job(store, list("abc"), budget=Budget(max_tokens=10**6))
+    assert await store.prune(older_than_ms=0) == 1
+
+
+async def test_a_job_that_lacks_answers_goes_if_asked(store):
+    await run_job(store, ["a"], partial=True)
+    assert await store.prune(older_than_ms=0, unfinished=True) == 1
+
+
+async def test_a_failed_workflow_stays_until_it_is_done(store):
+    is_mended = False
+
+    @workflow
+    async def report(flow: Flow, topic: str) -> str:
+        """Reports."""
+        text = (await flow.run(agent("a", does="x"), topic)).text
+        assert is_mended
+        return text
+
+    for status, pruned in ("error", 0), ("done", 1):
+        result = await report.run("tides", store=store, run_id="r", in_process=echo)
+        assert (result.status, await store.prune(older_than_ms=0)) == (status, pruned)
+        is_mended = True
 
 
 async def test_a_request_keeps_its_run_until_it_expires(store):

@@ -785,6 +785,15 @@ class Budgeted(Record, tag="budgeted"):
         agent.out_of_calls = False
 
 
+class JobProgress(Record, tag="job_progress"):
+    """Whether this job still lacks answers, which keeps its run from `prune`."""
+
+    lacks_answers: bool
+
+    def apply(self, agent: AgentState) -> None:
+        agent.lacks_answers = self.lacks_answers
+
+
 class Adopted(Record, tag="adopted"):
     """A job's items that recorded no recipe, and have this soul, count as asked under this recipe."""
 

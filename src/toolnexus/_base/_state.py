@@ -354,6 +354,7 @@ class AgentState(Mutable):
     children: dict[str, Self] = {}
     messages: list[Message] = []
 
+    lacks_answers: bool = False  # a job's
     speaker: Speaker | None = None
     soul: str | None = None  # as it stands in `messages`; `None` if the host brought a system message
     budget: Budget = NO_BUDGET  # the tightest of the next three and its speaker's

@@ -155,10 +155,7 @@ class Writer:
 
 def _would_go_on(root: AgentState) -> bool:
     """Whether it has a job that lacks answers, or a workflow that failed or was stopped."""
-    for agent in root.children.values():
-        if agent.kind == "map" and agent.key is not None and not agent.closed:
-            if agent.turn or not agent.outcome or agent.outcome.status != "done":
-                return True
-        elif agent.kind == "called" and agent.plan and root.spawned == 1:
-            return True
-    return False
+    return any(
+        (agent.lacks_answers and not agent.closed) or (agent.kind == "called" and agent.plan and root.spawned == 1)
+        for agent in root.children.values()
+    )

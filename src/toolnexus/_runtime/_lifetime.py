@@ -74,6 +74,8 @@ async def open_run(
         root.run.changed = {}
         if journal.keeps_entries:
             root.run.receipts = None
+            if tree.kind != "conversation":
+                writer.mark_while_unfinished(root)
     await revive_all(tree, earlier)
     if tree.kind != "conversation":  # where each message has its own
         given = tree.options.allowances

@@ -18,7 +18,7 @@ from .._base._callbacks import call_unprotected
 from .._base._errors import ConfigError, HandleStateError, SpawnError
 from .._base._media import Prompt
 from .._base._messages import Message
-from .._base._records import Adopted
+from .._base._records import Adopted, JobProgress
 from .._base._state import AgentState, Content, Outcome, Receipt, Terms
 from .._base._tasks import ki_protected, plain_nursery, protected_context
 from .._base._text import encodable
@@ -250,7 +250,7 @@ class _Reader:
 
     async def read(self) -> Outcome:
         """The map's body. It ends when the host has taken every item, or as soon as the map is told to close."""
-        cell, turn = self._cell, self._cell.agent.turn
+        cell, turn, has_all = self._cell, self._cell.agent.turn, False
         assert turn is not None
 
         @ki_protected
@@ -268,14 +268,19 @@ class _Reader:
                 self._has_read_all = True
                 for _ in range(self._concurrency):
                     await self._room.acquire()
+                has_all = True
                 nursery.cancel_scope.cancel()
         finally:
             self._stopped_by = turn.stop.limit if turn.stop else None
             if not self._has_read_all:
                 self.results.limit = self.results.limit or self._stopped_by
-        if self._plan.job is not None and (self._lacks_answers or self.results.limit or self.results._error):
-            return Outcome("incomplete", "", self.results.limit)
+            has_ended = has_all and not (self._stopped_by or self.results.limit or self.results._error)
+            self._note_progress(self._lacks_answers or not has_ended)
         return Outcome("done")
+
+    def _note_progress(self, lacks_answers: bool) -> None:
+        if self._plan.job is not None and lacks_answers != self._cell.agent.lacks_answers:
+            self._cell.record(JobProgress(lacks_answers))
 
     async def _start_all(self) -> None:
         cell, plan = self._cell, self._plan
@@ -340,6 +345,7 @@ class _Reader:
             except SpawnError as error:
                 self.results.limit = error.limit
                 return False
+        self._note_progress(lacks_answers=True)
         invalid = items.invalid_tries(tries, None) if tries else []
         self._nursery.start_soon(self._run_item, index, shown, cell, is_ours, invalid, name=cell.agent.id)
         return True
