@@ -23,11 +23,12 @@ python_maximum_signature_line_length = 100
 
 
 def add_navigation(app, name, source):
-    """The README's table of pages gives the site's order. Any other page follows those."""
+    """Each of the README's tables of pages is a section of the site, in the same order."""
     if name == root_doc:
-        pages = re.findall(r"(?m)^\| \[[^]]+\]\(([^)#]+)\.md\) \|", source[0])
-        pages += [*sorted(app.env.found_docs - {root_doc, "docs/reference", *pages}), "docs/reference"]
-        source[0] += "\n```{toctree}\n:hidden:\n" + "\n".join(pages) + "\n```\n"
+        for caption, rows in re.findall(r"(?m)^\| ([^|]+) \| \|\n\|---\|---\|\n((?:\| \[.*\n)+)", source[0]):
+            pages = re.findall(r"(?m)^\| \[[^]]+\]\(([^)#]+)\.md\)", rows)
+            pages += ["docs/reference"] if caption == "Reference" else []
+            source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {caption}\n" + "\n".join(pages) + "\n```\n"
 
 
 def add_index(app, error):

@@ -24,7 +24,7 @@ def bench(tmp_path):
 
 
 async def test_the_job_that_the_manual_opens_with(bench):
-    page = (Path(__file__).parents[2] / "docs/fan-out.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/spreadsheets.md").read_text(encoding="utf-8")
     companies, team, commands, results = re.findall(r"(?ms)^```\w+\n(.*?)^```", page)[:4]
     bench.write("companies.csv", companies)
     bench.write("team.toml", team)
