@@ -34,7 +34,12 @@ class RunOwning(Database[S], Backend):
         def open(session: S) -> OwnedJournal:
             return SqlJournal(self, session, run, session.read(lambda db: _batches.head(db, run, None, b"")))
 
-        return await self._own(run, open)
+        def if_new(session: S) -> OwnedJournal | None:
+            head = _batches.head(session.db, run, None, b"")
+            return None if head.end.batches else SqlJournal(self, session, run, head)
+
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return self._own_at_once(run.lock, if_new) or await self._own(run, open)
 
     async def _take(self, run_id: str, after: object = None, entry: str | None = None) -> _Taken:
         run, known = Run(run_id), after if isinstance(after, Position) else None
