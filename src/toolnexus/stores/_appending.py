@@ -1,11 +1,14 @@
 """The SQL that adds batches of records to runs. All the appends of one commit share a few statements."""
 
+import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from . import _mail, _media
-from ._batches import Position, entry_key
+from ._batches import Position
 from ._tables import Connection, Run
 
 MAX_ROWS = 64  # in one statement
@@ -22,26 +25,24 @@ _ADVANCE_IF_AS_LEFT = f"""UPDATE toolnexus_runs SET status = ?, batches = batche
     WHERE run = ? AND batches = ? AND {_HAS_ITS_ROWS.format(run="toolnexus_runs.run", known="batches", request="?")}"""
 _ADD_RUNS = """INSERT INTO toolnexus_runs VALUES {} ON CONFLICT (run) DO UPDATE SET
     status = excluded.status, batches = excluded.batches, updated = excluded.updated"""
+_ADD_RUN_IF_NEW = "INSERT INTO toolnexus_runs VALUES (?, ?, ?, 1, ?, ?) ON CONFLICT (run) DO NOTHING"
 _ADD_BATCHES = "INSERT INTO toolnexus_batches VALUES {}"
 _ADD_BATCH = _ADD_BATCHES.format("(?, ?, ?, ?)")
 
 
-class Batch:
-    """One append, in the form in which it is stored."""
+class Append(msgspec.Struct):
+    """One batch of records, and whatever is written with it."""
 
-    def __init__(
-        self,
-        records: Sequence[bytes],
-        status: str,
-        requests: Mapping[str, bytes | None],
-        snapshot: bytes | None,
-        entries: Mapping[str, bytes],
-        wake: _mail.Wake | None,
-    ) -> None:
-        self.body = b"[%b]" % b",".join(records)
-        self.status, self.requests, self.snapshot, self.wake = status, requests, snapshot, wake
-        self.entries = {entry_key(name): body for name, body in entries.items()} if entries else {}
-        self.media: dict[bytes, bytes] = {}
+    run: Run
+    end: Position  # as its owner knows it
+    open_request: str  # any one that its owner knows to be open, or empty
+    body: bytes
+    status: str
+    requests: Mapping[str, bytes | None]
+    snapshot: bytes | None
+    entries: Mapping[bytes, bytes]
+    wake: _mail.Wake | None
+    media: dict[bytes, bytes] = {}
 
     def needs_packing(self) -> bool:
         if not (self.snapshot or self.entries):
@@ -49,52 +50,45 @@ class Batch:
         return any(map(_media.needs_packing, (self.body, self.snapshot or b"", *self.entries.values())))
 
     def pack(self) -> None:
-        """Move the media out of the bodies. Call it at most once, before `append`."""
+        """Move the media out of the bodies. Call it at most once, before `append_all`."""
         self.body = _media.pack(self.body, self.media)
         self.snapshot = self.snapshot and _media.pack(self.snapshot, self.media)
         self.entries = {key: _media.pack(body, self.media) for key, body in self.entries.items()}
 
 
-class Append(NamedTuple):
-    run: Run
-    end: Position  # as its owner knows it
-    batch: Batch
-    open_request: str  # any one that its owner knows to be open, or empty
-
-
 def append_all(appends: Sequence[Append], db: Connection) -> list[Position | None]:
     """Return each run's new end, or `None` for one that is not as its owner left it, and so gets nothing."""
-    if len(appends) == 1 and appends[0].end.batches:
+    if len(appends) == 1:
         return [_append_one(appends[0], db)]
-    wanted = [(run.key, end.batches, request) for run, end, _, request in appends]
+    wanted = [(each.run.key, each.end.batches, each.open_request) for each in appends]
     sound = {key for cursor in _in_chunks(db, _AS_LEFT, wanted) for (key,) in cursor.fetchall()}
     runs, batches = [], []
     ends: list[Position | None] = []
-    for run, end, batch, _ in appends:
-        if run.key not in sound:
+    for append in appends:
+        if (key := append.run.key) not in sound:
             ends.append(None)
             continue
-        sound.remove(run.key)
+        sound.remove(key)
         now = time.time()  # for each, since lists are in this order
-        number, created = end.batches + 1, end.created if end.batches else now
-        ends.append(position := Position(number, created, run.checksum(number, batch.body)))
-        runs.append((run.key, run.encoded, batch.status, number, now, now))
-        batches.append((run.key, number, batch.body, position.crc))
-        _add_the_rest(db, run, position, batch, now)
+        ends.append(end := _add_the_rest(db, append, now))
+        runs.append((key, append.run.encoded, append.status, end.batches, now, now))
+        batches.append((key, end.batches, append.body, end.crc))
     list(_in_chunks(db, _ADD_RUNS, runs))
     list(_in_chunks(db, _ADD_BATCHES, batches))
     return ends
 
 
 def _append_one(append: Append, db: Connection) -> Position | None:
-    """A lone append to a run that exists takes two statements."""
-    (run, end, batch, request), now = append, time.time()
-    if not db.execute(_ADVANCE_IF_AS_LEFT, (batch.status, now, run.key, end.batches, request, request)).rowcount:
+    """A lone append takes two statements."""
+    run, known, request, now = append.run, append.end.batches, append.open_request, time.time()
+    if known:
+        cursor = db.execute(_ADVANCE_IF_AS_LEFT, (append.status, now, run.key, known, request, request))
+    else:
+        cursor = db.execute(_ADD_RUN_IF_NEW, (run.key, run.encoded, append.status, now, now))
+    if not cursor.rowcount:
         return None
-    number = end.batches + 1
-    end = Position(number, end.created, run.checksum(number, batch.body))
-    db.execute(_ADD_BATCH, (run.key, number, batch.body, end.crc))
-    _add_the_rest(db, run, end, batch, now)
+    end = _add_the_rest(db, append, now)
+    db.execute(_ADD_BATCH, (run.key, end.batches, append.body, end.crc))
     return end
 
 
@@ -104,31 +98,35 @@ def _in_chunks(db: Connection, sql: str, rows: Sequence[tuple[Any, ...]]) -> Ite
     while start < len(rows):
         count = min(1 << (len(rows) - start).bit_length() - 1, MAX_ROWS)
         values = ", ".join([f"({', '.join('?' * len(rows[0]))})"] * count)
-        yield db.execute(sql.format(values), [value for row in rows[start : start + count] for value in row])
+        yield db.execute(sql.format(values), list(itertools.chain.from_iterable(rows[start : start + count])))
         start += count
 
 
-def _add_the_rest(db: Connection, run: Run, end: Position, batch: Batch, now: float) -> None:
-    if not (batch.requests or batch.entries or batch.media or batch.wake or batch.snapshot is not None):
-        return
-    key, number, created = run.key, end.batches, end.created
-    for place, (id, request) in enumerate(batch.requests.items()):
+def _add_the_rest(db: Connection, append: Append, now: float) -> Position:
+    """Write all but the run's row and the batch's, and return the run's new end."""
+    run, number = append.run, append.end.batches + 1
+    key, created = run.key, append.end.created if number > 1 else now
+    end = Position(number, created, run.checksum(number, append.body))
+    if not (append.requests or append.entries or append.media or append.wake or append.snapshot is not None):
+        return end
+    for place, (id, request) in enumerate(append.requests.items()):
         db.execute("DELETE FROM toolnexus_requests WHERE run = ? AND id = ?", (key, id))
         if request is not None:
             row = key, id, now, place, request, run.checksum(id, request)
             db.execute("INSERT INTO toolnexus_requests VALUES (?, ?, ?, ?, ?, ?)", row)
-    if batch.snapshot is not None:
+    if append.snapshot is not None:
         db.execute(
             """INSERT INTO toolnexus_snapshots VALUES (?, ?, ?, ?, ?) ON CONFLICT (run) DO UPDATE SET
             created = excluded.created, number = excluded.number, checksum = excluded.checksum, body = excluded.body""",
-            (key, created, number, run.checksum(f"snapshot {number}", batch.snapshot), batch.snapshot),
+            (key, created, number, run.checksum(f"snapshot {number}", append.snapshot), append.snapshot),
         )
-    for entry, body in batch.entries.items():
+    for entry, body in append.entries.items():
         db.execute(
             """INSERT INTO toolnexus_entries VALUES (?, ?, ?, ?, ?) ON CONFLICT (run, entry) DO UPDATE SET
             created = excluded.created, checksum = excluded.checksum, body = excluded.body""",
             (key, entry, created, run.checksum(entry.hex(), body), body),
         )
-    if batch.wake:
-        _mail.set_wake(run.id, batch.wake, db)
-    _media.keep(db, run, batch.media)
+    if append.wake:
+        _mail.set_wake(run.id, append.wake, db)
+    _media.keep(db, run, append.media)
+    return end

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -20,7 +20,7 @@ FEW_BATCHES = 8  # these make one page, which saves asking for their sizes
 _split = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
-class Position(NamedTuple):
+class Position(msgspec.Struct, frozen=True):
     """Where a journal ends. `created` tells a run that was begun again, and `crc` one that came from a backup."""
 
     batches: int = 0
@@ -32,7 +32,7 @@ def entry_key(name: str) -> bytes:
     return key_of(to_bytes(name, "the key of an entry"))
 
 
-class Head(NamedTuple):
+class Head(msgspec.Struct, frozen=True):
     """What a new owner needs to know of a run before it reads any record."""
 
     end: Position

@@ -50,7 +50,7 @@ class Database(abc.ABC, Generic[S]):
     async def _retrying(self, verb: str, call: Callable[[], Awaitable[T]], sleep: Sleep = trio.sleep) -> T:
         """What the driver raises becomes a `StoreError`."""
         try:
-            return await once_unlocked(call, BUSY_SECONDS, locked=self._busy, sleep=sleep)
+            return await (once_unlocked(call, BUSY_SECONDS, locked=self._busy, sleep=sleep) if self._busy else call())
         except UnicodeDecodeError as error:  # SQLite's own message can quote a damaged schema
             raise StoreError(f"{self._where} is damaged ({error}): restore it from a backup") from error
         except self._failures as error:

@@ -1,14 +1,14 @@
 """One run of a SQL store, open for its owner."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from .._base._errors import StoreError
 from .._base._tasks import ki_protected
 from . import _batches, _media
-from ._appending import Append, Batch, append_all
-from ._batches import Head, Position
+from ._appending import Append, append_all
+from ._batches import Head, Position, entry_key
 from ._database import Database
 from ._mail import Wake
 from ._session import Session
@@ -59,11 +59,14 @@ class SqlJournal:
         wake: Wake | None = None,
     ) -> None:
         self._check_open()
-        batch = Batch(records, status, requests, snapshot, entries or {}, wake)
-        if batch.needs_packing():
-            await in_batch(_pack_each, batch)  # megabytes to decode and hash
-        append = Append(self.run, self.position, batch, next(reversed(self._open_requests), ""))
-        write = functools.partial(self.session.write, append_all, append, _media.guards(batch.media))
+        body, open_request = b"[%b]" % b",".join(records), next(reversed(self._open_requests), "")
+        by_key = {entry_key(name): entry for name, entry in entries.items()} if entries else {}
+        append = Append(self.run, self.position, open_request, body, status, requests, snapshot, by_key, wake)
+        guards: Collection[int] = ()
+        if append.needs_packing():
+            await in_batch(_pack_each, append)  # megabytes to decode and hash
+            guards = _media.guards(append.media)
+        write = functools.partial(self.session.write, append_all, append, guards)
         end = await self._store._retrying("write to", write, PausesThatOutlastACancel().sleep)
         if end is None:
             raise StoreError(
@@ -92,5 +95,5 @@ class SqlJournal:
             raise StoreError(f"the journal of run {self.run.id!r} is closed")
 
 
-def _pack_each(batches: list[Batch]) -> list[None]:
-    return [batch.pack() for batch in batches]  # type: ignore[func-returns-value]
+def _pack_each(appends: list[Append]) -> list[None]:
+    return [append.pack() for append in appends]  # type: ignore[func-returns-value]

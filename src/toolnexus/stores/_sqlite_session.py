@@ -42,7 +42,8 @@ class FileSession(Session):
     def is_lost(self) -> bool:
         """Whether `stat` shows that the file is lost. This does not wait for a commit."""
         seen = self._seen  # before the new look, since a commit may replace it
-        self._loss = self._loss or self._plain_loss(seen, self._stat())
+        if self._loss is None and (now := self._stat()) != seen:
+            self._loss = self._plain_loss(seen, now) or self._loss
         return self._loss is not None
 
     def is_untouched(self) -> bool:
@@ -141,7 +142,7 @@ class FileSession(Session):
 
 def _has_only_grown(seen: _Stats, now: _Stats, after_commit: bool) -> bool:
     """Whether these are the same files, none is shorter, and nobody else has rewritten the main one."""
-    for suffix, before in seen.items():
+    for suffix, before in () if now == seen else seen.items():
         new = now.get(suffix)
         if not new or new.st_ino != before.st_ino or new.st_dev != before.st_dev or new.st_size < before.st_size:
             return False
