@@ -38,7 +38,8 @@ class Writer:
         self._is_contended = False  # two tasks have wanted a flush at once
         self._buffer: list[bytes] = []
         self.added = self.written = 0  # records
-        self._busy: trio.Event | None = None
+        self._is_busy = False  # with a write or a read
+        self._waiting = trio.lowlevel.ParkingLot()  # for that to end
         self._failure: Exception | None = None
         self._root: AgentState | None = None  # of a run that may have jobs or a workflow
         self._is_marked: bool | None = False  # as unfinished, in the store. `None` if that is not known
@@ -52,7 +53,7 @@ class Writer:
     @property
     def closes_at_once(self) -> bool:
         """Whether `aclose` has nothing to wait for, so that a cancellation cannot interrupt it."""
-        return self.written == self.added and self._busy is None
+        return self.written == self.added and not self._is_busy
 
     def mark_while_unfinished(self, root: AgentState) -> None:
         """Tell `prune` whether running the run again would go on with it. `root` is as the journal has it."""
@@ -71,11 +72,10 @@ class Writer:
         """Return once every record so far is durable. A write that has begun is not cancelled."""
         wanted = self.added
         while self.written < wanted:
-            if self._busy is not None:
+            if self._is_busy:
                 self._is_contended = True
-                await self._busy.wait()
+                await self._waiting.park()
             elif self._failure is None:
-                self._busy = trio.Event()
                 await self._write()
             elif report:
                 self.reported = True
@@ -99,14 +99,18 @@ class Writer:
         self._is_deleted = True
 
     async def _exclusively(self, read: Callable[..., Awaitable[Any]], *args: Any) -> Any:
-        while self._busy is not None:
-            await self._busy.wait()
-        self._busy = done = trio.Event()
+        while self._is_busy:
+            await self._waiting.park()
+        self._is_busy = True
         try:
             return await read(*args)
         finally:
-            self._busy = None
-            done.set()
+            self._make_way()
+
+    def _make_way(self) -> None:
+        self._is_busy = False
+        if self._waiting:
+            self._waiting.unpark_all()
 
     async def aclose(self) -> None:
         """Write the remaining records and release the run. Raises a write failure that has not been reported yet."""
@@ -116,13 +120,12 @@ class Writer:
             try:
                 await self.flush(report=not self.reported)
             finally:
-                while self._busy is not None:  # a map may be reading
-                    await self._busy.wait()
+                while self._is_busy:  # a map may be reading
+                    await self._waiting.park()
                 await self._journal.aclose()
 
     async def _write(self) -> None:
-        done = self._busy
-        assert done is not None
+        self._is_busy = True
         try:
             # The other tasks of this pass of the scheduler get their records in first, as they do before a new task.
             if self._is_contended:
@@ -134,8 +137,7 @@ class Writer:
             if self._failure is not error:
                 raise
         finally:
-            self._busy = None
-            done.set()
+            self._make_way()
 
     async def _append(self) -> None:
         records, self._buffer = self._buffer, []
