@@ -3,6 +3,7 @@ import trio
 from cli.kit import PIPES, cli, in_process, json_lines, started, terminal
 
 from toolnexus import ProviderError
+from toolnexus.stores import SqliteStore
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
 
 MAP = "map", "solo.toml", "in.txt", "--out", "out.jsonl"
@@ -152,3 +153,11 @@ async def test_a_handoff_to_an_agent_that_could_not_fill_the_columns_is_refused(
     async with open_endpoint(model := ScriptedModel([])) as endpoint:
         done = await in_process(folder, "map", "desk.toml", "in.txt", "--out", "out.jsonl", endpoint=endpoint)
     assert "a can hand off to b, so give both the same output" in done.stderr and not model.requests
+
+
+async def test_prune_keeps_a_job_that_stopped_at_its_limit(folder):
+    write_prompts(folder, 3)
+    async with open_endpoint(ScriptedModel([shout])) as endpoint:
+        for rows, deleted in (["--limit", "2"], 0), ([], 1):
+            await in_process(folder, *MAP, *STORE, *rows, endpoint=endpoint)
+            assert await SqliteStore(folder / "runs.db").prune(older_than_ms=0) == deleted

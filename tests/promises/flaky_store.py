@@ -68,7 +68,8 @@ class FlakyStore(CustomStore):
         return await self._books._reserve(claims)
 
     async def _settle(self, *charge):
-        await self._lag()
+        with trio.CancelScope(shield=True):  # a store settles even if cancelled
+            await self._lag()
         await self._books._settle(*charge)
 
     async def _take_turn(self):

@@ -101,8 +101,8 @@ def leave_out_unanswered(context: TurnContext, asked_again: str) -> None:
     messages = context.agent.messages.copy()
     places = replies(messages)
     for before, first, second in zip([-1, *places], places, places[1:], strict=False):
-        is_empty = not any(text_of(messages[at]["content"] or "").strip() for at in (first, second))
-        if is_empty and messages[first + 1]["content"] == asked_again and not messages[second].get("tool_calls"):
+        is_empty = not any(text_of(messages[at].get("content") or "").strip() for at in (first, second))
+        if is_empty and messages[first + 1].get("content") == asked_again and not messages[second].get("tool_calls"):
             for at in (*range(before + 1, first + 1), second):
                 messages[at] = note_for(messages[at], EMPTY)
     rewrite(context, messages)
