@@ -8,12 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from toolnexus._base import _records as records
-from toolnexus._runtime import _ledger, _runner, _supervisor, _turn_context
-from toolnexus._runtime import _messages as messages
-from toolnexus._runtime._actor import Actor
-from toolnexus._runtime._clock import WallClock
-from toolnexus._runtime._journal import Writer
+from toolnexus._actor import _messages as messages
+from toolnexus._actor._machine import Actor
+from toolnexus._budgets import _ledger
+from toolnexus._budgets._clock import WallClock
+from toolnexus._journal import _records as records
+from toolnexus._runtime import _runner, _supervisor, _turn_context
+from toolnexus._runtime._writer import Writer
 from toolnexus._turn import _approval
 
 
@@ -52,7 +53,7 @@ def forget_what_is_held(claim, *_):
 
 
 def give_a_call_back(record, agent):
-    agent.tool_calls = max(agent.tool_calls - 1, 0)
+    agent.spend.tool_calls = max(agent.spend.tool_calls - 1, 0)
 
 
 def spare_the_parent(record, agent):
@@ -77,7 +78,7 @@ FAULTS = {  # what goes wrong: (the function's owner, its name, what makes the f
     "max_concurrent admits any number": (_ledger.Slots, "_has_room", gives(True)),
     "A call reserves no tokens": (_ledger.Quote, "reservation", gives(0)),
     "A reservation is never given back": (_ledger.Claim, "release", preceded_by(forget_what_is_held)),
-    "No limit is looked at before a model call": (_turn_context.CellContext, "admit_step", lambda real: nothing),
+    "No limit is looked at before a model call": (_turn_context.CellContext, "admit_model_call", lambda real: nothing),
     "max_tool_calls allows more": (records.Admitted, "apply", followed_by(give_a_call_back)),
     "The wall clock's timer is late": (WallClock, "left_ms", changed(lambda left: left * 2)),
     "Time stops no hung call": (_supervisor, "watch", lambda real: nothing),

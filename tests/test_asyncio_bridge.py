@@ -6,7 +6,7 @@ import sys
 import pytest
 import trio
 
-from toolnexus._base._asyncio import TrioHost, open_asyncio_loop, run_on_asyncio, run_on_trio
+from toolnexus._util._asyncio import TrioHost, open_asyncio_loop, run_on_asyncio, run_on_trio
 
 user = contextvars.ContextVar("user")
 

@@ -16,7 +16,7 @@ import pydantic
 import pytest
 
 from toolnexus import LLM, define_tool
-from toolnexus._base._json import to_plain, to_storable
+from toolnexus._values._json import to_plain, to_storable
 
 SECRETIVE = LLM(model="m", api_key="hunter2", base_url="http://a:hunter2@model.test", headers={"x": "hunter2"})
 

@@ -71,7 +71,7 @@ from toolnexus.agents import Budget, agent
 reader = agent("reader", does="", uses={"tools": [define_tool(lambda path: "", name="read")]}, output=int)
 agent("lead", does="", team=[reader], uses={"tools": [reader.as_tool()]}, budget=Budget(max_turns=1)).registry()
 """
-    assert not modules_after(program) & {"trio", "toolnexus._runtime._runtime"}
+    assert not modules_after(program) & {"trio", "toolnexus._host._agent_runtime"}
 
 
 def test_dir_lists_the_names_that_load_on_first_use_and_loads_none():
@@ -79,7 +79,7 @@ def test_dir_lists_the_names_that_load_on_first_use_and_loads_none():
 import toolnexus, toolnexus.agents, toolnexus.stores
 assert all(set(module.__all__) <= set(dir(module)) for module in (toolnexus, toolnexus.agents, toolnexus.stores))
 """
-    assert "toolnexus._runtime._runtime" not in modules_after(program)
+    assert "toolnexus._host._agent_runtime" not in modules_after(program)
 
 
 def test_a_bare_run_imports_nothing_heavy():

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from ._base._context import ToolContext
-from ._base._errors import ConfigError, ProviderError, ToolnexusError, UnknownRequest
-from ._base._lazy import lazy_names
-from ._base._media import Document, Image
-from ._base._results import Answer, Request, ToolResult, pending
+from ._util._lazy import lazy_names
+from ._values._errors import ConfigError, ProviderError, ToolnexusError, UnknownRequest
+from ._values._media import Document, Image
+from ._values._results import Answer, Request, ToolResult, pending
+from ._values._tool_context import ToolContext
 from .models import LLM
 from .tools import Tool
 

@@ -6,25 +6,25 @@ from typing import Any, Self
 import attrs
 import msgspec
 
-from ._base._budget import Budget
-from ._base._callbacks import invoke, on_trio
-from ._base._either_loop import one_shot
-from ._base._errors import ConfigError, ProviderError, describe, refuse_unknown
-from ._base._media import Prompt
-from ._base._results import Request
-from ._base._state import Status
-from ._base._tasks import protected_context
+from ._definitions._definition import AgentDef
+from ._definitions._history import check_history
+from ._definitions._options import Options, check_options
+from ._definitions._result import TaskResult
+from ._host._agent_runtime import AgentRuntime
+from ._host._single_run import run_once
+from ._journal._state import Status
 from ._runtime._calling import Stream, open_stream
 from ._runtime._events import Event
-from ._runtime._one_shot import run_once
-from ._runtime._options import Options, check_options
-from ._runtime._result import TaskResult
-from ._runtime._runtime import AgentRuntime
 from ._runtime._spawning import resolve_model
 from ._runtime._tree import Cell
 from ._turn._arguments import summary
-from ._turn._definition import AgentDef
-from ._turn._history import check_history
+from ._util._callbacks import invoke, on_trio
+from ._util._either_loop import callable_from_asyncio
+from ._util._tasks import protected_context
+from ._values._budget import Budget
+from ._values._errors import ConfigError, ProviderError, describe, refuse_unknown
+from ._values._media import Prompt
+from ._values._results import Request
 from .models import LLM
 from .tools import Tool, Toolkit
 
@@ -75,7 +75,7 @@ class Client:
         self._definition = _definition
         self._options = _options
 
-    @one_shot
+    @callable_from_asyncio
     async def run(
         self,
         prompt: Prompt,
@@ -142,7 +142,7 @@ class Client:
     def _finish(self, cell: Cell, result: TaskResult[Any]) -> RunResult:
         if isinstance(result.error, ProviderError):
             raise result.error
-        calls = [summary(call) for call in cell.agent.calls_made if call.result]
+        calls = [summary(call) for call in cell.agent.latest.calls_made if call.result]
         names = "prompt_tokens", "completion_tokens", "total_tokens"
         return RunResult(
             text=result.text,
@@ -150,7 +150,7 @@ class Client:
             limit=result.limit,
             error=result.error,
             pending=result.pending,
-            messages=msgspec.to_builtins(cell.agent.messages),
+            messages=msgspec.to_builtins(cell.agent.transcript.messages),
             tool_calls=calls,
             tool_call_count=len(calls),
             turns=result.turns,

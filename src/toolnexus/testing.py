@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import h11
 import trio
 
-from ._base._callbacks import invoke, on_trio
-from ._base._errors import ConfigError, ProviderError, describe
-from ._base._lazy import lazy_names
-from ._base._tasks import plain_nursery, start_and_wait
+from ._util._callbacks import invoke, on_trio
+from ._util._lazy import lazy_names
+from ._util._tasks import plain_nursery, start_and_wait
+from ._values._errors import ConfigError, ProviderError, describe
 from .models._in_process import USAGE_DETAILS
 from .models._wire._openai import FILLER
 from .tools._compactor import replies_in

@@ -15,9 +15,9 @@ from stores.kit import write
 from support.cast import echo
 
 from toolnexus import ProviderError, Request
+from toolnexus._journal._codec import encode_request
 from toolnexus.cli import main
 from toolnexus.stores import SqliteStore
-from toolnexus.stores._codec import encode_request
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
 
 HOSTILE = "[bold]x[/bold] \x1b[2J\x9b <script>alert(1)</script> café"

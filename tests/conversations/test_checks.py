@@ -11,7 +11,7 @@ from support.desk import CARD, Desk, no_cards, redact
 from support.shop import assert_valid, said, shown
 
 from toolnexus import ConfigError
-from toolnexus._base._state import digest_of
+from toolnexus._journal._state import digest_of
 from toolnexus.agents import InboxItem, open_conversations
 from toolnexus.integrations.otel import Tracing
 from toolnexus.stores import open_store

@@ -7,7 +7,7 @@ import httpx
 import pytest
 from support.model_wires import SSE, Script, events, llm, sse, streamed, whole
 
-from toolnexus._base._messages import Usage
+from toolnexus._values._model import Usage
 from toolnexus.agents import Budget, agent
 from toolnexus.models import LLM, price_of
 from toolnexus.models._endpoint import endpoints

@@ -10,7 +10,7 @@ from support.model_wires import STYLES, Script, answer, failing, llm
 from support.official_types import check
 
 from toolnexus import ConfigError, Document, Image, ProviderError, ToolResult, define_tool
-from toolnexus._base._media import media_tokens, to_content
+from toolnexus._values._media import media_tokens, to_content
 from toolnexus.agents import AgentRuntime, agent
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
 

@@ -9,7 +9,7 @@ import pytest
 from support.model_wires import STYLES, block, chunk, events, whole
 
 from toolnexus import ProviderError
-from toolnexus._base._messages import Usage
+from toolnexus._values._model import Usage
 from toolnexus.models._wire import CODECS
 from toolnexus.models._wire._json import encode
 from toolnexus.models._wire._transcript import Ask

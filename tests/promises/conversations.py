@@ -16,8 +16,8 @@ from promises.world import AGES, UnplannedErrors
 from support.shop import assert_valid
 
 from toolnexus import Answer, ConfigError, UnknownRequest
-from toolnexus._base._edit_records import Rewound
 from toolnexus._conversations import _directory, _rewinding, _storage
+from toolnexus._journal._records._edits import Rewound
 from toolnexus.agents import ConversationBusy, HandleStateError, InboxFull, open_conversations
 from toolnexus.stores import RunLocked, StoreError, _waiting
 

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import trio
 
-from toolnexus._base._allowance import InMemory
+from toolnexus._journal._codec import decode_request
+from toolnexus._values._allowance import InMemory
 from toolnexus.stores import OpenRequest, RunLocked, StoreError
 from toolnexus.stores._backend import News
-from toolnexus.stores._codec import decode_request
 from toolnexus.stores._custom import CustomJournal, CustomStore
 from toolnexus.stores._mail_table import MemoryMail
 from toolnexus.stores._waiting import to_the_end

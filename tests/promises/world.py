@@ -11,7 +11,7 @@ from promises.host import Host
 from promises.oracle import Planned, was_left
 from trio.testing import wait_all_tasks_blocked
 
-from toolnexus._base._tasks import plain_nursery
+from toolnexus._util._tasks import plain_nursery
 from toolnexus.agents import AgentRuntime
 from toolnexus.stores import StoreError
 

@@ -10,20 +10,21 @@ from typing import get_args
 import pytest
 
 from toolnexus import Answer, Request
-from toolnexus._base import _records as records
-from toolnexus._base._errors import HandleStateError, InboxFull, SpawnError, UnknownRequest
-from toolnexus._base._inbox import InboxItem
-from toolnexus._base._plan_records import ChildReopened
-from toolnexus._base._state import AgentState, Outcome, RunState
-from toolnexus._runtime import _actor, _owner
-from toolnexus._runtime import _messages as m
-from toolnexus._runtime._actor import CLOSED, CLOSING, ENDING, FINALISING, IDLE, QUEUED, REPORTING, RUNNING, Actor
-from toolnexus._runtime._options import Options
-from toolnexus._runtime._settings import Settings
+from toolnexus._actor import _machine, _owner
+from toolnexus._actor import _messages as m
+from toolnexus._actor._machine import CLOSED, CLOSING, ENDING, FINALISING, IDLE, QUEUED, REPORTING, RUNNING, Actor
+from toolnexus._definitions._options import Options
+from toolnexus._definitions._settings import Settings
+from toolnexus._journal import _records as records
+from toolnexus._journal._records._plans import ChildReopened
+from toolnexus._journal._state import AgentState, Outcome, RunState
+from toolnexus._values._errors import HandleStateError, InboxFull, SpawnError, UnknownRequest
+from toolnexus._values._inbox import InboxItem
 from toolnexus.agents import agent
 
 KINDS = {"HOST": "spawned", "CALL": "called", "KEPT_CALL": "called", "CALLS": "map"}
 OWNERS = [name for name, value in vars(_owner).items() if isinstance(value, _owner.Owner)]
+CORE = "_journal", "_actor", "_budgets", "_runtime", "_turn", "_bodies", "_host"
 QUICK = "HOST", "CALL", "STEP"
 DEFINITION = agent("a", does="acts", on_close=print).registry()["a"]
 SETTINGS = Settings(Options(inbox_cap=1), ())
@@ -64,12 +65,12 @@ class Rig:
                 case m.ReleaseSlot():
                     self.slots -= 1
                 case m.StartTurn():
-                    assert self.actor.phase <= _actor.OPEN or self.actor.owner.is_turn
+                    assert self.actor.phase <= _machine.OPEN or self.actor.owner.is_turn
                 case m.Resolve(wake) if wake:
                     assert wake.result is None, "a wake had two results"
                     wake.result = True
                 case m.StateChanged(old, new):
-                    assert old == state and new in _actor.TRANSITIONS[old]
+                    assert old == state and new in _machine.TRANSITIONS[old]
                     state = new
                 case m.RunOnClose():
                     self.on_close_runs += 1
@@ -264,17 +265,17 @@ def test_a_close_of_a_running_turn_is_recorded_at_once_and_finishes_when_the_tur
 
 
 def test_the_actor_names_no_feature():
-    source = Path(_actor.__file__).read_text(encoding="utf-8").lower()
+    source = Path(_machine.__file__).read_text(encoding="utf-8").lower()
     assert re.findall(r"map|background|defer|conversation|compact|workflow", source) == []
 
 
 def test_the_actor_loads_no_trio():
-    code = "import sys, toolnexus._runtime._actor; sys.exit('trio' in sys.modules)"
+    code = "import sys, toolnexus._actor._machine; sys.exit('trio' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_no_class_of_the_runtime_has_more_than_25_fields():
-    for path in Path(_actor.__file__).parent.glob("*.py"):
+def test_no_class_of_the_core_has_more_than_25_fields():
+    for path in (path for name in CORE for path in Path(_machine.__file__).parents[1].glob(f"{name}/**/*.py")):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ClassDef):
                 declared = {line.target.id for line in node.body if isinstance(line, ast.AnnAssign)}

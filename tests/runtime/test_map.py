@@ -6,7 +6,7 @@ import trio
 from support.cast import echo, living_tasks, member, nap, roles, runtime, till, yes
 
 from toolnexus import ConfigError, ProviderError
-from toolnexus._base._state import AgentState
+from toolnexus._journal._state import AgentState
 from toolnexus.agents import Budget
 from toolnexus.stores import SqliteStore
 from toolnexus.testing import ScriptedModel, tool_call

@@ -1,6 +1,6 @@
 """Lists in the runtime that must agree with one another."""
 
-from toolnexus._runtime._options import _CHECKS, Options
+from toolnexus._definitions._options import _CHECKS, Options
 from toolnexus.agents import RunOptions
 
 

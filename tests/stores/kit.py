@@ -7,8 +7,8 @@ import sys
 import textwrap
 
 from toolnexus import Request
-from toolnexus._base._records import Spawned
-from toolnexus.stores._codec import encode, encode_request
+from toolnexus._journal._codec import encode, encode_request
+from toolnexus._journal._records import Spawned
 
 SPAWN = encode("root", Spawned("clerk", "spawned"))
 

@@ -7,8 +7,8 @@ import pytest
 import trio
 from stores.kit import process
 
-from toolnexus._base._allowance import Claim, InMemory
-from toolnexus._base._quote import CostHistory, Demand, Quote, Rates
+from toolnexus._values._allowance import Claim, InMemory
+from toolnexus._values._quote import CostHistory, Demand, Quote, Rates
 from toolnexus.agents import Allowance, agent
 from toolnexus.stores import Spend, open_store
 

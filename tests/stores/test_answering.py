@@ -7,11 +7,11 @@ import trio
 from support.cast import member, till, yes
 
 from toolnexus import Answer, ConfigError, ToolContext, UnknownRequest, define_tool, pending
-from toolnexus._base._old_records import kind_of
 from toolnexus._conversations._storage import new_root
+from toolnexus._journal._codec import replay_all
+from toolnexus._journal._old_formats import kind_of
 from toolnexus.agents import AgentRuntime, Allowance, Budget, Flow, HandleStateError, open_conversations, workflow
 from toolnexus.stores import RunLocked, SqliteStore
-from toolnexus.stores._codec import replay_all
 from toolnexus.testing import ScriptedModel, tool_call
 
 PAY = tool_call("pay", amount=1)

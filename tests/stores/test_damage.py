@@ -16,10 +16,10 @@ from stores.kit import journal_of, write
 from stores.three_levels import team
 
 from toolnexus import Answer
-from toolnexus._base._records import Began, Closed, Spawned, Woken
+from toolnexus._journal._codec import encode
+from toolnexus._journal._records import Began, Closed, Spawned, Woken
 from toolnexus.agents import AgentRuntime, agent
 from toolnexus.stores import RunInfo, SqliteStore, StoreError
-from toolnexus.stores._codec import encode
 from toolnexus.stores._views import view
 
 JUNK = [b"", b"0", b"-", b"null", b'"', b"[]", b"{}", b"\xff", b"\0", b"[" * 5000]

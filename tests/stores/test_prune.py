@@ -7,9 +7,9 @@ import pytest
 from stores.kit import journal_of, process, request, sql, write
 
 from toolnexus import ConfigError, Request
+from toolnexus._journal._codec import encode_request
 from toolnexus.agents import AgentRuntime, Budget, Flow, agent, workflow
 from toolnexus.stores import StoreError, _pruning
-from toolnexus.stores._codec import encode_request
 from toolnexus.stores._tables import Run
 
 DAY_MS = 86_400_000

@@ -248,7 +248,7 @@ async def test_a_read_only_store_is_explained():
 
 
 def test_importing_the_package_loads_no_driver():
-    code = "import sys, toolnexus.stores._codec; print({'sqlite3', 'psycopg'} & set(sys.modules))"
+    code = "import sys, toolnexus._journal._codec; print({'sqlite3', 'psycopg'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

@@ -10,11 +10,11 @@ import pytest
 from stores.kit import write
 
 from toolnexus import Answer, Request, ToolResult, define_tool, pending
-from toolnexus._base._records import Answered, Asked, Closed, Finished, Record, Rewrote
+from toolnexus._journal._codec import encode, encode_request
+from toolnexus._journal._records import Answered, Asked, Closed, Finished, Record, Rewrote
 from toolnexus.agents import AgentRuntime, Budget, InboxItem, agent
 from toolnexus.models import LLM
 from toolnexus.stores import SqliteStore
-from toolnexus.stores._codec import encode, encode_request
 
 SECRETIVE = LLM(model="m", api_key="hunter2", base_url="http://a:hunter2@model.test", headers={"x": "hunter2"})
 CIRCLE = []

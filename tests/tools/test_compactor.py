@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from toolnexus import ConfigError, ProviderError, ToolResult, compactor, define_tool
-from toolnexus._base._inbox import render
+from toolnexus._values._inbox import render
 from toolnexus.agents import Budget, InboxItem, agent, open_conversations
 from toolnexus.testing import open_endpoint
 

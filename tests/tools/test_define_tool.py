@@ -20,7 +20,7 @@ import trio
 
 import toolnexus.testing
 from toolnexus import LLM, ConfigError, Tool, ToolContext, ToolResult, create_toolkit, define_tool
-from toolnexus._base._errors import InvalidArguments
+from toolnexus._values._errors import InvalidArguments
 from toolnexus.tools._arguments import copy_object
 from toolnexus.tools._output import OutputType
 

@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from toolnexus import LLM, Tool, define_tool
-from toolnexus._base._errors import InvalidArguments
+from toolnexus._values._errors import InvalidArguments
 from toolnexus.agents import agent
 
 Doubled = Annotated[int, pydantic.AfterValidator(lambda n: n * 2)]

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._base._budget import NO_BUDGET
-from .._base._results import Answer
-from .._base._tasks import ki_protected
-from .._runtime._admission import AgentLike
-from .._runtime._options import Options
-from .._runtime._result import OutputT, TaskResult
+from .._definitions._options import Options
+from .._definitions._result import OutputT, TaskResult
+from .._runtime._verbs import AgentLike
+from .._util._tasks import ki_protected
+from .._values._budget import NO_BUDGET
+from .._values._results import Answer
+from ._conversations import Conversations
 from ._directory import LOCK_WAIT_MS
-from ._face import Conversations
 from ._turns import Attach
 
 

@@ -3,16 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._base._budget import NO_BUDGET
-from .._base._callbacks import invoke
-from .._base._edit_records import Accepted
-from .._base._errors import ConfigError, HandleStateError
-from .._base._inbox import InboxItem, render
-from .._base._results import Answer
-from .._base._state import AgentState, Content, Outcome, digest_of
-from .._runtime import _messages as m
-from .._runtime._actor import unknown_request
-from .._runtime._result import TaskResult
+from .._actor import _messages as m
+from .._actor._machine import unknown_request
+from .._definitions._result import TaskResult
+from .._journal._records._edits import Accepted
+from .._journal._state import AgentState, Outcome, digest_of
+from .._journal._state_parts import Content
+from .._util._callbacks import invoke
+from .._values._budget import NO_BUDGET
+from .._values._errors import ConfigError, HandleStateError
+from .._values._inbox import InboxItem, render
+from .._values._results import Answer
 from . import _turns
 from ._checking import Said, check_message, has_checks, next_speaker
 from ._conversation import Conversation, Shared
@@ -126,7 +127,7 @@ async def check_ahead(directory: Directory, key: str, message: Said) -> tuple[st
 def _has_had(held: Conversation, agent: AgentState, id: str) -> bool:
     if receipt := (agent.run.receipts or {}).get(id, held.storage.receipt if held.storage else None):
         return not is_forgotten(receipt)
-    return agent.is_active and any(origin.message_id == id for origin in agent.origins)
+    return agent.is_active and any(origin.message_id == id for origin in agent.latest.origins)
 
 
 async def resume_on(

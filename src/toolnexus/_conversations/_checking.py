@@ -5,9 +5,10 @@ from typing import Any, TypeVar
 
 import attrs
 
-from .._base._inbox import InboxItem
-from .._base._state import AgentState, Content, Outcome
+from .._journal._state import AgentState, Outcome
+from .._journal._state_parts import Content
 from .._runtime._inputs import input_checks
+from .._values._inbox import InboxItem
 from ._conversation import Shared
 
 Said = TypeVar("Said", bound=Content | InboxItem)

@@ -11,23 +11,23 @@ import attrs
 import msgspec
 import trio
 
-from .._base._allowance import check_allowances, check_store_keeps_allowances
-from .._base._budget import NO_BUDGET, Budget, check_budget
-from .._base._errors import ConfigError, refuse_unknown
-from .._base._old_records import kind_of
-from .._base._records import Claimed
-from .._base._results import Answer
-from .._base._state import AgentState
-from .._base._tasks import uninterrupted
-from .._runtime import _messages as m
-from .._runtime._hosting import wait_closed
-from .._runtime._journal import Writer
+from .._actor import _messages as m
+from .._definitions._definition import FINAL_RESULT, AgentDef, Callback
+from .._definitions._options import NO_OPTIONS, Options, for_subtree
+from .._journal._old_formats import kind_of
+from .._journal._records import Claimed
+from .._journal._state import AgentState
 from .._runtime._lifetime import open_run, plant, shut, write_to
-from .._runtime._options import NO_OPTIONS, Options, for_subtree
+from .._runtime._scheduling import wait_closed
 from .._runtime._spawning import spawn
 from .._runtime._supervisor import extend
 from .._runtime._tree import Cell, ModelPool, Tree
-from .._turn._definition import FINAL_RESULT, AgentDef, Callback
+from .._runtime._writer import Writer
+from .._util._tasks import uninterrupted
+from .._values._allowance import check_allowances, check_store_keeps_allowances
+from .._values._budget import NO_BUDGET, Budget, check_budget
+from .._values._errors import ConfigError, refuse_unknown
+from .._values._results import Answer
 from ..models._llm import as_llm
 from ..tools import Tool
 from ._log import Log
@@ -133,7 +133,7 @@ class Conversation:
             self._due = due
             self.shared.face._set_wake(self.key, wake_of(self.tree.root.agent))
         try:
-            if held and (writer or held.jobs):
+            if held and (writer or held.open_work):
                 await shut(held)
         finally:
             if storage:
@@ -185,7 +185,7 @@ class Conversation:
         cell = self.agent() or spawn(self.tree.root, definition, "spawned", nonce=f":{os.urandom(6).hex()}")
         if self.storage and kind_of(self.tree.root.agent) != "conversation":  # a runtime's only agent is taken over
             self.tree.root.record(Claimed("conversation"))
-        if budget is not NO_BUDGET and budget != cell.agent.given_budget:
+        if budget is not NO_BUDGET and budget != cell.agent.budgets.given:
             extend(cell, budget, replace=True)
         return cell
 

@@ -8,14 +8,14 @@ from typing import Protocol
 
 import trio
 
-from .._base._callbacks import logger
-from .._base._errors import ConversationBusy, HandleStateError, RunLocked, StoreError
-from .._base._tasks import ki_protected, plain_nursery, protected_context, uninterrupted
-from .._runtime import _messages as m
-from .._runtime._actor import OPEN
-from .._runtime._hosting import Inside
+from .._actor import _messages as m
+from .._actor._machine import OPEN
 from .._runtime._lifetime import let_ctrl_c_out
+from .._runtime._scheduling import HandleScope
 from .._runtime._tree import Cell
+from .._util._callbacks import logger
+from .._util._tasks import ki_protected, plain_nursery, protected_context, uninterrupted
+from .._values._errors import ConversationBusy, HandleStateError, RunLocked, StoreError
 from ..stores._backend import Backend
 from ._conversation import Conversation, Shared
 from ._repeats import check_key
@@ -88,7 +88,7 @@ class Directory:
                 interrupt(conversation.running)
 
     def refuse_own_turn(self, key: str) -> None:
-        if (cell := self.running(key)) and cell in Inside.cells():
+        if (cell := self.running(key)) and cell in HandleScope.cells():
             raise ConversationBusy(f"{key!r} is busy with the turn that calls this, and so would never be free")
 
     @protected_context

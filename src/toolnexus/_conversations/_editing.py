@@ -5,16 +5,17 @@ from typing import Any
 
 import msgspec
 
-from .._base._dialogue import Role
-from .._base._edit_records import Appended
-from .._base._either_loop import one_shot
-from .._base._errors import ConfigError, refuse_unknown
-from .._base._media import Prompt, to_content
-from .._base._state import Origin, digest_of
-from .._base._tasks import ki_protected, uninterrupted
-from .._base._text import encodable
+from .._definitions._result import OutputT
+from .._journal._dialogue import Role
+from .._journal._records._edits import Appended
+from .._journal._state import digest_of
+from .._journal._state_parts import Origin
 from .._runtime._inputs import or_raise
-from .._runtime._result import OutputT
+from .._util._either_loop import callable_from_asyncio
+from .._util._tasks import ki_protected, uninterrupted
+from .._values._errors import ConfigError, refuse_unknown
+from .._values._media import Prompt, to_content
+from .._values._text import encodable
 from ._calls import check_ahead
 from ._checking import has_checks
 from ._reading import read_log
@@ -25,7 +26,7 @@ from ._submitting import Submitting
 
 @ki_protected
 class Editing(Submitting[OutputT]):
-    @one_shot
+    @callable_from_asyncio
     async def dialogue(self, key: str) -> list[dict[str, Any]]:
         """Return what the user may see, as dicts of `role`, `content`, `message_id`, `author` and `time`.
 
@@ -44,7 +45,7 @@ class Editing(Submitting[OutputT]):
             for line in log.lines
         ]
 
-    @one_shot
+    @callable_from_asyncio
     async def append(
         self, key: str, text: Prompt, *, role: Role, author: str | None = None, message_id: str | None = None
     ) -> None:
@@ -78,7 +79,7 @@ class Editing(Submitting[OutputT]):
                 await uninterrupted(end_unfinished_turn, cell)
             cell.record(Appended(role, content, author, id, digest))
 
-    @one_shot
+    @callable_from_asyncio
     async def rewind(self, key: str, *, before: str) -> None:
         """Take the conversation back to just before the message with this id. It waits for a running turn.
 
@@ -95,7 +96,7 @@ class Editing(Submitting[OutputT]):
         if self._may_have_mail:
             await self._mailbox.forget_messages(key, [given_id(id) for id in ids])
 
-    @one_shot
+    @callable_from_asyncio
     async def fork(self, key: str, new_key: str, *, before: str | None = None) -> None:
         """Copy the conversation to a new key: all of it, or what came `before` the message with that id.
 

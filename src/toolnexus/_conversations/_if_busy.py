@@ -2,7 +2,7 @@
 
 import contextlib
 
-from .._base._errors import ConversationBusy, InboxFull
+from .._values._errors import ConversationBusy, InboxFull
 from ._conversation import Conversation
 from ._directory import Directory
 from ._reading import read_message

@@ -2,8 +2,8 @@
 
 import trio
 
-from .._base._errors import ToolnexusError
-from .._base._tasks import ki_protected, plain_nursery
+from .._util._tasks import ki_protected, plain_nursery
+from .._values._errors import ToolnexusError
 from . import _turns
 from ._directory import Directory
 from ._reading import read_message
@@ -51,4 +51,4 @@ async def end_turn(directory: Directory, key: str) -> None:
 
 async def _wakes_ended(directory: Directory, key: str) -> int:
     agent, _ = await read_message(directory, key, None)
-    return agent.wakes_ended if agent else 0
+    return agent.latest.wakes_ended if agent else 0

@@ -10,13 +10,14 @@ from typing import Any, Final
 
 import msgspec
 
-from .._base import _records as records
-from .._base._dialogue import Checkpoint, Line, Role, first_said
-from .._base._edit_records import Appended, Forked, Rewound
-from .._base._messages import Message
-from .._base._plan_records import Joined, Returned
-from .._base._state import NO_ORIGIN, AgentState, Call, Content, Letter, Mutable, Turn
+from .._journal import _records as records
+from .._journal._dialogue import Checkpoint, Line, Role, first_said
+from .._journal._records._edits import Appended, Forked, Rewound
+from .._journal._records._plans import Joined, Returned
+from .._journal._state import AgentState, Call, Turn
+from .._journal._state_parts import NO_ORIGIN, Content, Letter, Mutable
 from .._turn._hooks import as_parts
+from .._values._model import Message
 
 
 class Log(Mutable):
@@ -48,10 +49,10 @@ class Log(Mutable):
         checkpoint.speaker = agent.speaker
         known, known_length, known_place = self._known or ([], 0, 0)
         if messages is not known:  # a transcript is only ever appended to, or replaced by another list
-            history = agent.history or []
+            history = agent.transcript.history or []
             first = first_said(history)
             expected = [*known[:known_length], *history[first + known_place : first + place]]
-            checkpoint.parts, checkpoint.soul = as_parts(expected, expected, messages[:length]), agent.soul
+            checkpoint.parts, checkpoint.soul = as_parts(expected, expected, messages[:length]), agent.transcript.soul
         return checkpoint
 
     def _add_checkpoint(self, agent: AgentState, id: str, messages: list[Message], length: int, end: int) -> Checkpoint:
@@ -63,8 +64,8 @@ class Log(Mutable):
     def _add_checkpoint_before_last(self, agent: AgentState, id: str | None) -> None:
         """For a message that starts no turn, and is the last of the history."""
         if id is not None:
-            ends = len(agent.messages) - 1, len(agent.history or ()) - 1
-            self._add_checkpoint(agent, id, agent.messages, *ends).is_in_turn = agent.turn is not None
+            ends = len(agent.transcript.messages) - 1, len(agent.transcript.history or ()) - 1
+            self._add_checkpoint(agent, id, agent.transcript.messages, *ends).is_in_turn = agent.turn is not None
 
     def _add_line(self, agent: AgentState, role: Role, content: Content, id: str | None, author: str | None) -> None:
         self.lines.append(Line(role, content, id, author, self._now, _place(agent) - 1))
@@ -98,10 +99,10 @@ class Log(Mutable):
         id = origin.message_id
         goes_on = wake.prompt is None and self.checkpoints and self.checkpoints[-1].message_id == id
         if id is not None and not goes_on:
-            checkpoint = self._add_checkpoint(agent, id, turn.before, turn.mark, turn.history_mark)
-            checkpoint.inbox = [*turn.letters, *agent.inbox] if agent.inbox else turn.letters
+            checkpoint = self._add_checkpoint(agent, id, turn.undo.before, turn.undo.mark, turn.undo.history_mark)
+            checkpoint.inbox = [*turn.undo.letters, *agent.inbox] if agent.inbox else turn.undo.letters
             checkpoint.deferred = (*taken_up(agent), *agent.detached)
-        self._add_steered(agent, turn.letters)
+        self._add_steered(agent, turn.undo.letters)
         if wake.prompt is not None and not origin.is_mail:
             self._add_line(agent, "user", wake.prompt, id, None)
 
@@ -122,7 +123,7 @@ class Log(Mutable):
         self._drop_reply()
 
     def _on_refused(self, agent: AgentState, record: records.Refused) -> None:
-        if record.cause and any(agent.messages[at]["role"] == "assistant" for at in record.places):
+        if record.cause and any(agent.transcript.messages[at]["role"] == "assistant" for at in record.places):
             self._drop_reply()
 
     def _on_ended(self, agent: AgentState, record: records.Ended) -> None:
@@ -131,8 +132,8 @@ class Log(Mutable):
             self._add_reply(agent, record.partial)
         elif outcome.limit in ("completion", "output"):  # its last answer was rejected too
             self._drop_reply()
-        elif turn and outcome.status == "interrupted" and not (turn.steps or record.keeps_prompt):
-            self._drop_lines(_place(agent, turn.history_mark))
+        elif turn and outcome.status == "interrupted" and not (turn.replies or record.keeps_prompt):
+            self._drop_lines(_place(agent, turn.undo.history_mark))
         self._turn = self._reply_from = None
 
     def _on_joined(self, agent: AgentState, record: Joined) -> None:
@@ -152,11 +153,11 @@ class Log(Mutable):
         assert at is not None
         self.checkpoints = without_ids(self.checkpoints[: at + 1], record.forgotten)
         self._drop_lines(record.place)
-        self._known = agent.messages, len(agent.messages), record.place
+        self._known = agent.transcript.messages, len(agent.transcript.messages), record.place
 
     def _on_forked(self, agent: AgentState, record: Forked) -> None:
         self.lines, self.checkpoints = list(record.lines), list(record.checkpoints)
-        self._known = agent.messages, len(agent.messages), len(record.said)
+        self._known = agent.transcript.messages, len(agent.transcript.messages), len(record.said)
 
 
 def taken_up(agent: AgentState) -> Sequence[Call]:
@@ -172,7 +173,7 @@ def without_ids(checkpoints: Sequence[Checkpoint], ids: Iterable[str]) -> list[C
 
 def _place(agent: AgentState, index: int | None = None) -> int:
     """An index of the history, by default its end, as a place."""
-    history = agent.history or ()
+    history = agent.transcript.history or ()
     return (len(history) if index is None else index) - first_said(history)
 
 

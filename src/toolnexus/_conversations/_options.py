@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-from .._base._allowance import Allowance
-from .._base._budget import Budget
+from .._values._allowance import Allowance
+from .._values._budget import Budget
 from ..models import LLM
 from ..tools import Tool
 from ._turns import IfPending

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import msgspec
 
-from .._base._errors import ConfigError, ConversationBusy
-from .._base._messages import Message
-from .._base._results import for_host
-from .._base._state import AgentState, Receipt, is_for_host
+from .._journal import _snapshot
+from .._journal._codec import replay_all
+from .._journal._state import AgentState, Receipt, is_for_host
 from .._runtime._handle import HandleView, view_of, view_of_state
 from .._turn._approval import is_expired
-from ..stores._codec import replay_all
+from .._values._errors import ConfigError, ConversationBusy
+from .._values._model import Message
+from .._values._results import for_host
 from ..stores._views import OpenRequest
-from . import _snapshot
 from ._conversation import Conversation
 from ._directory import Directory
 from ._log import Log
@@ -22,7 +22,7 @@ from ._storage import new_root
 
 async def read_history(directory: Directory, key: str) -> list[Message]:
     agent, _ = await read_log(directory, key, with_log=False)
-    return (agent and agent.history) or []
+    return (agent and agent.transcript.history) or []
 
 
 async def read_log(directory: Directory, key: str, *, with_log: bool = True) -> tuple[AgentState | None, Log]:

@@ -4,14 +4,15 @@ from typing import Any
 
 import msgspec
 
-from .._base._errors import ConfigError
-from .._base._results import for_host
-from .._base._state import AgentState, Origin, Outcome, Receipt, is_for_host
-from .._runtime._messages import CANCELLED
-from .._runtime._outcomes import BUDGET_LIMITS
-from .._runtime._result import TaskResult, recorded_result
+from .._actor._messages import CANCELLED
+from .._actor._outcomes import BUDGET_LIMITS
+from .._definitions._definition import AgentDef
+from .._definitions._result import TaskResult, recorded_result
+from .._journal._state import AgentState, Outcome, Receipt, is_for_host
+from .._journal._state_parts import Origin
 from .._turn._approval import is_expired
-from .._turn._definition import AgentDef
+from .._values._errors import ConfigError
+from .._values._results import for_host
 
 
 def check_key(what: str, key: object) -> str:
@@ -44,12 +45,12 @@ def is_forgotten(receipt: Receipt) -> bool:
 def can_be_reopened(agent: AgentState) -> bool:
     """Whether the latest turn ended for a reason that may have passed: a cancel, the provider, or a cap."""
     outcome = agent.outcome
-    if not (outcome and agent.unfinished) or agent.is_active:
+    if not (outcome and agent.latest.unfinished) or agent.is_active:
         return False
     if agent.plan and outcome.status == "error":
         return True
     if outcome.error == "ProviderError":  # what the provider has refused is not sent again
-        return not any("refused" in message for message in agent.messages[-1:])
+        return not any("refused" in message for message in agent.transcript.messages[-1:])
     return outcome.error == CANCELLED.error or outcome.limit in (*BUDGET_LIMITS, "maxChildren")
 
 
@@ -63,4 +64,4 @@ def recorded(
     requests = [request for request in requests if is_for_host(request)]
     if receipt.outcome.status == "pending" and is_settled and not (definition and definition.body):
         receipt = msgspec.structs.replace(receipt, outcome=Outcome("interrupted", receipt.outcome.text))
-    return recorded_result(runtime, key, definition, receipt, agent.messages, requests)
+    return recorded_result(runtime, key, definition, receipt, agent.transcript.messages, requests)

@@ -8,26 +8,27 @@ from typing import Any, Unpack
 import msgspec
 import trio
 
-from .._base._callbacks import on_trio
-from .._base._context import ToolContext
-from .._base._either_loop import one_shot
-from .._base._errors import ConfigError, InvalidArguments, ProviderError, ToolnexusError
-from .._base._media import kind_of, text_of
-from .._base._messages import Message
-from .._base._records import STILL_WAITS
-from .._base._results import Answer, ToolResult, pending
-from .._base._state import Content, digest_of
-from .._runtime._admission import AgentLike
-from .._runtime._options import RunOptions
-from .._runtime._result import OutputT, TaskResult
+from .._definitions._definition import AgentDef
+from .._definitions._history import History, check_history
+from .._definitions._options import RunOptions
+from .._definitions._result import OutputT, TaskResult
+from .._journal._records import STILL_WAITS
+from .._journal._state import digest_of
+from .._journal._state_parts import Content
 from .._runtime._tree import Cell
+from .._runtime._verbs import AgentLike
 from .._turn._arguments import decode
-from .._turn._definition import AgentDef
-from .._turn._history import History, check_history
 from .._turn._loop import FEEDBACK
+from .._util._callbacks import on_trio
+from .._util._either_loop import callable_from_asyncio
+from .._values._errors import ConfigError, InvalidArguments, ProviderError, ToolnexusError
+from .._values._media import kind_of, text_of
+from .._values._model import Message
+from .._values._results import Answer, ToolResult, pending
+from .._values._tool_context import ToolContext
 from ..tools import Tool
 from ..tools._handoff import HandoffTool
-from ._face import Conversations, open_conversations
+from ._conversations import Conversations, open_conversations
 
 _ONLY_MAIL = re.compile(r"<inbox>\n<item .*</item>\n</inbox>", re.DOTALL)
 _STEERED = re.compile(r'<item from="user" channel="inbox">(.*?)</item>', re.DOTALL)
@@ -51,7 +52,7 @@ class _Outcome(msgspec.Struct):
     is_used: bool = False
 
 
-@one_shot
+@callable_from_asyncio
 async def replay(
     agent: AgentLike[OutputT], history: History | Mapping[str, Any], **options: Unpack[RunOptions]
 ) -> list[TaskResult[OutputT]]:
@@ -125,9 +126,9 @@ class _Player:
     async def __call__(self, request: dict[str, Any]) -> dict[str, Any]:
         """The recorded model."""
         turn, replies = self._cell.agent.turn, self._exchange.replies
-        if turn is None or turn.steps >= len(replies):
+        if turn is None or turn.replies >= len(replies):
             raise ProviderError("the history has no further reply to this message", status=500)
-        reply = replies[turn.steps]
+        reply = replies[turn.replies]
         calls = [{"id": call["id"], **call["function"]} for call in reply.get("tool_calls") or ()]
         return {"content": text_of(reply.get("content") or ""), "tool_calls": calls}
 

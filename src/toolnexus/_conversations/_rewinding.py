@@ -4,22 +4,23 @@ from collections.abc import Awaitable, Callable, Iterable
 
 import msgspec
 
-from .._base._budget import NO_BUDGET
-from .._base._changes import late_result, say_results
-from .._base._dialogue import Checkpoint, first_said, transcript_at
-from .._base._edit_records import Forked, Rewound
-from .._base._errors import ConfigError, ConversationBusy
-from .._base._messages import Message
-from .._base._records import NestedWork, Timed
-from .._base._results import ToolResult
-from .._base._state import AgentState, Call, Letter, Outcome, Receipt
-from .._base._tasks import uninterrupted
-from .._runtime import _messages as m
+from .._actor import _messages as m
+from .._journal._changes import late_result, say_results
+from .._journal._dialogue import Checkpoint, first_said, transcript_at
+from .._journal._records import NestedWork, Timed
+from .._journal._records._edits import Forked, Rewound
+from .._journal._state import AgentState, Call, Outcome, Receipt
+from .._journal._state_parts import Letter
 from .._runtime._approved import approved_calls
 from .._runtime._lifetime import wait_until_quiet
 from .._runtime._supervisor import extend
 from .._runtime._tree import Cell
 from .._turn._hooks import as_parts
+from .._util._tasks import uninterrupted
+from .._values._budget import NO_BUDGET
+from .._values._errors import ConfigError, ConversationBusy
+from .._values._model import Message
+from .._values._results import ToolResult
 from ._conversation import Conversation
 from ._directory import Directory
 from ._log import Log, taken_up, without_ids
@@ -69,7 +70,7 @@ async def _go_back(
     record = Rewound(
         before=checkpoint.message_id or "",
         place=checkpoint.place,
-        transcript=as_parts(agent.messages, agent.messages, transcript),
+        transcript=as_parts(agent.transcript.messages, agent.transcript.messages, transcript),
         forgotten=forgotten,
         soul=soul,
         outcome=checkpoint.outcome,
@@ -95,13 +96,13 @@ async def fork(directory: Directory, key: str, new_key: str, before: str | None)
         if conversation.agent():
             raise ConfigError(f"there is a conversation {new_key!r} already: fork to a new key, or delete it first")
         cell = conversation.agent_or_new()
-        if original.given_budget is not NO_BUDGET:
-            extend(cell, original.given_budget, replace=True)
-        if original.extra is not NO_BUDGET:
-            extend(cell, original.extra)
+        if original.budgets.given is not NO_BUDGET:
+            extend(cell, original.budgets.given, replace=True)
+        if original.budgets.extra is not NO_BUDGET:
+            extend(cell, original.budgets.extra)
         cell.record(spend)
-        if original.wall_ms:
-            cell.record(Timed(original.wall_ms))
+        if original.spend.wall_ms:
+            cell.record(Timed(original.spend.wall_ms))
         cell.record(record)
 
 
@@ -109,7 +110,7 @@ def _copy_of(agent: AgentState, log: Log, at: int | None) -> Forked:
     said, receipts = _said(agent), agent.run.receipts or {}
     if at is None:
         missing = _missing_results(agent)
-        last = log.checkpoint_of(agent, agent.messages, len(agent.messages), len(said))
+        last = log.checkpoint_of(agent, agent.transcript.messages, len(agent.transcript.messages), len(said))
         last.deferred = [*last.deferred, *taken_up(agent)]
         end = msgspec.structs.replace(last, place=len(said) + len(missing), parts=None)
         checkpoints, said = [*log.checkpoints, last, end], said + missing
@@ -122,9 +123,9 @@ def _copy_of(agent: AgentState, log: Log, at: int | None) -> Forked:
         lines=[line for line in log.lines if line.place < len(said)],
         checkpoints=[_without_calls(each) for each in checkpoints],
         receipts={id: _ended(receipts.get(id) or unfinished) for id in _ids(checkpoints)},
-        turns=agent.turns,
-        own_tokens=agent.own_tokens,
-        prompt=agent.prompt if said else None,
+        turns=agent.spend.turns,
+        own_tokens=agent.spend.own_tokens,
+        prompt=agent.transcript.first_prompt if said else None,
     )
 
 
@@ -137,8 +138,10 @@ def _ended(receipt: Receipt) -> Receipt:
 
 def _spend_of(agent: AgentState) -> NestedWork:
     """A fork counts what its original has spent, or it would be a way round the caps."""
-    billed = msgspec.structs.replace(agent.usage(), cost=agent.priced_usd)
-    return NestedWork(billed, agent.estimated_tokens, agent.estimated_usd, agent.unpriced, agent.tool_calls)
+    billed = msgspec.structs.replace(agent.spend.usage(), cost=agent.spend.priced_usd)
+    return NestedWork(
+        billed, agent.spend.estimated_tokens, agent.spend.estimated_usd, agent.spend.unpriced, agent.spend.tool_calls
+    )
 
 
 def _missing_results(agent: AgentState) -> list[Message]:
@@ -146,7 +149,7 @@ def _missing_results(agent: AgentState) -> list[Message]:
     scratch, turn = new_root(), agent.turn
     if turn and not (turn.late or agent.plan):
         say_results(scratch, turn, turn.calls, otherwise=NOT_IN_FORK)
-    return scratch.messages
+    return scratch.transcript.messages
 
 
 def _without_calls(checkpoint: Checkpoint) -> Checkpoint:
@@ -162,7 +165,7 @@ def _results_of(deferred: Iterable[Call]) -> list[Letter]:
 
 
 def _said(agent: AgentState) -> list[Message]:
-    history = agent.history or []
+    history = agent.transcript.history or []
     return history[first_said(history) :]
 
 

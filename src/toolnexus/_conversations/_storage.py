@@ -7,14 +7,15 @@ from typing import Any
 import msgspec
 import trio
 
-from .._base._errors import RunLocked
-from .._base._state import AgentState, Origin, Receipt, RunState
-from .._base._tasks import ki_protected
+from .._journal import _snapshot
+from .._journal._state import AgentState, Receipt, RunState
+from .._journal._state_parts import Origin, Transcript
 from .._runtime._lifetime import Taken
+from .._util._tasks import ki_protected
+from .._values._errors import RunLocked
 from ..stores._backend import Backend, News, OwnedJournal
 from ..stores._mail import Wake
 from ..stores._waiting import once_unlocked
-from . import _snapshot
 
 MIN_BYTES_BETWEEN_SNAPSHOTS = 4096
 
@@ -104,8 +105,10 @@ def wake_of(root: AgentState) -> Wake:
 
 
 def unfinished_origins(agent: AgentState) -> list[Origin]:
-    return [*(agent.origins if agent.turn else ()), *(call.origin for call in agent.detached)]
+    return [*(agent.latest.origins if agent.turn else ()), *(call.origin for call in agent.detached)]
 
 
 def new_root(*, with_history: bool = False) -> AgentState:
-    return AgentState(RunState(), None, "root", "root", "root", history=[] if with_history else None)
+    return AgentState(
+        RunState(), None, "root", "root", "root", transcript=Transcript(history=[] if with_history else None)
+    )

@@ -6,15 +6,15 @@ from contextlib import AbstractAsyncContextManager
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Generic
 
-from .._base._allowance import Allowance
-from .._base._either_loop import one_shot
-from .._base._errors import ConfigError
-from .._base._inbox import InboxItem
-from .._base._media import Prompt
-from .._base._results import Answer
-from .._base._tasks import ki_protected
+from .._definitions._result import OutputT
 from .._runtime._calling import Stream
-from .._runtime._result import OutputT
+from .._util._either_loop import callable_from_asyncio
+from .._util._tasks import ki_protected
+from .._values._allowance import Allowance
+from .._values._errors import ConfigError
+from .._values._inbox import InboxItem
+from .._values._media import Prompt
+from .._values._results import Answer
 from ..stores._mail import Wake
 from ..stores._scheduled import Scheduled
 from ..stores._submitted import SubmittedPage, labelled
@@ -49,7 +49,7 @@ class Submitting(Generic[OutputT]):
         if self._directory.mailbox or self._directory.is_open:
             self._mailbox.set_wake(key, wake)
 
-    @one_shot
+    @callable_from_asyncio
     async def submit(
         self,
         key: str,
@@ -90,7 +90,7 @@ class Submitting(Generic[OutputT]):
 
         return Attaching(lambda: self._mailbox, key, message_id, after)
 
-    @one_shot
+    @callable_from_asyncio
     async def scheduled(
         self, *, key: str | None = None, prefix: str = "", limit: int | None = None, after: Scheduled | None = None
     ) -> list[Scheduled]:
@@ -100,7 +100,7 @@ class Submitting(Generic[OutputT]):
         """
         return await self._mailbox.scheduled(key, prefix, limit, after)
 
-    @one_shot
+    @callable_from_asyncio
     async def submitted(
         self,
         label: str,
@@ -121,7 +121,7 @@ class Submitting(Generic[OutputT]):
         self._directory.check_open("any key" if key is None else key)
         return await list_submitted(self._mailbox, labelled(label, key, message_id), status, since, limit, after)
 
-    @one_shot
+    @callable_from_asyncio
     async def nudge(self, *, prefix: str = "") -> None:
         """Say that `setup` may now have what it lacked for these keys, so that their mail is tried again at once."""
         if not isinstance(prefix, str):
@@ -129,7 +129,7 @@ class Submitting(Generic[OutputT]):
         if self._directory.mailbox:
             self._mailbox.retry(prefix)
 
-    @one_shot
+    @callable_from_asyncio
     async def cancel(self, key: str, message_id: str) -> bool:
         """Withdraw a submitted message or a schedule. If its turn is running, on any replica, interrupt that and wait.
 

@@ -11,26 +11,27 @@ from typing import Any, Literal
 import attrs
 import msgspec
 
-from .._base._allowance import Allowance, as_stored, from_stored
-from .._base._budget import NO_BUDGET, Budget
-from .._base._changes import answer_digest
-from .._base._errors import ConfigError, ConversationBusy, HandleStateError
-from .._base._inbox import InboxItem
-from .._base._plan_records import Joined
-from .._base._records import Abandoned, Budgeted, Finished
-from .._base._results import Answer, ToolResult, for_host
-from .._base._state import NO_ORIGIN, Asking, Origin, Outcome, Receipt, Turn, is_for_host
-from .._base._tasks import in_context
-from .._runtime import _messages as m
-from .._runtime._actor import OPEN, RUNNING
-from .._runtime._admission import detach, file_answers, take_up_steps
+from .._actor import _messages as m
+from .._actor._machine import OPEN, RUNNING
+from .._definitions._result import TaskResult
+from .._journal._changes import answer_digest
+from .._journal._records import Abandoned, Budgeted, Finished
+from .._journal._records._plans import Joined
+from .._journal._state import Asking, Outcome, Receipt, Turn, is_for_host
+from .._journal._state_parts import NO_ORIGIN, Origin
 from .._runtime._approved import approved_calls
 from .._runtime._expiry import decline_expired
-from .._runtime._hosting import Inside, result_of, run_as_caller, start_in_caller
-from .._runtime._result import TaskResult
+from .._runtime._scheduling import HandleScope, result_of, run_as_caller, start_in_caller
 from .._runtime._supervisor import change_budget
 from .._runtime._tree import Cell
+from .._runtime._verbs import detach, file_answers, take_up_steps
 from .._turn._approval import EXPIRED, answered, is_expired
+from .._util._tasks import in_context
+from .._values._allowance import Allowance, as_stored, from_stored
+from .._values._budget import NO_BUDGET, Budget
+from .._values._errors import ConfigError, ConversationBusy, HandleStateError
+from .._values._inbox import InboxItem
+from .._values._results import Answer, ToolResult, for_host
 from ._repeats import can_be_reopened, check_is_same, is_forgotten, recorded
 
 IfPending = Literal["defer", "decline", "reject"]
@@ -74,7 +75,7 @@ async def run_message(
 ) -> TaskResult[Any]:
     """`stored` is the store's receipt for the message's id, and `was_interrupted` says what befell it in the queue."""
     agent, origin = cell.agent, wake.origin or NO_ORIGIN
-    same = next((each for each in agent.origins if each.message_id == origin.message_id), None)
+    same = next((each for each in agent.latest.origins if each.message_id == origin.message_id), None)
     same = None if origin.message_id is None else same
     if same and cell.actor.next_wake:  # its turn was cut
         check_is_same(origin, same.digest)
@@ -84,7 +85,7 @@ async def run_message(
     if receipt := origin.message_id is not None and (agent.run.receipts or {}).get(origin.message_id, stored):
         check_is_same(origin, receipt.digest)
         if same and can_be_reopened(agent) and not was_interrupted:
-            caller.check_deps(cell, agent.origins)
+            caller.check_deps(cell, agent.latest.origins)
             _set_budget(cell, caller.budget, again=True)
             return await _run(cell, m.Resume(reopen=True), caller)
         if not is_forgotten(receipt):
@@ -119,7 +120,7 @@ async def _run_new_message(cell: Cell, wake: m.Wake, caller: Caller, if_pending:
         make_way(cell, if_pending)
     _set_budget(cell, caller.budget)
     result = await _run(cell, wake, caller)
-    if agent.turn and agent.parked and not (agent.turn.steps or agent.plan) and cell.actor.phase == OPEN:
+    if agent.turn and agent.parked and not (agent.turn.replies or agent.plan) and cell.actor.phase == OPEN:
         detach(cell)  # steps that it took up have asked again, and the message must not wait for them
         result = await _run(cell, m.Wake(origin=wake.origin), caller.unattached())
     return result
@@ -127,7 +128,7 @@ async def _run_new_message(cell: Cell, wake: m.Wake, caller: Caller, if_pending:
 
 async def _deliver(cell: Cell, wake: m.Wake, caller: Caller, if_pending: IfPending) -> TaskResult[Any]:
     """Give a message to a workflow that is under way, and run that as far as it then can go."""
-    caller.check_deps(cell, cell.agent.origins)
+    caller.check_deps(cell, cell.agent.latest.origins)
     if not isinstance(wake.prompt, str | None):
         raise ConfigError(f"the workflow of {cell.tree.run_id!r} is under way, and receives only text")
 
@@ -146,7 +147,7 @@ async def run_answers(cell: Cell, answers: Sequence[Answer], caller: Caller, giv
     """File the answers, and run whatever can go on: a turn that was cut or answered, and then the detached steps."""
     agent, is_cut = cell.agent, cell.actor.next_wake is not None
     if is_cut:  # the same answers set that turn going, and are filed already
-        answers = [answer for answer in answers if answer_digest(answer) not in agent.answered]
+        answers = [answer for answer in answers if answer_digest(answer) not in agent.latest.answered]
     asked = [asking for answer in answers if (asking := agent.run.requests.get(answer.id))]
     asked += [asking for asking in agent.run.requests.values() if is_expired(asking.request)]
     if not (answers or asked or is_cut or agent.steps_to_take_up()):
@@ -154,7 +155,7 @@ async def run_answers(cell: Cell, answers: Sequence[Answer], caller: Caller, giv
     continues_turn = is_cut or any(_is_of_turn(agent.turn, asking) for asking in asked)
     detached = [call for call in agent.detached if any(call in asking.held_up() for asking in asked)]
     origins = [call.origin for call in (*detached, *agent.steps_to_take_up())]
-    caller.check_deps(cell, [*origins, *agent.origins] if continues_turn else origins)
+    caller.check_deps(cell, [*origins, *agent.latest.origins] if continues_turn else origins)
     if not continues_turn and len(asked) >= len(answers):  # the budget of a later message is not for these
         _set_budget(cell, caller.budget)
 
@@ -179,7 +180,7 @@ def can_join(cell: Cell, answers: Sequence[Answer]) -> bool:
     """Whether these answer the turn that is running, as when one child asks while others work."""
     requests, turn = cell.agent.run.requests, cell.agent.turn
     is_all_its_own = all(answer.id in requests and _is_of_turn(turn, requests[answer.id]) for answer in answers)
-    return bool(answers) and is_all_its_own and cell.actor.activity == RUNNING and cell not in Inside.cells()
+    return bool(answers) and is_all_its_own and cell.actor.activity == RUNNING and cell not in HandleScope.cells()
 
 
 async def join(cell: Cell, answers: Sequence[Answer], attach: Attach) -> TaskResult[Any]:
@@ -212,7 +213,7 @@ def interrupt(cell: Cell) -> None:
 
 
 async def _carry_on(cell: Cell, resume: m.Resume, caller: Caller) -> TaskResult[Any]:
-    caller.check_deps(cell, cell.agent.origins)
+    caller.check_deps(cell, cell.agent.latest.origins)
     return await _run(cell, resume, caller)
 
 
@@ -233,7 +234,7 @@ async def _run(cell: Cell, start: m.Message | Callable[[], object], caller: Call
 def _allowances(cell: Cell, caller: Caller) -> tuple[Allowance, ...]:
     """The caller's, and those that came with the work. Where a name is in both, the caller's caps count."""
     given = {as_stored(each)[0] for each in caller.allowances}
-    kept = {each[0]: each for origin in cell.agent.origins for each in origin.allowances if each[0] not in given}
+    kept = {each[0]: each for origin in cell.agent.latest.origins for each in origin.allowances if each[0] not in given}
     return (*caller.allowances, *from_stored(list(kept.values()))) if kept else caller.allowances
 
 
@@ -251,7 +252,7 @@ def _pending_on_open_requests(cell: Cell) -> TaskResult[Any] | None:
 
 
 def _set_budget(cell: Cell, budget: Budget, again: bool = False) -> None:
-    if (budget, cell.agent.message_budget) != (NO_BUDGET, NO_BUDGET):
+    if (budget, cell.agent.budgets.message) != (NO_BUDGET, NO_BUDGET):
         change_budget(cell, Budgeted(budget, again), replace=True)
 
 

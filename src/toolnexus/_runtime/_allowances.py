@@ -6,10 +6,10 @@ from typing import Any
 
 import trio
 
-from .._base._allowance import Allowance, Claim, InMemory, join_by_name
-from .._base._budget import Budget, Estimate, tighter
-from .._base._quote import CostHistory, Quote
-from .._base._tasks import ki_protected
+from .._util._tasks import ki_protected
+from .._values._allowance import Allowance, Claim, InMemory, join_by_name
+from .._values._budget import Budget, Estimate, tighter
+from .._values._quote import CostHistory, Quote
 from ._tree import Cell
 
 MAX_HISTORIES = 10_000

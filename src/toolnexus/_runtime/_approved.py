@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from .._base._state import Call
+from .._journal._state import Call
 from ._tree import Cell
 
 
@@ -10,11 +10,11 @@ def approved_calls(cell: Cell, calls: Iterable[Call] | None = None) -> Iterator[
     """Among `calls`, by default those of the turn, and at any depth under them: the ones that can still run safely."""
     if calls is None:
         turn = cell.agent.turn
-        calls = (*turn.calls, *(turn.tasks or {}).values()) if turn and not turn.stop else ()
+        calls = (*turn.calls, *(turn.side_steps or {}).values()) if turn and not turn.stop else ()
     for call in calls:
         if call.result is not None:
             continue
-        answers = [answer for answer in (call.gate_answer, call.own_answer) if answer]
+        answers = [answer for answer in (call.approval.gate_answer, call.approval.own_answer) if answer]
         if answers and all(answer.ok for answer in answers) and not call.request:
             tool = (definition := cell.definition_of(call.agent)) and definition.tools.get(call.name)
             if not call.started or (tool and (tool.idempotent or tool._delegates)):

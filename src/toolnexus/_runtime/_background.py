@@ -12,18 +12,18 @@ from typing import Any
 
 import trio
 
-from .._base._changes import joined
-from .._base._errors import InboxFull, SpawnError
-from .._base._inbox import InboxItem
-from .._base._json import to_json
-from .._base._results import ToolResult, fit
-from .._base._state import AgentState, Call, Outcome, Turn
-from .._base._tasks import ki_protected
-from .._base._text import encodable
+from .._actor._messages import Close, Interrupt, Post, Wake
+from .._journal._changes import joined
+from .._journal._state import AgentState, Call, Outcome, Turn
+from .._util._tasks import ki_protected
+from .._values._errors import InboxFull, SpawnError
+from .._values._inbox import InboxItem
+from .._values._json import to_json
+from .._values._results import ToolResult, fit
+from .._values._text import encodable
 from ._delegation import resume_child
-from ._hosting import run_as_caller, start_in_caller, wait_until
 from ._inputs import check_delegated
-from ._messages import Close, Interrupt, Post, Wake
+from ._scheduling import run_as_caller, start_in_caller, wait_until
 from ._spawning import spawn
 from ._tree import Cell
 
@@ -43,12 +43,12 @@ class Background:
     async def resume_when_answered(self) -> None:
         """Run for as long as the turn does, so that an answered child goes on whatever the others are doing."""
         while True:
-            await wait_until(self._cell, lambda: self._turn.ready_tasks)
+            await wait_until(self._cell, lambda: self._turn.ready_side_steps)
             self._resume_ready()
             self._cell.notify()  # they may all have ended while parked, and then nothing works any more
 
     def _resume_ready(self) -> None:
-        ready, self._turn.ready_tasks = self._turn.ready_tasks, ()
+        ready, self._turn.ready_side_steps = self._turn.ready_side_steps, ()
         for task in ready:
             task.ready, [child] = False, task.children
             if child.is_active and (cell := self._cell.tree.cells[child.id]) not in self._running:
@@ -63,7 +63,7 @@ class Background:
         """For a turn that cannot go on by itself. Return once it can, or with False once it has to park."""
         turn = self._turn
         await self._wait(lambda: any(call.result is None for call in turn.ready) or not self._is_working())
-        return bool(turn.ready) if turn.calls else not turn.active_tasks
+        return bool(turn.ready) if turn.calls else not turn.active_side_steps
 
     # The tools.
 
@@ -89,7 +89,7 @@ class Background:
         self, call: Call, ids: Sequence[str] | None = None, until: str = "all", timeout_ms: float | None = None
     ) -> ToolResult | None:
         """Run the tool `wait_tasks`. Return `None` to park, when all the awaited tasks are waiting for a person."""
-        tasks = self._turn.tasks or {}
+        tasks = self._turn.side_steps or {}
         if unknown := [id for id in ids or () if id not in tasks]:
             return self._unknown(unknown[0])
         asked = {id: tasks[id].children[0] for id in ids or tasks}
@@ -121,15 +121,17 @@ class Background:
                     to_json({"id": id, "status": _status(cell), "note": "it reads this at its next step"})
                 )
             cell.deps = self._cell.deps
-            has_read_its_prompt = any(message["role"] == "user" for message in child.messages)
-            start_in_caller(cell, Wake(text if has_read_its_prompt else joined(child.prompt or "", text)))
+            has_read_its_prompt = any(message["role"] == "user" for message in child.transcript.messages)
+            start_in_caller(
+                cell, Wake(text if has_read_its_prompt else joined(child.transcript.first_prompt or "", text))
+            )
             self._lend_a_task(cell)
         except InboxFull:
             return ToolResult(f"the inbox of {id} is full, so this was not sent: wait until it has read the rest", True)
         return ToolResult(to_json({"id": id, "status": "running", "note": "it had finished, and carries on"}))
 
     async def stop_task(self, call: Call, id: str) -> ToolResult:
-        if id not in (tasks := self._turn.tasks or {}):
+        if id not in (tasks := self._turn.side_steps or {}):
             return self._unknown(id)
         [child] = tasks[id].children
         if cell := self._open_cell(id):
@@ -144,7 +146,7 @@ class Background:
         return bool((setup := self._cell.actor.settings.setup) and setup.can_park)
 
     def _is_working(self) -> bool:
-        return bool(self._running or self._turn.ready_tasks)
+        return bool(self._running or self._turn.ready_side_steps)
 
     def _lend_a_task(self, cell: Cell) -> None:
         if cell not in self._running:
@@ -167,12 +169,12 @@ class Background:
             self._cell.busy(+1)
 
     def _open_cell(self, id: str) -> Cell | None:
-        task = (self._turn.tasks or {}).get(id)
+        task = (self._turn.side_steps or {}).get(id)
         cell = self._cell.tree.cells.get(task.children[0].id) if task else None
         return cell if cell and not cell.actor.leaving and not cell.agent.closed else None
 
     def _unknown(self, id: str) -> ToolResult:
-        ids = list(self._turn.tasks or ())
+        ids = list(self._turn.side_steps or ())
         if id in ids:
             return ToolResult(f"{id} has been closed: start a new task", True)
         more = f" and {len(ids) - MAX_IDS_LISTED} more" if len(ids) > MAX_IDS_LISTED else ""

@@ -10,16 +10,16 @@ from typing import Any, Generic
 
 import trio
 
-from .._base._either_loop import on_either_loop, one_shot
-from .._base._errors import HandleStateError
-from .._base._state import Outcome
-from .._base._tasks import in_context, ki_protected, plain_nursery, protected_context, start_and_wait
+from .._actor._messages import INTERRUPTED, KEPT, Close, Resume, Wake
+from .._definitions._result import OutputT, TaskResult
+from .._journal._state import Outcome
+from .._util._either_loop import callable_from_asyncio, on_either_loop
+from .._util._tasks import in_context, ki_protected, plain_nursery, protected_context, start_and_wait
+from .._values._errors import HandleStateError
 from ._events import DoneEvent, Event, SpawnedEvent, StateEvent
 from ._expiry import decline_expired
-from ._hosting import run_as_caller, start_in_caller
 from ._listener import Events
-from ._messages import INTERRUPTED, KEPT, Close, Resume, Wake
-from ._result import OutputT, TaskResult
+from ._scheduling import run_as_caller, start_in_caller
 from ._tree import Cell
 
 
@@ -30,7 +30,7 @@ def begin_call(cell: Cell, start: Wake | Resume | Outcome) -> None:
     """
     cell.context = contextvars.copy_context()
     if isinstance(start, Outcome):
-        from .._base._check_records import Blocked
+        from .._journal._records._checks import Blocked
 
         cell.record(Blocked(start))
         if cell.tree.listeners:
@@ -97,7 +97,7 @@ class Stream(Events, Generic[OutputT]):
 
     async def _next_on_asyncio(self) -> Event:
         if not self._fetched:  # it takes all that are waiting in one hop
-            await one_shot(self._fetch)()
+            await callable_from_asyncio(self._fetch)()
         if not self._fetched:
             raise StopAsyncIteration
         return self._fetched.popleft()
@@ -150,7 +150,7 @@ async def _streaming(run: Streamable) -> AsyncIterator[Stream[Any]]:
             agent = cell.agent
             stream._handle_id = agent.id
             listen(cell, stream)
-            if agent.parent and not (agent.turns or agent.turn or agent.closed):  # a workflow counts no turns
+            if agent.parent and not (agent.spend.turns or agent.turn or agent.closed):  # a workflow counts no turns
                 stream._put(SpawnedEvent(agent.id, agent.name, agent.parent.id, None))
             task_status.started()
 

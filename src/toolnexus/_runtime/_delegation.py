@@ -6,20 +6,20 @@ from typing import Any
 
 import trio
 
-from .._base._budget import NO_BUDGET
-from .._base._errors import SpawnError
-from .._base._results import ToolResult
-from .._base._state import AgentState, Call, Outcome
-from .._base._tasks import ki_protected
-from .._base._text import check_length, encodable
-from .._turn._definition import NO_HOOKS, AgentDef
+from .._actor._messages import INTERRUPTED, Resume, Wake
+from .._definitions._definition import NO_HOOKS, AgentDef
+from .._definitions._result import for_caller
+from .._journal._state import AgentState, Call, Outcome
+from .._util._tasks import ki_protected
+from .._values._budget import NO_BUDGET
+from .._values._errors import SpawnError
+from .._values._results import ToolResult
+from .._values._text import check_length, encodable
 from ..tools import Tool
 from ._approved import approved_calls
 from ._events import ProgressEvent
-from ._hosting import run_as_caller, start_in_caller
 from ._inputs import check_delegated
-from ._messages import INTERRUPTED, Resume, Wake
-from ._result import for_caller
+from ._scheduling import run_as_caller, start_in_caller
 from ._spawning import spawn, update_budget
 from ._supervisor import attach_limits
 from ._tree import Cell
@@ -88,7 +88,7 @@ class Delegation:
                     return _PARKED
             finally:
                 self._count_away(-1)
-        return for_caller(child.name, child.outcome or INTERRUPTED, child)
+        return for_caller(child.name, child.outcome or INTERRUPTED, child.spend)
 
     @ki_protected
     async def background(self, verb: str, args: Mapping[str, Any]) -> ToolResult:
@@ -141,7 +141,12 @@ class Delegation:
         assert self._unclaimed is not None
         is_only = self._tool is not None and self._tool._delegates
         child = next(
-            (each for each in self._unclaimed if each.name == name and (is_only or each.prompt == prompt)), None
+            (
+                each
+                for each in self._unclaimed
+                if each.name == name and (is_only or each.transcript.first_prompt == prompt)
+            ),
+            None,
         )
         if child:
             self._unclaimed.remove(child)
@@ -159,7 +164,7 @@ class Delegation:
         if not left:
             return None
         assert self._call is not None
-        tasks = "; ".join(f"{child.name} on {child.prompt!r:.200}" for child in left[:5])
+        tasks = "; ".join(f"{child.name} on {child.transcript.first_prompt!r:.200}" for child in left[:5])
         return (
             f"{self._call.name} was run again, and did not come back to its unfinished work ({tasks}). That work is "
             "stopped, and a call that was approved in it has not run. An idempotent tool must delegate the same prompts"

@@ -6,16 +6,16 @@ from typing import Any, ClassVar, Literal
 
 import attrs
 
-from .._base._handoff_records import HandedOff
-from .._base._messages import Usage
-from .._base._plan_records import GivenUp, Planned, Retried
-from .._base._records import Asked, Finished, NestedWork, Record, Replied, Spent
-from .._base._results import Request, ToolResult, for_host
-from .._base._state import AgentState, Call, PlannedCall, State, is_for_host
+from .._definitions._definition import FINAL_RESULT, AgentDef
+from .._definitions._result import TaskResult
+from .._journal._records import Asked, Finished, NestedWork, Record, Replied, Spent
+from .._journal._records._handoffs import HandedOff
+from .._journal._records._plans import GivenUp, Planned, Retried
+from .._journal._state import AgentState, Call, PlannedCall, State, is_for_host
 from .._turn._arguments import shown
 from .._turn._context import usage_details
-from .._turn._definition import FINAL_RESULT, AgentDef
-from ._result import TaskResult
+from .._values._model import Usage
+from .._values._results import Request, ToolResult, for_host
 
 
 class _Placed:

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 
 import trio
 
-from .._base._results import Answer
-from .._base._state import Asking
-from .._base._tasks import ki_protected
+from .._actor import _messages as m
+from .._actor._machine import OPEN
+from .._journal._state import Asking
 from .._turn._approval import answered, is_expired, seconds_until
-from . import _messages as m
-from ._actor import OPEN
-from ._hosting import start_task
+from .._util._tasks import ki_protected
+from .._values._results import Answer
+from ._scheduling import start_task
 from ._tree import Cell, Tree
 
 MAX_REMEMBERED = 10_000  # expired requests for which a late answer is a no, and not an error
@@ -64,8 +64,8 @@ def set_timer(tree: Tree, asking: Asking) -> None:
 
 @ki_protected
 async def _run_timer(tree: Tree) -> None:
-    assert tree.root.tasks is not None
-    left, requests, expiries = tree.root.tasks.finished, tree.root.agent.run.requests, tree.expiry.due
+    assert tree.root.task_group is not None
+    left, requests, expiries = tree.root.task_group.finished, tree.root.agent.run.requests, tree.expiry.due
     try:
         while expiries and not left.is_set():
             tree.expiry.timer = trio.move_on_after(seconds_until(expiries[0][0]))

@@ -6,13 +6,13 @@ from typing import Any
 import attrs
 import msgspec
 
-from .._base._budget import Budget
-from .._base._inbox import InboxItem
-from .._base._state import AgentState, State
-from .._base._tasks import ki_protected
-from ._ledger import own_caps
-from ._messages import Wake
-from ._result import TaskResult
+from .._actor._messages import Wake
+from .._budgets._ledger import own_caps
+from .._definitions._result import TaskResult
+from .._journal._state import AgentState, State
+from .._util._tasks import ki_protected
+from .._values._budget import Budget
+from .._values._inbox import InboxItem
 from ._tree import Cell
 
 
@@ -59,7 +59,7 @@ class Handle:
     @property
     def messages(self) -> list[dict[str, Any]]:
         """A copy of the transcript, in OpenAI's chat shape."""
-        return list(msgspec.to_builtins(self._cell.agent.messages))
+        return list(msgspec.to_builtins(self._cell.agent.transcript.messages))
 
     @property
     def last_result(self) -> TaskResult[Any] | None:
@@ -123,13 +123,13 @@ def view_of_state(agent: AgentState, state: State) -> HandleView:
         parent_id=agent.parent.id if agent.parent else None,
         state=state,
         status=agent.outcome.status if agent.outcome else None,
-        turns=agent.turns,
-        tokens=agent.total_tokens,
-        own_tokens=agent.own_tokens,
-        estimated_tokens=agent.estimated_tokens,
-        tool_calls=agent.tool_calls,
+        turns=agent.spend.turns,
+        tokens=agent.spend.total_tokens,
+        own_tokens=agent.spend.own_tokens,
+        estimated_tokens=agent.spend.estimated_tokens,
+        tool_calls=agent.spend.tool_calls,
         inbox=len(agent.inbox),
         budget=own_caps(agent),
-        cost_usd=agent.cost_usd,
+        cost_usd=agent.spend.cost_usd,
         due=min(filter(None, times), default=None),
     )

@@ -3,9 +3,9 @@
 import functools
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._base._errors import ConfigError
-from .._base._state import Outcome
-from .._turn._definition import AgentDef, Callback
+from .._definitions._definition import AgentDef, Callback
+from .._journal._state import Outcome
+from .._values._errors import ConfigError
 from ._nesting import call_back
 from ._tree import Cell
 

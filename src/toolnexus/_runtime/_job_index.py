@@ -10,11 +10,12 @@ from collections.abc import Iterable
 import msgspec
 import trio
 
-from .._base._budget import Budget
-from .._base._errors import ConfigError
-from .._base._messages import Message
-from .._base._state import AgentState, Content, Receipt, Terms, digest_of
-from ..stores._codec import encode_state
+from .._journal._codec import encode_state
+from .._journal._state import AgentState, Receipt, digest_of
+from .._journal._state_parts import Content, Terms
+from .._values._budget import Budget
+from .._values._errors import ConfigError
+from .._values._model import Message
 
 Key = str | int  # a name that the host gave, or a number that the map did
 
@@ -46,21 +47,31 @@ class Try(msgspec.Struct, array_like=True):
 
     @classmethod
     def of(cls, item: AgentState) -> "Try":
-        assert item.key is not None
+        assert item.spawn.key is not None
         receipt = item.receipt() if item.closed else None
-        return cls(item.id, item.key, item.terms, item.budget, _used_own_cap(item), receipt, item.messages)
+        return cls(
+            item.id,
+            item.spawn.key,
+            item.spawn.terms,
+            item.budget,
+            _used_own_cap(item),
+            receipt,
+            item.transcript.messages,
+        )
 
 
 def _used_own_cap(item: AgentState) -> bool:
     own = item.budget
     match item.outcome and item.outcome.limit:
         case "maxTokens":
-            return own.max_tokens is not None and item.total_tokens + item.estimated_tokens >= own.max_tokens
+            return (
+                own.max_tokens is not None and item.spend.total_tokens + item.spend.estimated_tokens >= own.max_tokens
+            )
         case "maxCost":
-            return own.max_cost_usd is not None and item.priced_usd + item.estimated_usd >= own.max_cost_usd
+            return own.max_cost_usd is not None and item.spend.priced_usd + item.spend.estimated_usd >= own.max_cost_usd
         case "maxWallMs":
-            return own.max_wall_ms is not None and item.wall_ms >= own.max_wall_ms - 1
-    return item.out_of_calls
+            return own.max_wall_ms is not None and item.spend.wall_ms >= own.max_wall_ms - 1
+    return item.spend.out_of_calls
 
 
 def soul_mark(soul: str | None) -> str:
@@ -79,11 +90,19 @@ class JobIndex:
 
     def add(self, item: AgentState, *, forgotten: bool = True) -> None:
         assert item.parent is not None
-        recipe = item.terms.recipe if item.terms else soul_mark(item.soul)
+        recipe = item.spawn.terms.recipe if item.spawn.terms else soul_mark(item.transcript.soul)
         closed = encode_state(Try.of(item)) if forgotten else None
         self.db.execute(
             f"INSERT OR {'REPLACE' if forgotten else 'IGNORE'} INTO tries VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (item.parent.id, item.number, item.id, digest_of(item.prompt), item.key, recipe, closed),
+            (
+                item.parent.id,
+                item.number,
+                item.id,
+                digest_of(item.transcript.first_prompt),
+                item.spawn.key,
+                recipe,
+                closed,
+            ),
         )
 
 
@@ -107,7 +126,7 @@ class Earlier:
         for count, item in enumerate(list(job.children.values()), 1):
             self._index.add(item, forgotten=False)
             if not item.closed:
-                self._open.setdefault(item.key, {})[item.id] = item
+                self._open.setdefault(item.spawn.key, {})[item.id] = item
             if not count % ROWS_PER_PASS:
                 await trio.lowlevel.checkpoint()
         copy = (

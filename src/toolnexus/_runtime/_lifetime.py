@@ -13,19 +13,19 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import trio
 
-from .._base._allowance import from_stored
-from .._base._old_records import kind_of
-from .._base._state import AgentState, RunKind
-from .._base._tasks import ki_protected, plain_nursery, protected_context, start_and_wait, uninterrupted
-from .._turn._definition import AgentDef
-from ._hosting import abort, open_nursery, serve, wait_until
-from ._journal import Writer
-from ._messages import Unload
-from ._options import Options
+from .._actor._messages import Unload
+from .._definitions._definition import AgentDef
+from .._definitions._options import Options
+from .._journal._old_formats import kind_of
+from .._journal._state import AgentState, RunKind
+from .._util._tasks import ki_protected, plain_nursery, protected_context, start_and_wait, uninterrupted
+from .._values._allowance import from_stored
 from ._restoring import catch_up, reactivate, revive_all
 from ._runner import EFFECTS, start_on_spawn
+from ._scheduling import abort, open_nursery, serve, wait_until
 from ._task_group import TaskGroup
 from ._tree import ModelPool, Tree
+from ._writer import Writer
 
 if TYPE_CHECKING:
     from ..stores._backend import Appendable
@@ -79,7 +79,7 @@ async def open_run(
     await revive_all(tree, earlier)
     if tree.kind != "conversation":  # where each message has its own
         given = tree.options.allowances
-        tree.root.keep_drawing_on(from_stored(root.allowances) if given is None else given)
+        tree.root.keep_drawing_on(from_stored(root.budgets.allowances) if given is None else given)
 
 
 def write_to(tree: Tree, journal: "Appendable") -> Writer:
@@ -89,8 +89,8 @@ def write_to(tree: Tree, journal: "Appendable") -> Writer:
 
 
 async def wait_until_quiet(tree: Tree) -> None:
-    """Wait until no job is left. Every close proceeds through jobs, so no close is then in progress."""
-    await wait_until(tree.root, lambda: not tree.jobs)
+    """Wait until no turn or callback is left. Every close proceeds through those, so no close is then in progress."""
+    await wait_until(tree.root, lambda: not tree.open_work)
 
 
 def let_ctrl_c_out(journal: Writer | None) -> None:
@@ -102,7 +102,7 @@ def let_ctrl_c_out(journal: Writer | None) -> None:
 @ki_protected
 async def shut(tree: Tree) -> None:
     """Wait for the last job, close the sockets and give up the run, even if cancelled."""
-    if tree.jobs or _has_sockets(tree) or (tree.journal and not tree.journal.closes_at_once):
+    if tree.open_work or _has_sockets(tree) or (tree.journal and not tree.journal.closes_at_once):
         await uninterrupted(_shut, tree)
     else:  # nothing waits, so this needs no task
         await _shut(tree)
@@ -111,7 +111,7 @@ async def shut(tree: Tree) -> None:
 async def _shut(tree: Tree) -> None:
     journal = tree.journal
     try:
-        if tree.jobs:
+        if tree.open_work:
             await wait_until_quiet(tree)
         tree.journal = None
         if tree.index:
@@ -159,7 +159,7 @@ async def running(tree: Tree, earlier: Tree | None) -> AsyncIterator[None]:
 
 async def _start_tasks(tree: Tree, nursery: trio.Nursery) -> None:
     root = tree.root
-    root.tasks = root.tasks or TaskGroup()
+    root.task_group = root.task_group or TaskGroup()
     for cell in root.subtree()[1:]:
         if cell.actor.owner.is_host and not cell.agent.closed:
             open_nursery(cell)
@@ -175,5 +175,5 @@ async def _finish(tree: Tree) -> None:
     for cell in tree.cells.values():
         for listener in cell.listeners:
             listener._end()
-        if cell.tasks:
-            cell.tasks.finished.set()
+        if cell.task_group:
+            cell.task_group.finished.set()

@@ -5,8 +5,8 @@ from typing import Self
 
 import trio
 
-from .._base._errors import ListenerLagged
-from .._base._tasks import ki_protected
+from .._util._tasks import ki_protected
+from .._values._errors import ListenerLagged
 from ._events import Event, ReasoningEvent, TextEvent
 
 JOIN_FROM = 32  # waiting events from which a listener counts as lagging

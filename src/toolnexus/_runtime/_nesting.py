@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 
 import trio
 
-from .._base._budget import NO_BUDGET, Budget, tighter
-from .._base._callbacks import callers_loop, invoke, on_trio
-from .._base._errors import ToolnexusError
-from .._base._records import NestedWork
-from .._base._state import Mutable
-from .._base._tasks import ki_protected, protected_context
-from ._ledger import cap, check_room_for_child, levels_left
+from .._budgets._ledger import cap, check_room_for_child, levels_left
+from .._journal._records import NestedWork
+from .._journal._state_parts import Mutable
+from .._util._callbacks import callers_loop, invoke, on_trio
+from .._util._tasks import ki_protected, protected_context
+from .._values._budget import NO_BUDGET, Budget, tighter
+from .._values._errors import ToolnexusError
 from ._supervisor import account_of
 from ._tree import Cell, outer_call
 

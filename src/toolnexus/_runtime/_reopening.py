@@ -1,11 +1,11 @@
 """A called agent closes with its turn. If that turn did not come to an answer, its caller may open it again."""
 
-from .._base._errors import HandleStateError
-from .._base._plan_records import ChildReopened
-from .._base._state import AgentState
-from .._turn._definition import AgentDef
-from ._messages import Reopen
-from ._outcomes import BUDGET_LIMITS
+from .._actor._messages import Reopen
+from .._actor._outcomes import BUDGET_LIMITS
+from .._definitions._definition import AgentDef
+from .._journal._records._plans import ChildReopened
+from .._journal._state import AgentState
+from .._values._errors import HandleStateError
 from ._spawning import announce, update_budget
 from ._supervisor import attach_limits, run_out
 from ._tree import Cell
@@ -27,7 +27,7 @@ def can_go_on(agent: AgentState) -> bool:
         return False
     if agent.outcome.status == "done" or agent.plan:
         return True
-    if agent.unfinished is None or any("refused" in message for message in agent.messages[-1:]):
+    if agent.latest.unfinished is None or any("refused" in message for message in agent.transcript.messages[-1:]):
         return False
     return agent.outcome.limit is None or agent.outcome.limit in BUDGET_LIMITS
 
@@ -43,7 +43,7 @@ def stopped_from_above(parent: Cell, child: AgentState) -> bool:
 
 def reopen(parent: Cell, child: AgentState, definition: AgentDef, step: int | None = None) -> Cell:
     """Give a closed child a new actor. `Resume(reopen=True)` must follow."""
-    if child.inherits_deps and parent.deps is None:
+    if child.spawn.inherits_deps and parent.deps is None:
         raise HandleStateError(f"{child.id} had deps, which no store holds: pass deps= again")
     parent.send(Reopen(ChildReopened(child.id, step)))
     cell = parent.tree.add_cell(parent, child, parent.actor.settings.for_child(definition), parent.deps)

@@ -9,15 +9,15 @@ from collections.abc import AsyncGenerator, Sequence
 
 import trio
 
-from .._base._allowance import from_stored
-from .._base._errors import ConfigError, StoreError
-from .._base._old_records import kind_of
-from .._base._records import Closed
-from .._base._state import AgentState, Call, RunState
+from .._actor._machine import Actor
+from .._actor._messages import Recover
+from .._definitions._definition import AgentDef
+from .._journal._old_formats import kind_of
+from .._journal._records import Closed
+from .._journal._state import AgentState, Call, RunState
 from .._turn._approval import refusal
-from .._turn._definition import AgentDef
-from ._actor import Actor
-from ._messages import Recover
+from .._values._allowance import from_stored
+from .._values._errors import ConfigError, StoreError
 from ._spawning import update_budget
 from ._spending import charge_lost_calls
 from ._supervisor import attach_limits
@@ -32,7 +32,7 @@ class IsConversation(ConfigError):
 
 async def catch_up(tree: Tree, pages: AsyncGenerator[Sequence[bytes], None]) -> None:
     """Apply any number of records to the tree's state. Of the closed items of its maps, the last `keep_closed` stay."""
-    from ..stores._codec import replay
+    from .._journal._codec import replay
 
     root, keep = tree.root.agent, tree.options.keep_closed
     lines: deque[bytes] = deque()
@@ -101,7 +101,7 @@ def reactivate(tree: Tree) -> None:
     mail = []
     for cell in reversed(tree.root.subtree()):  # children first: a parent looks at what they can do
         old = cell.actor
-        cell.actor, cell.tasks = Actor(cell.agent, old.owner, old.settings), None
+        cell.actor, cell.task_group = Actor(cell.agent, old.owner, old.settings), None
         if not cell.agent.closed:
             mail.append((cell, Recover(old.waiting)))
     tree.loading = True  # no turn starts before somebody asks for it
@@ -118,14 +118,16 @@ def _revive(tree: Tree, agent: AgentState, earlier: Cell | None, needs_tools: bo
     definition = (earlier and earlier.definition) or (
         _definition(agent, parent, needs_tools) if agent.is_agent else None
     )
-    known = earlier if earlier and agent.has_deps and not earlier.lacks_deps else None
+    known = earlier if earlier and agent.spawn.has_deps and not earlier.lacks_deps else None
     cell = tree.add_cell(parent, agent, parent.actor.settings.for_child(definition), (known or parent).deps)
     if agent.closed:
         return
-    if agent.allowances:
-        cell.draw_on(from_stored(agent.allowances))
-    agent.call_ids = None  # another replica may have added calls
-    cell.lacks_deps = parent.lacks_deps or (agent.has_deps and not known) or (agent.inherits_deps and cell.deps is None)
+    if agent.budgets.allowances:
+        cell.draw_on(from_stored(agent.budgets.allowances))
+    agent.transcript.call_ids = None  # another replica may have added calls
+    cell.lacks_deps = (
+        parent.lacks_deps or (agent.spawn.has_deps and not known) or (agent.spawn.inherits_deps and cell.deps is None)
+    )
     cell.context = earlier.context if earlier else None
     for call in agent.turn.calls if agent.turn and definition and needs_tools and not agent.plan else ():
         can_do_without = call.result or call.request or refusal(call)  # a no needs no tool

@@ -10,25 +10,25 @@ from typing import Any
 
 import trio
 
-from .._base._callbacks import invoke, logger
-from .._base._errors import StoreError, ToolnexusError
-from .._base._records import OnSpawnDone
-from .._base._state import Outcome, Turn
-from .._base._tasks import ki_protected, plain_nursery, uninterrupted
-from .._base._text import encodable
+from .._actor import _messages as m
+from .._actor._machine import CLOSED, ENDING
+from .._budgets._clock import Meter
+from .._journal._records import OnSpawnDone
+from .._journal._state import Outcome, Turn
 from .._turn._context import report, span
 from .._turn._loop import run_turn
+from .._util._callbacks import invoke, logger
+from .._util._tasks import ki_protected, plain_nursery, uninterrupted
+from .._values._errors import StoreError, ToolnexusError
+from .._values._text import encodable
 from ..tools._secrets import mask
-from . import _messages as m
 from . import _supervisor
-from ._actor import CLOSED, ENDING
 from ._approved import outlasts_caller
 from ._background import Background
-from ._clock import Meter
 from ._events import DoneEvent, StateEvent, result_events
 from ._expiry import set_timers
 from ._handle import handle_of
-from ._hosting import Inside, abort, end_job, let_abort_arrive, start_task, wait_closed, wait_until
+from ._scheduling import HandleScope, abort, end_work, let_abort_arrive, start_task, wait_closed, wait_until
 from ._spawning import resolve_model
 from ._tree import Cell
 from ._turn_context import CellContext
@@ -38,7 +38,7 @@ _NOTHING = contextlib.nullcontext()  # no verb can reach the handles of a bare `
 
 
 def _start_turn(cell: Cell, effect: m.StartTurn) -> None:
-    cell.tree.jobs += 1
+    cell.tree.open_work += 1
     cell.turn_scope = trio.CancelScope()
     cell.context = effect.wake.context or cell.context
     if cell.agent.run.has_expiring_requests and not cell.actor.owner.is_turn:
@@ -60,12 +60,12 @@ async def _run_callers_body(cell: Cell, body: Callable[[], Awaitable[Outcome]]) 
     assert cell.turn_scope is not None
     outcome = None
     try:
-        with Inside(cell, True), cell.turn_scope:
+        with HandleScope(cell, True), cell.turn_scope:
             outcome = await body()
     finally:
         cell.turn_scope = None
         cell.send(m.TurnEnded(outcome))
-        end_job(cell.tree)
+        end_work(cell.tree)
 
 
 @ki_protected
@@ -92,7 +92,11 @@ async def _run_turn(cell: Cell, wake: m.Wake) -> None:
                             f"the process has died {turn.crashes} times in this turn, which is not tried again"
                         )
                     definition = setup.definition
-                    if cell.meter or definition.background or (definition.on_spawn and not cell.agent.on_spawn_done):
+                    if (
+                        cell.meter
+                        or definition.background
+                        or (definition.on_spawn and not cell.agent.spawn.on_spawn_done)
+                    ):
                         outcome = await _run_with_side_tasks(cell, context, turn)
                     else:
                         outcome = await _run_body(cell, context, turn)
@@ -111,13 +115,15 @@ async def _run_turn(cell: Cell, wake: m.Wake) -> None:
             cell.turn_scope = cell.meter = None
             flushes = context.durable and not cell.actor.owner.is_turn
             reports = bool(
-                flushes or context.setup.on_metric or ((turn.calls or turn.tasks) and cell.actor.unfinalised_children)
+                flushes
+                or context.setup.on_metric
+                or ((turn.calls or turn.side_steps) and cell.actor.unfinalised_children)
             )
             if reports:
                 await _end_and_report(cell, context, wake, outcome, flushes)
             else:
                 cell.send(m.TurnEnded(outcome, "".join(context.deltas), keep=not outcome and outlasts_caller(cell)))
-                end_job(cell.tree)
+                end_work(cell.tree)
 
 
 def _run_body(cell: Cell, context: CellContext, turn: Turn) -> Awaitable[Outcome | None]:
@@ -128,7 +134,7 @@ def _run_body(cell: Cell, context: CellContext, turn: Turn) -> Awaitable[Outcome
 
 
 def _surroundings(cell: Cell, context: CellContext) -> contextlib.AbstractContextManager[object]:
-    inside = Inside(cell, cell.has_caller)
+    inside = HandleScope(cell, cell.has_caller)
     if not context.setup.span:
         return inside
     stack = contextlib.ExitStack()
@@ -140,7 +146,7 @@ def _surroundings(cell: Cell, context: CellContext) -> contextlib.AbstractContex
 async def _end_and_report(cell: Cell, context: CellContext, wake: m.Wake, own: Outcome | None, flushes: bool) -> None:
     """End the turn and report it, shielded from cancellation. After a KeyboardInterrupt the report may be missing."""
     tree, actor, turn, failure = cell.tree, cell.actor, context.turn, None
-    calls = () if own and own.status == "pending" else (*turn.calls, *(turn.tasks or {}).values())
+    calls = () if own and own.status == "pending" else (*turn.calls, *(turn.side_steps or {}).values())
     delegated = [child for call in calls for child in call.children]
     try:
         cell.send(m.TurnEnded(own, "".join(context.deltas), reports=True, keep=not own and outlasts_caller(cell)))
@@ -159,7 +165,7 @@ async def _end_and_report(cell: Cell, context: CellContext, wake: m.Wake, own: O
         wake.error, failure = error, _failure(error)
     finally:
         cell.send(m.TurnReported(failure))
-        end_job(tree)
+        end_work(tree)
 
 
 async def _run_with_side_tasks(cell: Cell, context: CellContext, turn: Turn) -> Outcome | None:
@@ -195,12 +201,12 @@ def _failure(error: Exception, for_a_model: bool = False) -> Outcome:
 def _callback_running(cell: Cell) -> Iterator[None]:
     assert cell.callback_scope is not None
     try:
-        with Inside(cell, not cell.actor.owner.is_host), cell.callback_scope:
+        with HandleScope(cell, not cell.actor.owner.is_host), cell.callback_scope:
             yield
     finally:
         cell.callback_scope = None
         cell.send(m.CallbackDone())
-        end_job(cell.tree)
+        end_work(cell.tree)
 
 
 def start_on_spawn(cell: Cell) -> None:
@@ -215,21 +221,21 @@ def start_on_spawn(cell: Cell) -> None:
             except Exception as error:
                 cell.on_spawn_error = error
 
-    if cell.definition and cell.definition.on_spawn and not (cell.agent.on_spawn_done or cell.agent.closing):
+    if cell.definition and cell.definition.on_spawn and not (cell.agent.spawn.on_spawn_done or cell.agent.closing):
         cell.send(m.CallbackStarted())
-        cell.tree.jobs += 1
+        cell.tree.open_work += 1
         cell.callback_scope = trio.CancelScope()
         start_task(cell, run, f"{cell.agent.id} on_spawn")
 
 
 async def _call_on_spawn(cell: Cell) -> None:
-    if cell.definition and cell.definition.on_spawn and not cell.agent.on_spawn_done:
+    if cell.definition and cell.definition.on_spawn and not cell.agent.spawn.on_spawn_done:
         await invoke(cell.definition.on_spawn, handle_of(cell))
         cell.record(OnSpawnDone())
 
 
 def _start_on_close(cell: Cell, effect: m.RunOnClose) -> None:
-    cell.tree.jobs += 1
+    cell.tree.open_work += 1
     cell.callback_scope = trio.CancelScope(shield=True)
     start_task(cell, functools.partial(_run_on_close, cell), f"{cell.agent.id} on_close", cell.context)
 
@@ -309,8 +315,8 @@ def _send(cell: Cell, effect: m.Send) -> None:
 
 def _retire(cell: Cell, effect: m.Finalised) -> None:
     cell.context = None
-    if cell.tasks:
-        cell.tasks.finished.set()
+    if cell.task_group:
+        cell.task_group.finished.set()
     if cell.parent:
         cell.tree.remember(cell)
 

@@ -3,16 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._base._allowance import check_store_keeps_allowances
-from .._base._budget import NO_BUDGET, Budget, tighter
-from .._base._messages import Message, Model
-from .._base._records import Claimed, Redefined, Spawned
-from .._base._state import Call, Content, Kind, PlannedCall, Terms
-from .._turn._definition import AgentDef
+from .._actor._messages import Spawn
+from .._definitions._definition import AgentDef
+from .._definitions._options import NO_OPTIONS
+from .._definitions._settings import Settings
+from .._journal._records import Claimed, Redefined, Spawned
+from .._journal._state import Call, Kind, PlannedCall
+from .._journal._state_parts import Content, Terms
+from .._values._allowance import check_store_keeps_allowances
+from .._values._budget import NO_BUDGET, Budget, tighter
+from .._values._model import Message, Model
 from ._events import SpawnedEvent
-from ._messages import Spawn
-from ._options import NO_OPTIONS
-from ._settings import Settings
 from ._tree import Cell
 
 
@@ -59,7 +60,7 @@ def spawn(
 def update_budget(cell: Cell, definition: AgentDef, given: Mapping[str, Any] = NO_OPTIONS) -> bool:
     """Give a continued agent the budget that the current code defines. Return whether the budget changed."""
     budget = tighter((definition.first or definition).budget, given.get("budget", NO_BUDGET))
-    if changed := budget != cell.agent.defined_budget:
+    if changed := budget != cell.agent.budgets.defined:
         cell.record(Redefined(budget=budget))
     return changed
 

@@ -1,10 +1,10 @@
 """What the runtime does when a handle goes on as another agent. `_turn/_handoffs.py` decides when."""
 
-from .._base._budget import NO_BUDGET
-from .._base._handoff_records import SpeakerBudgeted
-from ._clock import Meter
-from ._limits import Limits
-from ._messages import Become
+from .._actor._messages import Become
+from .._budgets._clock import Meter
+from .._budgets._limits import Limits
+from .._journal._records._handoffs import SpeakerBudgeted
+from .._values._budget import NO_BUDGET
 from ._supervisor import attach_limits
 from ._tree import Cell
 

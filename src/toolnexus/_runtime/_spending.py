@@ -7,17 +7,18 @@ from decimal import Decimal
 
 import trio
 
-from .._base._budget import Estimate
-from .._base._messages import EXACT, Model, ModelCall, Reply, Usage
-from .._base._quote import CostHistory, Demand, Quote
-from .._base._records import Admitted, InFlight, NestedWork, Record, Replied, Spent
-from .._base._state import ZERO, Turn
-from .._base._tasks import plain_nursery
+from .._budgets._ledger import Claim
+from .._budgets._limits import Account
+from .._journal._records import Admitted, InFlight, NestedWork, Record, Replied, Spent
+from .._journal._state import Turn
+from .._journal._state_parts import ZERO
 from .._turn._context import no_price
+from .._util._tasks import plain_nursery
+from .._values._budget import Estimate
+from .._values._model import EXACT, Model, ModelCall, Reply, Usage
+from .._values._quote import CostHistory, Demand, Quote
 from . import _supervisor
 from ._allowances import drawers_for
-from ._ledger import Claim
-from ._limits import Account
 from ._nesting import OuterCall
 from ._tree import Cell, Tree, outer_call
 
@@ -63,7 +64,7 @@ class _Hold:
 def charge_lost_calls(tree: Tree) -> None:
     """Charge a restored run for the calls that were in flight when its process died, as the provider may have."""
     for cell in tree.cells.values():
-        if lost := cell.agent.in_flight:
+        if lost := cell.agent.spend.in_flight:
             cell.record(InFlight(-lost.tokens, EXACT.minus(lost.usd or ZERO)))
             cell.record(Spent(None, lost.tokens, lost.usd or ZERO))
 
@@ -132,7 +133,7 @@ class Spending:
                 raise
             cell.tree.pool.release_slot()  # a cap ran out while this call waited
             self.release(None, None)
-            await _supervisor.admit_step(cell, self._turn)
+            await _supervisor.admit_model_call(cell, self._turn)
 
     async def _reserve(self, quote: Quote, cut_text: str) -> list[tuple[OuterCall | None, _Hold]]:
         """From the outside in, so that no two calls wait for what the other holds."""

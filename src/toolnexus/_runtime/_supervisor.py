@@ -4,15 +4,15 @@ from collections.abc import Callable
 
 import trio
 
-from .._base._budget import Budget
-from .._base._callbacks import invoke, logger
-from .._base._records import Admitted, Budgeted, Extended, OutOfCalls
-from .._base._state import AgentState, Turn
-from .._base._tasks import ki_protected
-from . import _messages as m
-from ._clock import WallClock
-from ._ledger import Cap, Field, Slots, cap, turn_cap
-from ._limits import NO_LIMITS, Account
+from .._actor import _messages as m
+from .._budgets._clock import WallClock
+from .._budgets._ledger import Cap, Field, Slots, cap, turn_cap
+from .._budgets._limits import NO_LIMITS, Account
+from .._journal._records import Admitted, Budgeted, Extended, OutOfCalls
+from .._journal._state import AgentState, Turn
+from .._util._callbacks import invoke, logger
+from .._util._tasks import ki_protected
+from .._values._budget import Budget
 from ._tree import Cell, outer_call
 
 _FIELDS: dict[str, Field] = {
@@ -50,7 +50,7 @@ def release_slot(cell: Cell, effect: m.ReleaseSlot) -> None:
 
 def _slot_holder(cell: Cell) -> Cell | None:
     """The handle whose `max_concurrent` counts this one. Only agents are counted."""
-    if cell.parent is None or cell.agent.is_proxy or not cell.agent.is_agent:
+    if cell.parent is None or cell.agent.spawn.is_proxy or not cell.agent.is_agent:
         return None
     return cell.parent.principal
 
@@ -122,14 +122,14 @@ async def halt(cell: Cell, limit: str, text: str = "") -> None:
     await trio.lowlevel.checkpoint()
 
 
-async def admit_step(cell: Cell, turn: Turn) -> None:
+async def admit_model_call(cell: Cell, turn: Turn) -> None:
     if limit := await limit_reached(cell):
         await halt(cell, limit)
-    out_of_calls = any(owner.out_of_calls for owner in cell.limits.call_caps)
+    out_of_calls = any(owner.spend.out_of_calls for owner in cell.limits.call_caps)
     if turn.refused or (out_of_calls and not cell.actor.is_due_a_reply(turn)):
         await halt(cell, "maxToolCalls")
-    while turn.steps >= (most := turn_cap(cell.agent)):
-        if not await _negotiate(cell, "maxTurns", turn.steps, most, cell):
+    while turn.replies >= (most := turn_cap(cell.agent)):
+        if not await _negotiate(cell, "maxTurns", turn.replies, most, cell):
             account_of(cell).declined -= {"maxTurns"}  # this one is per wake, so the next asks again
             await halt(cell, "maxTurns")
 
@@ -148,15 +148,17 @@ async def count_calls(cell: Cell, wanted: int, admit: Callable[[int], None]) -> 
     while wanted:
         room, tightest = wanted, None
         for agent in cell.limits.call_caps:
-            if (left := cap(agent, "max_tool_calls") - agent.tool_calls) < room:
+            if (left := cap(agent, "max_tool_calls") - agent.spend.tool_calls) < room:
                 room, tightest = max(left, 0), agent
         if room:
             admit(room)
             wanted -= room
         if tightest:
             owner = cell.tree.cells[tightest.id]
-            if not await _negotiate(owner, "maxToolCalls", tightest.tool_calls, cap(tightest, "max_tool_calls"), cell):
-                if not tightest.out_of_calls:
+            if not await _negotiate(
+                owner, "maxToolCalls", tightest.spend.tool_calls, cap(tightest, "max_tool_calls"), cell
+            ):
+                if not tightest.spend.out_of_calls:
                     owner.record(OutOfCalls())
                     _stop_subtree(owner, "maxToolCalls")
                 break

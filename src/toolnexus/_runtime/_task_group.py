@@ -6,7 +6,7 @@ from typing import Any
 
 import trio
 
-Job = Callable[[], Awaitable[Any]]
+AsyncFn = Callable[[], Awaitable[Any]]
 
 
 class TaskGroup:
@@ -14,16 +14,16 @@ class TaskGroup:
 
     def __init__(self) -> None:
         self.nursery: trio.Nursery | None = None
-        self.backlog: list[tuple[Job, str, Context]] = []
+        self.backlog: list[tuple[AsyncFn, str, Context]] = []
         self.finished = trio.Event()
 
-    def start(self, job: Job, name: str, context: Context) -> None:
+    def start(self, fn: AsyncFn, name: str, context: Context) -> None:
         if nursery := self.nursery:
-            context.run(lambda: nursery.start_soon(job, name=name))
+            context.run(lambda: nursery.start_soon(fn, name=name))
         else:
-            self.backlog.append((job, name, context))
+            self.backlog.append((fn, name, context))
 
     def start_backlog(self, nursery: trio.Nursery) -> None:
         backlog, self.backlog = self.backlog, []
-        for job, name, context in backlog:
-            context.run(lambda job=job, name=name: nursery.start_soon(job, name=name))  # type: ignore[misc]
+        for fn, name, context in backlog:
+            context.run(lambda fn=fn, name=name: nursery.start_soon(fn, name=name))  # type: ignore[misc]

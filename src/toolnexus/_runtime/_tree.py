@@ -10,27 +10,28 @@ from typing import TYPE_CHECKING, Any
 import trio
 from msgspec import field
 
-from .._base._allowance import Allowance, Books, as_stored
-from .._base._budget import NO_BUDGET
-from .._base._quote import CostHistory
-from .._base._records import Drawing, Record
-from .._base._state import AgentState, Call, Mutable, Outcome, RunKind, RunState
-from .._base._tasks import ki_protected
-from .._turn._definition import AgentDef
+from .._actor._machine import Actor
+from .._actor._messages import Message, Wake
+from .._actor._owner import owner_of
+from .._budgets._clock import Meter
+from .._budgets._ledger import Slots
+from .._budgets._limits import NO_LIMITS, Account, Limits
+from .._definitions._definition import AgentDef
+from .._definitions._options import Options
+from .._definitions._result import TaskResult, make_result
+from .._definitions._settings import Settings
+from .._journal._records import AllowancesSet, Record
+from .._journal._state import AgentState, Call, Outcome, RunKind, RunState
+from .._journal._state_parts import Mutable
+from .._util._tasks import ki_protected
+from .._values._allowance import Allowance, Books, as_stored
+from .._values._budget import NO_BUDGET
+from .._values._quote import CostHistory
 from ..models._resolve import Models
-from ._actor import Actor
-from ._clock import Meter
 from ._events import Event, events_of
-from ._journal import Writer
-from ._ledger import Slots
-from ._limits import NO_LIMITS, Account, Limits
 from ._listener import Events
-from ._messages import Message, Wake
-from ._options import Options
-from ._owner import owner_of
-from ._result import TaskResult, make_result
-from ._settings import Settings
 from ._task_group import TaskGroup
+from ._writer import Writer
 
 if TYPE_CHECKING:
     from ._job_index import JobIndex
@@ -60,7 +61,7 @@ class Cell(Mutable):
     slots: Slots[tuple["Cell", Wake]] | None = None  # for its children
 
     # The runner's.
-    tasks: TaskGroup | None = None  # its nursery, if the host owns it
+    task_group: TaskGroup | None = None  # its nursery, if the host owns it
     has_caller: bool = False  # it belongs to a call, and runs in the caller's task
     next_turn: Awaitable[None] | None = None  # for that task to await
     turn_scope: trio.CancelScope | None = None
@@ -110,8 +111,10 @@ class Cell(Mutable):
     def keep_drawing_on(self, allowances: tuple[Allowance, ...]) -> None:
         """Also after a restart, where a request may be answered by code that knows nothing of them."""
         self.draw_on(allowances)
-        if self.tree.journal and (stored := [as_stored(each) for each in allowances]) != list(self.agent.allowances):
-            self.record(Drawing(stored))
+        if self.tree.journal and (stored := [as_stored(each) for each in allowances]) != list(
+            self.agent.budgets.allowances
+        ):
+            self.record(AllowancesSet(stored))
 
     def busy(self, change: int) -> None:
         if self.meter:
@@ -133,7 +136,7 @@ class Cell(Mutable):
 
     @property
     def principal(self) -> "Cell":
-        return self.parent if self.agent.is_proxy and self.parent else self
+        return self.parent if self.agent.spawn.is_proxy and self.parent else self
 
     @property
     def options(self) -> Options:
@@ -229,7 +232,7 @@ class Tree(Mutable):
     has_allowances: bool = False
     is_shared: bool = False  # the host may hold a part of it, such as a handle
     listeners: int = 0
-    jobs: int = 0  # turns and callbacks that have been started and have not ended
+    open_work: int = 0  # turns and callbacks that have been started and have not ended
     mail: list[tuple[Cell, Message]] | None = None  # while messages are being handled
     index: "JobIndex | None" = None
 
@@ -297,7 +300,7 @@ class Tree(Mutable):
 
     def note_forgotten(self, agent: AgentState) -> None:
         """A job may be asked for its items again."""
-        if agent.parent and agent.parent.kind == "map" and agent.parent.key is not None:
+        if agent.parent and agent.parent.kind == "map" and agent.parent.spawn.key is not None:
             self.job_index().add(agent)
 
     def job_index(self) -> "JobIndex":

@@ -6,25 +6,25 @@ from typing import Any
 
 import trio
 
-from .._base._budget import Estimate
-from .._base._context import ToolContext
-from .._base._errors import ToolnexusError
-from .._base._messages import Model, ModelCall, Reply, Usage
-from .._base._quote import Demand
-from .._base._results import Pending, Request, ToolResult
-from .._base._state import AgentState, Call, Outcome, Turn
-from .._base._tasks import uninterrupted
+from .._actor._messages import INTERRUPTED, AwaitingAnswer, Close
+from .._budgets._ledger import turn_cap
+from .._budgets._limits import NO_LIMITS
+from .._journal._state import AgentState, Call, Outcome, Turn
 from .._turn._context import as_float, ms_since
+from .._util._tasks import uninterrupted
+from .._values._budget import Estimate
+from .._values._errors import ToolnexusError
+from .._values._model import Model, ModelCall, Reply, Usage
+from .._values._quote import Demand
+from .._values._results import Pending, Request, ToolResult
+from .._values._tool_context import ToolContext
 from ..tools import Tool
 from . import _nesting, _supervisor
 from ._background import Background
 from ._delegation import Delegation
 from ._events import ReasoningEvent, RetryEvent, TextEvent
 from ._expiry import set_timer
-from ._hosting import next_change, wait_closed
-from ._ledger import turn_cap
-from ._limits import NO_LIMITS
-from ._messages import INTERRUPTED, AwaitingAnswer, Close
+from ._scheduling import next_change, wait_closed
 from ._spending import Spending
 from ._tree import Cell
 
@@ -108,10 +108,10 @@ class CellContext:
     def emit_retry(self, error: Exception, delay: float) -> None:
         self._cell.emit(RetryEvent(self.agent.id, self.agent.speaker_name, error, delay * 1000))
 
-    async def admit_step(self) -> None:
+    async def admit_model_call(self) -> None:
         if self._spending:
             await self._spending.check_outer_calls()
-        await _supervisor.admit_step(self._cell, self.turn)
+        await _supervisor.admit_model_call(self._cell, self.turn)
 
     async def admit_calls(self, wanted: int) -> None:
         await (self._spending.admit_calls(wanted) if self._spending else _supervisor.admit_calls(self._cell, wanted))
@@ -127,7 +127,7 @@ class CellContext:
             if not (self.capped and _supervisor.run_out(cell)):
                 return 0
             cell.tree.pool.release_slot()  # the time ran out while this call waited
-            await _supervisor.admit_step(cell, self.turn)
+            await _supervisor.admit_model_call(cell, self.turn)
 
     async def complete(self, call: ModelCall, keep: Callable[[Reply], None]) -> Reply:
         if self._spending:
@@ -200,8 +200,8 @@ class CellContext:
         cell, agent = self._cell, self.agent
         entry = Delegation(cell, call, tool, self.background)
         ctx = ToolContext(
-            answer=call.own_answer,
-            approval=call.gate_answer,
+            answer=call.approval.own_answer,
+            approval=call.approval.gate_answer,
             deps=cell.deps,
             agent=self.setup.definition.name,
             handle_id=agent.id,
@@ -240,14 +240,14 @@ class CellContext:
         return {
             "event": "run",
             "model": self.model.name if hasattr(self, "model") else "",
-            "turns": agent.turns,
-            "tool_calls": len(agent.calls_made),
-            "total_tokens": agent.total_tokens,
-            "estimated_tokens": agent.estimated_tokens,
+            "turns": agent.spend.turns,
+            "tool_calls": len(agent.latest.calls_made),
+            "total_tokens": agent.spend.total_tokens,
+            "estimated_tokens": agent.spend.estimated_tokens,
             "ms": ms_since(self._started),
             "error": outcome.text if outcome.status == "error" else None,
             "status": outcome.status,
             "limit": outcome.limit,
             "parent_call_id": self.parent_call_id(),
-            "cost_usd": as_float(agent.cost_usd),
+            "cost_usd": as_float(agent.spend.cost_usd),
         }

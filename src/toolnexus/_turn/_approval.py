@@ -8,16 +8,16 @@ import attrs
 import msgspec
 import trio
 
-from .._base._callbacks import invoke, logger
-from .._base._errors import ConfigError, InvalidArguments, describe
-from .._base._records import Answered, Asked
-from .._base._results import Answer, Pending, Request, ToolResult, for_host
-from .._base._state import Call, Turn
-from .._base._tasks import ki_protected, plain_nursery
+from .._definitions._definition import Callback
+from .._journal._records import Answered, Asked
+from .._journal._state import Call, Turn
+from .._util._callbacks import invoke, logger
+from .._util._tasks import ki_protected, plain_nursery
+from .._values._errors import ConfigError, InvalidArguments, describe
+from .._values._results import Answer, Pending, Request, ToolResult, for_host
 from ..tools import Tool
 from ..tools._secrets import mask
 from ._context import TurnContext
-from ._definition import Callback
 from ._hooks import tool_event
 
 EXPIRED = "the request expired before it was answered"
@@ -55,7 +55,7 @@ def open_request(
     """`args` are those that will run. Whoever answers gets a copy."""
     path = context.agent.id.split("/")
     id, call_id = os.urandom(12).hex(), context.call_id(call)
-    agent = context.setup.definition.name if context.agent.is_proxy else call.agent or context.agent.name
+    agent = context.setup.definition.name if context.agent.spawn.is_proxy else call.agent or context.agent.name
     request = attrs.evolve(draft, id=id, path=path, agent=agent, tool=call.name, args=args, call_id=call_id)
     context.record(Asked(call.index, request, itself, rewritten, in_full=True))
 
@@ -136,10 +136,10 @@ async def _ask(wait_for: Callback, request: Request) -> object:
 
 def prepare(call: Call, tool: Tool, args: dict[str, Any]) -> dict[str, Any]:
     """Check and convert the arguments: after a yes, to just what was approved. Raises `InvalidArguments`."""
-    if call.shown is None:
-        return tool._arguments.prepare(args, "" if call.edited else call.arguments)
+    if call.approval.shown is None:
+        return tool._arguments.prepare(args, "" if call.approval.edited else call.arguments)
     return tool._arguments.prepare_pinned(
-        args, call.shown if call.shown_in_full else tool._arguments.pinned(args) | call.shown
+        args, call.approval.shown if call.approval.shown_in_full else tool._arguments.pinned(args) | call.approval.shown
     )
 
 
@@ -148,26 +148,28 @@ def ask_again(context: TurnContext, call: Call, tool: Tool, args: dict[str, Any]
 
     A deploy has changed the tool's parameters, or the approver's edit does not fit. `None` if asking cannot help.
     """
-    is_bad_edit = call.shown is None
-    if call.asked is None or (is_bad_edit and context.setup.wait_for):  # which would only give the same edit again
+    is_bad_edit = call.approval.shown is None
+    if call.approval.asked is None or (
+        is_bad_edit and context.setup.wait_for
+    ):  # which would only give the same edit again
         return None
     problem = ""
-    for candidate in (call.asked.args,) if is_bad_edit else (call.asked.args, args):
+    for candidate in (call.approval.asked.args,) if is_bad_edit else (call.approval.asked.args, args):
         try:
             shown = tool._arguments.pinned(candidate)
             tool._arguments.prepare_pinned(candidate, shown)
         except InvalidArguments as error:
             problem = problem or str(error)
             continue
-        open_request(context, call, call.asked, shown, candidate, itself=call.asks_itself)
+        open_request(context, call, call.approval.asked, shown, candidate, itself=call.approval.asks_itself)
         return candidate
-    draft = call.asked
+    draft = call.approval.asked
     if not draft.prompt.startswith(NO_LONGER_FITS):
         prompt = f"{NO_LONGER_FITS} Approve it with arguments that fit, or decline it: {problem}"
         draft = attrs.evolve(draft, prompt=prompt)
     elif context.setup.wait_for:  # it has given the same yes again
         return None
-    open_request(context, call, draft, draft.args, draft.args, itself=call.asks_itself)
+    open_request(context, call, draft, draft.args, draft.args, itself=call.approval.asks_itself)
     return draft.args
 
 
@@ -178,7 +180,7 @@ def with_edit_noted(call: Call, result: ToolResult) -> ToolResult:
 
 def refusal(call: Call) -> ToolResult | None:
     """The result for a call whose request was declined."""
-    for answer in call.gate_answer, call.own_answer:
+    for answer in call.approval.gate_answer, call.approval.own_answer:
         if answer and not answer.ok:
             return ToolResult(f"declined: {answer.reason or 'the request was not approved'}", True)
     return None

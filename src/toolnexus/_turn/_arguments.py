@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from .._base._errors import InvalidArguments
-from .._base._state import Call
+from .._journal._state import Call
+from .._values._errors import InvalidArguments
 
 MAX_DEPTH = 100
 _TOO_DEEP = f"they are nested more than {MAX_DEPTH} levels deep; send something flatter"

@@ -11,17 +11,17 @@ from typing import Any
 
 import trio
 
-from .._base._errors import InvalidArguments
-from .._base._records import UNKNOWN, Admitted, Finished, InvalidOutput, Started
-from .._base._results import Pending, Request, ToolResult, fit
-from .._base._state import Call, Turn
-from .._base._tasks import ki_protected, plain_nursery
+from .._definitions._definition import FINAL_RESULT, HANDOFF, Output
+from .._journal._records import UNKNOWN, Admitted, Finished, InvalidOutput, Started
+from .._journal._state import Call, Turn
+from .._util._tasks import ki_protected, plain_nursery
+from .._values._errors import InvalidArguments
+from .._values._results import Pending, Request, ToolResult, fit
 from ..tools import Tool
 from ..tools._tool import invalid
 from . import _approval, _hooks
 from ._arguments import decode
 from ._context import TurnContext, ms_since, report, span
-from ._definition import FINAL_RESULT, HANDOFF, Output
 from ._order import Order, is_built_in, order_of
 
 # Started all in one pass of the scheduler, ten thousand calls would keep the host's other tasks, and a Ctrl-C,
@@ -111,7 +111,7 @@ def take_output(context: TurnContext, turn: Turn, output: Output) -> None:
         if call.name != FINAL_RESULT or call.result is not None:
             continue
         final, result = None, ToolResult("ignored: a final result has been given already", True)
-        if not turn.delivered:
+        if not turn.answer.delivered:
             try:
                 final, result = output.accept(decode(call.arguments), call.arguments), ToolResult("received")
             except InvalidArguments as error:
@@ -162,7 +162,7 @@ async def run_call(context: TurnContext, turn: Turn, call: Call, tool: Tool | No
                 from ._handoffs import accept
 
                 result = accept(context, call, tool, result)
-            result = _approval.with_edit_noted(call, result) if call.edited else result
+            result = _approval.with_edit_noted(call, result) if call.approval.edited else result
             context.record(Finished(call.index, fit(result, setup.max_tool_output_chars), None, call.collects))
             if children and not all(child.closed for child in children):
                 await context.close_children(children)
@@ -204,9 +204,9 @@ async def _enter(context: TurnContext, turn: Turn, call: Call, tool: Tool, order
     while True:
         if call.request and not await _approval.seek_answer(context, call):
             return None
-        if (call.gate_answer or call.own_answer) and (refusal := _approval.refusal(call)):
+        if (call.approval.gate_answer or call.approval.own_answer) and (refusal := _approval.refusal(call)):
             return refusal
-        if call.edited and call.args is not None:
+        if call.approval.edited and call.args is not None:
             args, rewritten = call.args, None
         try:
             prepared = _approval.prepare(call, tool, args)
@@ -222,7 +222,7 @@ async def _enter(context: TurnContext, turn: Turn, call: Call, tool: Tool, order
                 if ruling and not isinstance(ruling, Pending):
                     return ruling
                 question = question or ruling
-            if (question or tool.approval) and not call.gate_answer:
+            if (question or tool.approval) and not call.approval.gate_answer:
                 draft = question.request if isinstance(question, Pending) else Request(prompt=f"Run {tool.name}?")
                 shown = tool._arguments.pinned(args, prepared)
                 _approval.open_request(context, call, draft, shown, rewritten, itself=False)
@@ -238,7 +238,7 @@ async def _enter(context: TurnContext, turn: Turn, call: Call, tool: Tool, order
 
         result = await context.run_tool(call, tool, prepared)
         if isinstance(result, Pending):
-            if not call.own_answer:
+            if not call.approval.own_answer:
                 shown = tool._arguments.pinned(args, _approval.prepare(call, tool, args))  # the tool may edit its copy
                 _approval.open_request(context, call, result.request, shown, None, itself=True)
                 continue

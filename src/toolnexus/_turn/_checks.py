@@ -11,15 +11,16 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from .._base._callbacks import call_unprotected, invoke, logger
-from .._base._errors import ConfigError, describe
-from .._base._media import kind_of
-from .._base._messages import Message, Reply
-from .._base._state import BLOCKED, Content, Outcome
-from .._base._text import check_length, encodable
+from .._definitions._definition import FINAL_RESULT, HANDOFF, Callback
+from .._journal._state import BLOCKED, Outcome
+from .._journal._state_parts import Content
+from .._util._callbacks import call_unprotected, invoke, logger
+from .._values._errors import ConfigError, describe
+from .._values._media import kind_of
+from .._values._model import Message, Reply
+from .._values._text import check_length, encodable
 from ..tools._secrets import mask
 from ._context import TurnContext
-from ._definition import FINAL_RESULT, HANDOFF, Callback
 
 T = TypeVar("T")
 

@@ -7,17 +7,17 @@ from typing import Any, Protocol
 
 import trio
 
-from .._base._budget import Estimate
-from .._base._callbacks import invoke, logger
-from .._base._context import ToolContext
-from .._base._errors import ConfigError
-from .._base._messages import Model, ModelCall, Reply, Usage
-from .._base._quote import Demand
-from .._base._records import Record
-from .._base._results import Request, ToolResult
-from .._base._state import AgentState, Call
+from .._definitions._definition import Callback, Setup
+from .._journal._records import Record
+from .._journal._state import AgentState, Call
+from .._util._callbacks import invoke, logger
+from .._values._budget import Estimate
+from .._values._errors import ConfigError
+from .._values._model import Model, ModelCall, Reply, Usage
+from .._values._quote import Demand
+from .._values._results import Request, ToolResult
+from .._values._tool_context import ToolContext
 from ..tools import Tool
-from ._definition import Callback, Setup
 
 
 class TurnContext(Protocol):
@@ -60,7 +60,7 @@ class TurnContext(Protocol):
 
     def emit_retry(self, error: Exception, delay: float) -> None: ...
 
-    async def admit_step(self) -> None:
+    async def admit_model_call(self) -> None:
         """Return if the budget allows another model call."""
 
     async def complete(self, call: ModelCall, keep: Callable[[Reply], None]) -> Reply:

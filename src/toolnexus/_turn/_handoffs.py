@@ -5,16 +5,16 @@ them. Then, before the next model call, the loop records the handoff and returns
 again with the other agent's definition.
 """
 
-from .._base._handoff_records import HandedOff, HandoffAsked
-from .._base._inbox import InboxItem
-from .._base._records import Posted
-from .._base._results import ToolResult
-from .._base._state import Call
+from .._definitions._definition import HANDOFF
+from .._journal._records import Posted
+from .._journal._records._handoffs import HandedOff, HandoffAsked
+from .._journal._state import Call
+from .._values._inbox import InboxItem
+from .._values._results import ToolResult
 from ..tools import Tool
 from ..tools._handoff import HandoffTool
 from ._arguments import decode
 from ._context import TurnContext
-from ._definition import HANDOFF
 
 
 def accept(context: TurnContext, call: Call, tool: Tool | None, result: ToolResult) -> ToolResult:

@@ -5,23 +5,23 @@ from typing import Any
 
 import msgspec
 
-from .._base._context import compactors_run, hook_context
-from .._base._errors import ConfigError, refuse_unknown
-from .._base._json import to_storable
-from .._base._messages import Message, Reply, ToolSpec
-from .._base._records import Rewrote
-from .._base._results import Pending, ToolResult
-from .._base._state import Call, Turn
+from .._definitions._definition import Callback
+from .._definitions._history import MessageShape, SpecShape
+from .._journal._records import Rewrote
+from .._journal._state import Call, Turn
+from .._values._errors import ConfigError, refuse_unknown
+from .._values._json import to_storable
+from .._values._model import Message, Reply, ToolSpec
+from .._values._results import Pending, ToolResult
+from .._values._tool_context import compactors_run, hook_context
 from ._context import TurnContext
-from ._definition import Callback
-from ._history import MessageShape, SpecShape
 
 # Every event holds copies, so that only what a hook returns has an effect.
 copy = msgspec.to_builtins
 
 
 def tool_event(context: TurnContext, turn: Turn, call: Call, args: dict[str, Any]) -> dict[str, Any]:
-    return _event(context, turn.steps, name=call.name, args=copy(args), id=call.id)
+    return _event(context, turn.replies, name=call.name, args=copy(args), id=call.id)
 
 
 class Changes(msgspec.Struct, frozen=True):
@@ -39,10 +39,10 @@ async def before_llm(
     hook: Callback, context: TurnContext, turn: Turn, why: dict[str, Any], compactors: list[object]
 ) -> Changes:
     """Apply a new transcript, and return the hook's other changes. A compactor that it runs joins `compactors`."""
-    old, tools = context.agent.messages, context.setup.definition.offer()[0]
+    old, tools = context.agent.transcript.messages, context.setup.definition.offer()[0]
     given = copy(old)
-    event = _event(context, turn.steps + 1, messages=list(given), tools=copy(tools), model=context.model.name)
-    event["prompt"] = context.agent.task or context.agent.prompt
+    event = _event(context, turn.replies + 1, messages=list(given), tools=copy(tools), model=context.model.name)
+    event["prompt"] = context.agent.transcript.latest_prompt or context.agent.transcript.first_prompt
     event |= why
     tokens = hook_context.set(context.context_for_hook()), compactors_run.set(compactors)
     try:
@@ -65,7 +65,7 @@ async def before_llm(
 
 def rewrite(context: TurnContext, new: list[Message]) -> None:
     """Replace the transcript with one that is made of its own messages and of new ones."""
-    if new != (old := context.agent.messages):
+    if new != (old := context.agent.transcript.messages):
         context.record(Rewrote(as_parts(old, old, new)))
 
 
@@ -80,7 +80,7 @@ def _sendable(spec: ToolSpec) -> ToolSpec:
 
 async def after_llm(hook: Callback, context: TurnContext, turn: Turn, reply: Reply) -> None:
     response = copy({**reply.message, "usage": reply.usage, "stop": reply.stop})
-    returned = await context.call_back(hook, _event(context, turn.steps, response=response, model=reply.model))
+    returned = await context.call_back(hook, _event(context, turn.replies, response=response, model=reply.model))
     if returned is not None:
         raise ConfigError(
             f"after_llm must return None, not {type(returned).__name__}: "

@@ -4,12 +4,12 @@ from collections.abc import Awaitable, Callable
 from decimal import Decimal
 from typing import Any
 
-from .._base._budget import Estimate
-from .._base._errors import ProviderError
-from .._base._messages import CHARS_PER_TOKEN, Message, Reply, ToolSpec, Usage
-from .._base._quote import HIGHEST_LIMIT, Demand, Rates
-from .._base._records import Spent, Submitted
-from .._base._state import ZERO, Mutable
+from .._journal._records import Spent, Submitted
+from .._journal._state_parts import ZERO, Mutable
+from .._values._budget import Estimate
+from .._values._errors import ProviderError
+from .._values._model import CHARS_PER_TOKEN, Message, Reply, ToolSpec, Usage
+from .._values._quote import HIGHEST_LIMIT, Demand, Rates
 from ._context import TurnContext
 
 

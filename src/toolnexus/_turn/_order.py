@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import trio
 
-from .._base._state import Call
+from .._journal._state import Call
 from ..tools import Tool
 
 

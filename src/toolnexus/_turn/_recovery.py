@@ -8,15 +8,15 @@ from collections.abc import Iterator
 
 import msgspec
 
-from .._base._errors import ConfigError, StoreError
-from .._base._messages import Message, Reply
-from .._base._records import Delivered, Steered
-from .._base._state import Turn
+from .._journal._records import Delivered, Steered
+from .._journal._state import Turn
+from .._values._errors import ConfigError, StoreError
+from .._values._model import Message, Reply
 from . import _hooks, _refused
 from ._context import TurnContext
 from ._refused import FILTER, HOOK, INVALID, TOO_LONG
+from ._reply import call_model
 from ._request import plain_request, prepare
-from ._step import call_model
 
 MAX_TOO_LONG = 4  # how often the transcript is shortened further
 
@@ -26,23 +26,23 @@ class _Refusal(msgspec.Struct):
     error: Exception
 
 
-async def take_step(context: TurnContext, turn: Turn) -> None:
+async def get_reply(context: TurnContext, turn: Turn) -> None:
     """Get the model's next reply into the transcript."""
     agent = context.agent
-    if context.capped or turn.steps >= context.turn_cap:
-        await context.admit_step()
+    if context.capped or turn.replies >= context.turn_cap:
+        await context.admit_model_call()
     if not turn.submitted:  # else the request is in a batch already, and what has come since is for the next one
         if agent.inbox and any(steers for _, steers in agent.inbox):
             context.record(Steered())
         if turn.unread:
             context.record(Delivered())
-    if follows_refusal := _has_marks(agent.messages):
+    if follows_refusal := _has_marks(agent.transcript.messages):
         _refused.clear_marks(context)
 
     reply = await _ask(context, turn)
     if isinstance(reply, _Refusal):
         reply = await _recover(context, turn, reply, follows_refusal)
-    if turn.cut == "contentFilter":
+    if turn.answer.cut == "contentFilter":
         _refused.mark_reply(context, turn, FILTER)
     if hook := context.setup.hooks.after_llm:
         try:
@@ -54,7 +54,7 @@ async def take_step(context: TurnContext, turn: Turn) -> None:
 
 async def compact(context: TurnContext, turn: Turn) -> None:
     """Shorten the transcript now, with no model call after it. A refused prompt stays, to be tried again."""
-    messages = context.agent.messages
+    messages = context.agent.transcript.messages
     if _has_marks(messages) and "refused" not in messages[-1]:
         _refused.clear_marks(context)
     await prepare(context, turn, {"force": True})
@@ -69,7 +69,7 @@ def _has_marks(messages: list[Message]) -> bool:
 
 async def _ask(context: TurnContext, turn: Turn, too_long: int = 0, last: _Refusal | None = None) -> Reply | _Refusal:
     """Make one model call. After the `last` of some refusals as `too_long`, only if the transcript gets shorter."""
-    chars, setup = context.agent.chars, context.setup
+    chars, setup = context.agent.transcript.chars, context.setup
     try:
         if setup.hooks.before_llm or setup.compacts:
             request = await prepare(context, turn, {"too_long": too_long} if too_long else {})
@@ -79,7 +79,7 @@ async def _ask(context: TurnContext, turn: Turn, too_long: int = 0, last: _Refus
         raise
     except Exception as error:
         return _Refusal(HOOK, error)
-    if last and context.agent.chars >= chars:
+    if last and context.agent.transcript.chars >= chars:
         return last
     try:
         return await call_model(context, turn, request)
@@ -91,7 +91,7 @@ async def _ask(context: TurnContext, turn: Turn, too_long: int = 0, last: _Refus
 
 async def _recover(context: TurnContext, turn: Turn, refusal: _Refusal, follows_refusal: bool) -> Reply:
     """Try with less. If nothing helps, put the transcript back, mark what is new in it, and raise."""
-    whole = context.agent.messages.copy()
+    whole = context.agent.transcript.messages.copy()
     if refusal.cause == TOO_LONG:
         result = await _ask_with_shorter(context, turn, refusal)
     elif follows_refusal:
@@ -121,7 +121,7 @@ async def _ask_without_older(
     context: TurnContext, turn: Turn, refusal: _Refusal, whole: list[Message]
 ) -> Reply | _Refusal:
     """Leaving out the new messages has not helped, so the cause may be older: the model's own reply, most likely."""
-    steps = turn.steps
+    steps = turn.replies
     for shorter in _without_older(whole, refusal.cause):
         if context.deltas:  # a filter stopped the reply halfway
             context.deltas = []
@@ -130,7 +130,7 @@ async def _ask_without_older(
         try:
             result = await _ask(context, turn)
         finally:
-            if turn.steps == steps:
+            if turn.replies == steps:
                 _hooks.rewrite(context, whole)
         if isinstance(result, Reply):
             return result

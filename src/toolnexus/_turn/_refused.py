@@ -7,11 +7,11 @@ something else has been said, a note takes the place of each marked message. The
 
 import re
 
-from .._base._errors import ProviderError, ToolnexusError
-from .._base._media import has_media, text_of
-from .._base._messages import Message
-from .._base._records import Refused
-from .._base._state import Turn
+from .._journal._records import Refused
+from .._journal._state import Turn
+from .._values._errors import ProviderError, ToolnexusError
+from .._values._media import has_media, text_of
+from .._values._model import Message
 from ._context import TurnContext
 from ._hooks import rewrite
 
@@ -62,29 +62,33 @@ def cause_of(error: Exception, last: Message) -> str | None:
 
 def mark_new(context: TurnContext, turn: Turn, cause: str) -> None:
     """Mark what the refused request added to the last one that was answered."""
-    messages = context.agent.messages
-    _mark(context, range(_start_of_new(context, turn.steps, len(messages)), len(messages)), cause)
+    messages = context.agent.transcript.messages
+    _mark(context, range(_start_of_new(context, turn.replies, len(messages)), len(messages)), cause)
 
 
 def mark_reply(context: TurnContext, turn: Turn, cause: str) -> None:
     """Mark the last reply. A filter that stops a reply may object to what it answers, so that is marked too."""
-    for at in replies(context.agent.messages)[-1:]:
-        _mark(context, range(_start_of_new(context, turn.steps - 1, at) if cause == FILTER else at, at + 1), cause)
+    for at in replies(context.agent.transcript.messages)[-1:]:
+        _mark(context, range(_start_of_new(context, turn.replies - 1, at) if cause == FILTER else at, at + 1), cause)
 
 
 def _mark(context: TurnContext, places: range, cause: str) -> None:
-    messages = context.agent.messages
+    messages = context.agent.transcript.messages
     if new := [at for at in places if messages[at]["role"] != "system" and "refused" not in messages[at]]:
         context.record(Refused(new, cause))
 
 
 def _start_of_new(context: TurnContext, earlier_steps: int, end: int) -> int:
     """In a turn's first request only its prompt is new: an earlier turn may have stopped after its tools had run."""
-    messages = context.agent.messages
+    messages = context.agent.transcript.messages
     for at in reversed(range(end)):
         if messages[at]["role"] == "assistant":
             return at + 1
-        if not earlier_steps and messages[at]["role"] == "user" and messages[at]["content"] == context.agent.task:
+        if (
+            not earlier_steps
+            and messages[at]["role"] == "user"
+            and messages[at]["content"] == context.agent.transcript.latest_prompt
+        ):
             return at
     return 0
 
@@ -98,7 +102,7 @@ def leave_out_unanswered(context: TurnContext, asked_again: str) -> None:
 
     Empty replies alone mark nothing: mostly they pass, and then the model should still know what it was told.
     """
-    messages = context.agent.messages.copy()
+    messages = context.agent.transcript.messages.copy()
     places = replies(messages)
     for before, first, second in zip([-1, *places], places, places[1:], strict=False):
         is_empty = not any(text_of(messages[at].get("content") or "").strip() for at in (first, second))
@@ -114,7 +118,7 @@ def clear_marks(context: TurnContext) -> None:
     If nothing has been said since, the host is trying again, and may have mended the cause. Then the prompt stays, as
     there is nothing else to answer, and so do tool results unless they are sure to be refused again.
     """
-    messages = context.agent.messages
+    messages = context.agent.transcript.messages
     if "refused" in messages[-1]:
         again = [
             at
@@ -122,7 +126,7 @@ def clear_marks(context: TurnContext) -> None:
             if "refused" in message and (message["role"] == "user" or message["refused"] in (HOOK, INVALID))
         ]
         context.record(Refused(again))
-    messages = context.agent.messages.copy()
+    messages = context.agent.transcript.messages.copy()
     first = next((at for at, message in enumerate(messages) if message["role"] != "system"), 0)
     while messages[first].get("refused") == HOOK and messages[first]["role"] == "user":
         del messages[first]  # for the model the conversation has not begun, so there is no gap to explain

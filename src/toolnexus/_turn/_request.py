@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from .._base._messages import CHARS_PER_TOKEN, Message, ToolSpec, size
-from .._base._state import Mutable, Turn
+from .._journal._state import Turn
+from .._journal._state_parts import Mutable
+from .._values._model import CHARS_PER_TOKEN, Message, ToolSpec, size
 from . import _hooks
 from ._context import TurnContext
 
@@ -21,7 +22,9 @@ class ModelRequest(Mutable):
 
 def plain_request(context: TurnContext) -> ModelRequest:
     tools, tool_chars = context.setup.definition.offer()
-    return ModelRequest(context.agent.messages, tools, (context.agent.chars + tool_chars) // CHARS_PER_TOKEN + 1)
+    return ModelRequest(
+        context.agent.transcript.messages, tools, (context.agent.transcript.chars + tool_chars) // CHARS_PER_TOKEN + 1
+    )
 
 
 async def prepare(context: TurnContext, turn: Turn, why: dict[str, Any]) -> ModelRequest:
@@ -31,13 +34,17 @@ async def prepare(context: TurnContext, turn: Turn, why: dict[str, Any]) -> Mode
     own, or has answered `why` with a shorter transcript, the conversation's is not needed.
     """
     agent, setup = context.agent, context.setup
-    changes, chars, compactors_run = _hooks.NO_CHANGES, agent.chars, list[object]()
+    changes, chars, compactors_run = _hooks.NO_CHANGES, agent.transcript.chars, list[object]()
     if setup.hooks.before_llm:
         changes = await _hooks.before_llm(setup.hooks.before_llm, context, turn, why, compactors_run)
-    if setup.compacts and not compactors_run and (agent.chars >= chars if why else agent.chars > _SURELY_FITS):
+    if (
+        setup.compacts
+        and not compactors_run
+        and (agent.transcript.chars >= chars if why else agent.transcript.chars > _SURELY_FITS)
+    ):
         from ..tools._compactor import compactor, is_over_default
 
-        if why or is_over_default(agent.messages):
+        if why or is_over_default(agent.transcript.messages):
             await _hooks.before_llm(compactor(summarize=True), context, turn, why, compactors_run)
 
     request = plain_request(context)
@@ -45,7 +52,7 @@ async def prepare(context: TurnContext, turn: Turn, why: dict[str, Any]) -> Mode
     if changes.tools is not None:
         request.tools, request.offered = changes.tools, [spec["function"]["name"] for spec in changes.tools]
     if changes.context:
-        request.messages = _with_context(agent.messages, changes.context)
+        request.messages = _with_context(agent.transcript.messages, changes.context)
         request.prompt_tokens += size({"content": changes.context}) // CHARS_PER_TOKEN
     return request
 

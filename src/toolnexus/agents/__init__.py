@@ -2,9 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from .._base._allowance import Allowance
-from .._base._budget import Budget
-from .._base._errors import (
+from .._definitions._definition import AgentDef, Attempt, Completion, Verdict
+from .._definitions._options import RunOptions
+from .._definitions._result import TaskResult, TokenUsage
+from .._util._lazy import lazy_names
+from .._values._allowance import Allowance
+from .._values._budget import Budget
+from .._values._errors import (
     ConversationBusy,
     HandleStateError,
     InboxFull,
@@ -13,17 +17,16 @@ from .._base._errors import (
     StepFailed,
     WorkflowChanged,
 )
-from .._base._inbox import InboxItem
-from .._base._lazy import lazy_names
-from .._runtime._options import RunOptions
-from .._runtime._result import TaskResult, TokenUsage
-from .._turn._definition import AgentDef, Attempt, Completion, Verdict
+from .._values._inbox import InboxItem
 from ..models import LLM
 from ._agent import Agent, agent
 
 if TYPE_CHECKING:
+    from .._bodies.map._items import MapItem
+    from .._bodies.map._map import MapResults
     from .._bodies.workflow._flow import Flow
-    from .._conversations._face import Conversations, open_conversations
+    from .._conversations._conversations import Conversations, open_conversations
+    from .._host._agent_runtime import AgentRuntime
     from .._runtime._calling import Stream
     from .._runtime._events import (
         DoneEvent,
@@ -41,23 +44,20 @@ if TYPE_CHECKING:
         UsageEvent,
     )
     from .._runtime._handle import Handle, HandleView, Ticket
-    from .._runtime._map import MapResults
-    from .._runtime._map_items import MapItem
-    from .._runtime._runtime import AgentRuntime
     from ._workflow import Workflow, workflow
 else:
     __getattr__, __dir__ = lazy_names(
         __name__,
         {
             ".._bodies.workflow._flow": "Flow",
-            ".._conversations._face": "Conversations open_conversations",
+            ".._conversations._conversations": "Conversations open_conversations",
             ".._runtime._calling": "Stream",
             ".._runtime._events": "DoneEvent Event HandoffEvent PendingEvent ProgressEvent ReasoningEvent RetryEvent "
             "SpawnedEvent StateEvent TextEvent ToolCallEvent ToolResultEvent UsageEvent",
             ".._runtime._handle": "Handle HandleView Ticket",
-            ".._runtime._map": "MapResults",
-            ".._runtime._map_items": "MapItem",
-            ".._runtime._runtime": "AgentRuntime",
+            ".._bodies.map._map": "MapResults",
+            ".._bodies.map._items": "MapItem",
+            ".._host._agent_runtime": "AgentRuntime",
             "._workflow": "Workflow workflow",
         },
     )

@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Generic, Unpack
 
-from .. import _runtime
-from .._base._budget import Budget, check_budget
-from .._base._context import ToolContext
-from .._base._either_loop import one_shot
-from .._base._errors import ConfigError, refuse_unknown
-from .._base._media import Prompt
-from .._base._results import Answer, Request
-from .._base._text import check_name
-from .._runtime._options import RunOptions, check_count, check_options
-from .._runtime._result import OutputT, TaskResult
-from .._turn._definition import AgentDef, Body, Completion, check_callback, check_functions, check_hooks
-from .._turn._history import History, check_history
-from .._turn._recipe import recipe
+from .. import _host
+from .._definitions._definition import AgentDef, Body, Completion, check_callback, check_functions, check_hooks
+from .._definitions._history import History, check_history
+from .._definitions._options import RunOptions, check_count, check_options
+from .._definitions._recipe import recipe
+from .._definitions._result import OutputT, TaskResult
+from .._util._either_loop import callable_from_asyncio
+from .._values._budget import Budget, check_budget
+from .._values._errors import ConfigError, refuse_unknown
+from .._values._media import Prompt
+from .._values._results import Answer, Request
+from .._values._text import check_name
+from .._values._tool_context import ToolContext
 from ..models import LLM
 from ..models._llm import as_llm
 from ..tools import Tool
@@ -52,8 +52,8 @@ class Agent(Generic[OutputT]):
         budget: Budget | None = None,
         model: str | LLM | Mapping[str, Any] | None = None,
         wait_for: Callable[[Request], Any] | None = None,
-        on_spawn: Callable[["_runtime.Handle"], Any] | None = None,
-        on_close: Callable[["_runtime.Handle", str], Any] | None = None,
+        on_spawn: Callable[["_host.Handle"], Any] | None = None,
+        on_close: Callable[["_host.Handle", str], Any] | None = None,
         hooks: Any = None,
         on_metric: Callable[[dict[str, Any]], Any] | None = None,
         guardrails: Sequence[Callable[[dict[str, Any]], Any]] | None = None,
@@ -125,7 +125,7 @@ class Agent(Generic[OutputT]):
         """
         return recipe(build_registry(self)[self.name], None if llm is None else as_llm(llm))
 
-    @one_shot
+    @callable_from_asyncio
     async def run(
         self, prompt: Prompt, *, history: History | None = None, detached: bool = False, **options: Unpack[RunOptions]
     ) -> TaskResult[OutputT]:
@@ -142,7 +142,7 @@ class Agent(Generic[OutputT]):
         """
         checked = check_options(options)
         budget = checked.pop("budget", None)
-        return await _runtime.run_once(
+        return await _host.run_once(
             build_registry(self),
             self.name,
             prompt,
@@ -154,7 +154,7 @@ class Agent(Generic[OutputT]):
 
     def stream(
         self, prompt: Prompt, *, history: History | None = None, detached: bool = False, **options: Unpack[RunOptions]
-    ) -> "AbstractAsyncContextManager[_runtime.Stream[OutputT]]":
+    ) -> "AbstractAsyncContextManager[_host.Stream[OutputT]]":
         """Like `run`, but as an `async with` block that yields a `Stream` of the whole tree's events.
 
         Leaving the block early cancels the run.
@@ -162,13 +162,13 @@ class Agent(Generic[OutputT]):
         registry, checked = build_registry(self), check_options(options)
         budget = checked.pop("budget", None)
         earlier = None if history is None else check_history(history, bool(self.soul or self.soul_file))
-        return _runtime.open_stream(
-            lambda attach: _runtime.run_once(
+        return _host.open_stream(
+            lambda attach: _host.run_once(
                 registry, self.name, prompt, checked, budget=budget, history=earlier, attach=attach, detached=detached
             )
         )
 
-    @one_shot
+    @callable_from_asyncio
     async def resume(
         self, *answers: Answer, detached: bool = False, **options: Unpack[RunOptions]
     ) -> TaskResult[OutputT]:
@@ -184,9 +184,9 @@ class Agent(Generic[OutputT]):
 
     def stream_resume(
         self, *answers: Answer, detached: bool = False, **options: Unpack[RunOptions]
-    ) -> "AbstractAsyncContextManager[_runtime.Stream[OutputT]]":
+    ) -> "AbstractAsyncContextManager[_host.Stream[OutputT]]":
         """Like `resume`, but as an `async with` block that yields a `Stream`, as `stream` does."""
-        return _runtime.open_stream(functools.partial(self._stored_run(options).answer, answers, detached))
+        return _host.open_stream(functools.partial(self._stored_run(options).answer, answers, detached))
 
     def _stored_run(self, options: RunOptions) -> "StoredRun":
         from ._resuming import StoredRun

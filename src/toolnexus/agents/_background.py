@@ -3,9 +3,9 @@
 from collections.abc import Awaitable
 from typing import Any
 
-from .._base._context import ToolContext
-from .._base._results import ToolResult
-from .._turn._definition import AgentDef
+from .._definitions._definition import AgentDef
+from .._values._results import ToolResult
+from .._values._tool_context import ToolContext
 from ..tools import Tool
 from ._tools import Strings, describe_team, team_arguments
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .._base._budget import check_budget
-from .._base._errors import ConfigError
-from .._base._text import encodable
-from .._turn._definition import FINAL_RESULT, HANDOFF, AgentDef, check_functions, check_hooks
+from .._definitions._definition import FINAL_RESULT, HANDOFF, AgentDef, check_functions, check_hooks
+from .._values._budget import check_budget
+from .._values._errors import ConfigError
+from .._values._text import encodable
 from ..tools import Tool
 from ._background import BACKGROUND_TOOLS, background_tools
 from ._tools import TaskTool

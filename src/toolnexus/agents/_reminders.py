@@ -3,10 +3,10 @@
 import functools
 from typing import Any
 
-from .._base._callbacks import on_trio
-from .._base._context import ToolContext
-from .._base._errors import ToolnexusError
-from .._base._results import ToolResult
+from .._util._callbacks import on_trio
+from .._values._errors import ToolnexusError
+from .._values._results import ToolResult
+from .._values._tool_context import ToolContext
 from ..tools import Tool, define_tool
 
 

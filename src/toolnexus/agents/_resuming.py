@@ -6,22 +6,22 @@ from typing import Any
 
 import attrs
 
-from .._base._budget import Budget
-from .._base._either_loop import one_shot
-from .._base._errors import ConfigError, RunLocked, StoreError
-from .._base._old_records import kind_of
-from .._base._results import Answer
-from .._base._state import AgentState, RunState
-from .._base._tasks import ki_protected
-from .._runtime._admission import AgentLike
+from .._definitions._result import TaskResult
+from .._host._single_run import resume_once, set_budget
+from .._journal._codec import replay_all
+from .._journal._old_formats import kind_of
+from .._journal._state import AgentState, RunState
 from .._runtime._calling import Attach
 from .._runtime._nesting import OuterCall, enclosing_call, nested_in
-from .._runtime._one_shot import resume_once, set_budget
 from .._runtime._restoring import IsConversation
-from .._runtime._result import TaskResult
 from .._runtime._tree import Cell
+from .._runtime._verbs import AgentLike
+from .._util._either_loop import callable_from_asyncio
+from .._util._tasks import ki_protected
+from .._values._budget import Budget
+from .._values._errors import ConfigError, RunLocked, StoreError
+from .._values._results import Answer
 from ..stores._backend import Backend
-from ..stores._codec import replay_all
 
 
 @attrs.frozen
@@ -40,7 +40,7 @@ class StoredRun:
     def run_id(self) -> str:
         return str(self.options["run_id"])
 
-    @one_shot
+    @callable_from_asyncio
     async def resume(self, *answers: Answer) -> TaskResult[Any]:
         return await self.answer(answers, False, None)
 

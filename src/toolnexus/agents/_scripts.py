@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from .._base._budget import NO_BUDGET
-from .._base._context import ToolContext
-from .._base._results import ToolResult
 from .._bodies.script._body import MAX_AGENTS, ScriptBody
 from .._bodies.script._functions import functions_of
-from .._runtime._options import NO_OPTIONS
-from .._turn._definition import AgentDef
+from .._definitions._definition import AgentDef
+from .._definitions._options import NO_OPTIONS
+from .._values._budget import NO_BUDGET
+from .._values._results import ToolResult
+from .._values._tool_context import ToolContext
 from ._tools import DelegatingTool
 
 _ABOUT = """\

@@ -3,15 +3,15 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from .. import _runtime
-from .._base._callbacks import invoke, on_trio
-from .._base._context import ToolContext
-from .._base._errors import ConfigError, InvalidArguments
-from .._base._results import ToolResult
-from .._base._state import Outcome
-from .._runtime._options import NO_OPTIONS, check_options
-from .._runtime._result import for_caller
-from .._turn._definition import AgentDef
+from .. import _host
+from .._definitions._definition import AgentDef
+from .._definitions._options import NO_OPTIONS, check_options
+from .._definitions._result import for_caller
+from .._journal._state import Outcome
+from .._util._callbacks import invoke, on_trio
+from .._values._errors import ConfigError, InvalidArguments
+from .._values._results import ToolResult
+from .._values._tool_context import ToolContext
 from ..tools import Tool
 
 _PROMPT = {"type": "string", "description": "The whole task. The agent sees nothing of your conversation."}
@@ -99,9 +99,7 @@ class AgentTool(DelegatingTool):
             return await ctx._delegator.delegate(self._definition, args["prompt"], options)
         name, options = self._definition.name, {"deps": ctx.deps, **options}
         budget = options.pop("budget", None)
-        result = await _runtime.run_once(
-            self._registry, name, args["prompt"], options, budget=budget, keep_parked=False
-        )
+        result = await _host.run_once(self._registry, name, args["prompt"], options, budget=budget, keep_parked=False)
         if request := result.pending:
             problem = f"{request.tool} asks {request.prompt!r}, and nobody can answer: give as_tool a wait_for"
             return for_caller(name, Outcome("pending", problem), result)

@@ -7,18 +7,18 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, Protocol, TypedDict, TypeVar, Unpack, overload
 
-from .. import _runtime
-from .._base._budget import Budget
-from .._base._either_loop import one_shot
-from .._base._errors import ConfigError, refuse_unknown
-from .._base._plan_records import Reusing
-from .._base._results import Request
+from .. import _host
 from .._bodies.workflow._body import FunctionBody
 from .._bodies.workflow._flow import Flow
 from .._bodies.workflow._reuse import read_plans
-from .._runtime._options import RunOptions, check_options
-from .._runtime._result import TaskResult
+from .._definitions._options import RunOptions, check_options
+from .._definitions._result import TaskResult
+from .._journal._records._plans import Reusing
 from .._runtime._tree import Cell
+from .._util._either_loop import callable_from_asyncio
+from .._values._budget import Budget
+from .._values._errors import ConfigError, refuse_unknown
+from .._values._results import Request
 from ..tools._output import OutputType
 from ..tools._signature import innermost
 from ._agent import Agent
@@ -60,7 +60,7 @@ class Workflow(Agent[ResultT], Generic[InputT, ResultT]):
     def __repr__(self) -> str:
         return f"<Workflow {self.name}>"
 
-    @one_shot
+    @callable_from_asyncio
     async def run(  # type: ignore[override]
         self,
         prompt: InputT | str = _NO_INPUT,
@@ -86,9 +86,9 @@ class Workflow(Agent[ResultT], Generic[InputT, ResultT]):
         reuse: str | None = None,
         detached: bool = False,
         **options: Unpack[RunOptions],
-    ) -> "AbstractAsyncContextManager[_runtime.Stream[ResultT]]":
+    ) -> "AbstractAsyncContextManager[_host.Stream[ResultT]]":
         """Like `run`, but as an `async with` block that yields a `Stream` of the whole tree's events."""
-        return _runtime.open_stream(self._start(prompt, reuse, detached, options))
+        return _host.open_stream(self._start(prompt, reuse, detached, options))
 
     def _start(
         self, given: Any, reuse: str | None, detached: bool, options: Mapping[str, Any]
@@ -109,7 +109,7 @@ class Workflow(Agent[ResultT], Generic[InputT, ResultT]):
 
             if reuse is not None:
                 await read_plans(checked["store"], reuse)  # a mistyped id must not pay for every step
-            return await _runtime.run_once(
+            return await _host.run_once(
                 registry, self.name, given, checked, budget=budget, attach=begin, detached=detached
             )
 

@@ -21,7 +21,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .. import ConfigError
-from .._base._asyncio import TrioHost, open_asyncio_loop, run_on_asyncio
+from .._util._asyncio import TrioHost, open_asyncio_loop, run_on_asyncio
 from ..agents import Agent
 from ..integrations.web import Caller, create_app
 from ._flags import allow_open_files

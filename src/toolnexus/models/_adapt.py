@@ -9,9 +9,9 @@ from typing import Any
 
 import attrs
 
-from .._base._callbacks import logger
-from .._base._errors import describe
-from .._base._messages import Reply
+from .._util._callbacks import logger
+from .._values._errors import describe
+from .._values._model import Reply
 from ._endpoint import Endpoint
 from ._exchange import Post
 from ._failure import REFUSALS, Failure

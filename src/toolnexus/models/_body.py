@@ -12,7 +12,7 @@ import httpx
 import trio
 from httpx_sse import EventSource
 
-from .._base._messages import MAX_REPLY_BYTES
+from .._values._model import MAX_REPLY_BYTES
 from ._failure import Failure, too_large
 from ._wire._json import NotJson
 from ._wire._reader import Reader

@@ -5,8 +5,8 @@ The only sign is a count of prompt tokens that is too small for what was sent.
 
 import re
 
-from .._base._media import text_of
-from .._base._messages import CHARS_PER_TOKEN, ModelCall
+from .._values._media import text_of
+from .._values._model import CHARS_PER_TOKEN, ModelCall
 from ._failure import Failure
 
 # No tokenizer makes fewer tokens of a text than it has of these: short runs of Chinese, Japanese or Korean, and words.

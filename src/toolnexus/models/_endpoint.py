@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import attrs
 
-from .._base._errors import ProviderError
+from .._values._errors import ProviderError
 from ._failure import Failure
 from ._llm import LLM, ApiKey, Style, check_url, header_value, shown_url
 from ._price import Rates

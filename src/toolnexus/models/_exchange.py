@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 import attrs
 import trio
 
-from .._base._callbacks import invoke
-from .._base._errors import ConfigError, describe
-from .._base._messages import MAX_REPLY_BYTES
+from .._util._callbacks import invoke
+from .._values._errors import ConfigError, describe
+from .._values._model import MAX_REPLY_BYTES
 from ._endpoint import Endpoint
 from ._failure import Failure, refused, too_large
 from ._llm import header_value

@@ -8,8 +8,8 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from .._base._errors import ProviderError, Reason
-from .._base._messages import MAX_REPLY_BYTES
+from .._values._errors import ProviderError, Reason
+from .._values._model import MAX_REPLY_BYTES
 
 # The statuses of a request that was understood and found wanting. 200 is an error inside a success.
 REFUSALS = (200, 400, 404, 422)

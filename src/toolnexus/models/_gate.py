@@ -5,7 +5,7 @@ The slot and the reservation come last, so that a call holds neither while the e
 
 from collections.abc import Awaitable, Hashable
 
-from .._base._messages import CHARS_PER_TOKEN, ModelCall, Usage, size
+from .._values._model import CHARS_PER_TOKEN, ModelCall, Usage, size
 from ._endpoint import Endpoint
 from ._exchange import Exchange, Post
 from ._limits import Limits, Ticket

@@ -10,8 +10,8 @@ import httpcore
 import httpx
 import trio
 
-from .._base._callbacks import callers_loop, invoke
-from .._base._errors import describe
+from .._util._callbacks import callers_loop, invoke
+from .._values._errors import describe
 from ._body import Body, Upload
 from ._exchange import Post
 from ._failure import Failure, refused

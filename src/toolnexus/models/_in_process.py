@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from .._base._callbacks import invoke, logger
-from .._base._errors import ProviderError, refuse_unknown
-from .._base._media import has_media, shown_after_result, text_of, without_estimate
-from .._base._messages import MAX_REPLY_BYTES, Message, ModelCall, Price, Reply, Usage
-from .._base._text import encodable
+from .._util._callbacks import invoke, logger
+from .._values._errors import ProviderError, refuse_unknown
+from .._values._media import has_media, shown_after_result, text_of, without_estimate
+from .._values._model import MAX_REPLY_BYTES, Message, ModelCall, Price, Reply, Usage
+from .._values._text import encodable
 from ._failure import NO_ROOM
 from ._list_prices import list_price, may_be_listed
 from ._llm import LLM

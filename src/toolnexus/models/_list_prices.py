@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from .._base._callbacks import logger
-from .._base._errors import ConfigError, describe
-from .._base._messages import EXACT, Usage
+from .._util._callbacks import logger
+from .._values._errors import ConfigError, describe
+from .._values._model import EXACT, Usage
 from ._price import BATCH_SHARE, BATCH_TERMS
 
 # Patterns as text, so that they are compiled only if they are used.
@@ -52,7 +52,7 @@ async def list_price(url: str, model: str) -> "ListPrice | None":
     """`url` is empty for an in-process model. There is no checkpoint once any model has been looked up."""
     with suppress(KeyError):
         return _found[url, model]
-    from .._base._threads import in_thread  # these import trio, which defining an agent does not
+    from .._util._threads import in_thread  # these import trio, which defining an agent does not
     from ._shared import on_real_time, run_lock
 
     if _found or not on_real_time():  # the list is loaded, or a mock clock would jump ahead while the thread works

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import attrs
 import msgspec
 
-from .._base._errors import ConfigError, refuse_unknown
+from .._values._errors import ConfigError, refuse_unknown
 from ._price import checked_price
 
 Style = Literal["openai", "anthropic", "openai-responses"]

@@ -5,8 +5,8 @@ from decimal import Decimal
 
 import msgspec
 
-from .._base._errors import ConfigError, refuse_unknown
-from .._base._messages import EXACT, Price, Usage
+from .._values._errors import ConfigError, refuse_unknown
+from .._values._model import EXACT, Price, Usage
 
 BATCH_SHARE = Decimal("0.5")  # of the usual price, at both vendors
 BATCH_TERMS = {"processing": "batch"}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from .._base._messages import EXACT, Usage
+from .._values._model import EXACT, Usage
 from ._endpoint import endpoints
 from ._llm import LLM, as_llm
 from ._resolve import model_name

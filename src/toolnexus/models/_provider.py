@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 import attrs
 import trio
 
-from .._base._callbacks import logger
-from .._base._errors import ProviderError
-from .._base._messages import ModelCall, Reply
+from .._util._callbacks import logger
+from .._values._errors import ProviderError
+from .._values._model import ModelCall, Reply
 from ._adapt import Draft, Switches
 from ._backoff import retry_delay
 from ._cut_prompt import check_prompt_was_read

@@ -10,8 +10,8 @@ always keeps its own: an error serves its sender better than an answer from a mo
 import re
 from collections.abc import Collection, Sequence
 
-from .._base._media import has_media, kind_of, text_of
-from .._base._messages import Message, size
+from .._values._media import has_media, kind_of, text_of
+from .._values._model import Message, size
 from ._failure import REFUSALS, Failure
 
 NEW, OLD = "new_media_refused", "old_media_refused"  # the notes

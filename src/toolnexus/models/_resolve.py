@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
-from .._base._errors import ConfigError
-from .._base._messages import Model
+from .._values._errors import ConfigError
+from .._values._model import Model
 from ._in_process import InProcessModel
 from ._llm import LLM
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import msgspec
 
-from .._base._messages import EXACT, Price, Usage
+from .._values._model import EXACT, Price, Usage
 from ._endpoint import Endpoint
 from ._list_prices import ListPrice, check_can_be_priced, list_price, may_be_listed
 from ._price import BATCH_SHARE, BATCH_TERMS, Bill, Charge

@@ -9,7 +9,7 @@ import re
 
 import trio
 
-from .._base._messages import CHARS_PER_TOKEN
+from .._values._model import CHARS_PER_TOKEN
 from ._shared import Clock, run_registry
 from ._wire._json import encode
 from ._wire._transcript import Ask, plain

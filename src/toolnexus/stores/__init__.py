@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from .._base._errors import RunLocked, StoreError
-from .._base._lazy import lazy_names
+from .._util._lazy import lazy_names
+from .._values._errors import RunLocked, StoreError
 from ._protocol import Journal, Store
 
 if TYPE_CHECKING:

@@ -14,13 +14,13 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Generic, NamedTuple, TypeVar
 
-from .._base._allowance import Books, Claim
-from .._base._budget import Estimate
-from .._base._either_loop import one_shot
-from .._base._errors import StoreError
-from .._base._messages import EXACT
+from .._journal._numbers import LARGEST
+from .._util._either_loop import callable_from_asyncio
+from .._values._allowance import Books, Claim
+from .._values._budget import Estimate
+from .._values._errors import StoreError
+from .._values._model import EXACT
 from ._database import Database
-from ._numbers import LARGEST
 from ._session import Session
 from ._tables import Connection, key_of, to_bytes
 from ._views import Spend
@@ -37,7 +37,7 @@ class _Reservation(NamedTuple, Generic[S]):
 
 
 class AllowanceKeeping(Database[S]):
-    @one_shot
+    @callable_from_asyncio
     async def spent(self, name: str) -> Spend:
         """Return what all runs together have spent of the allowance with this name, or zero if it was never used."""
         key = _key(name)

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
+from .._journal._codec import readable_record
+from .._journal._numbers import has_long_number
 from . import _media
-from ._codec import readable_record
-from ._numbers import has_long_number
 from ._schema import TABLES_OF_A_RUN, VERSION
 from ._tables import Connection, Run, key_of, to_bytes
 

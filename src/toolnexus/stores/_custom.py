@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import trio
 
-from .._base._errors import ConfigError
-from .._base._tasks import ki_protected
+from .._util._tasks import ki_protected
+from .._values._errors import ConfigError
 from ._backend import Backend, News, OwnedJournal
 from ._protocol import Journal, Store
 from ._waiting import to_the_end

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar, cast
 
 import trio
 
-from .._base._errors import RunLocked, StoreError
+from .._values._errors import RunLocked, StoreError
 from . import _batches, _media
 from ._session import Session, write_each
 from ._tables import Connection, NoStore, Run

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from .._base._errors import StoreError
-from .._base._tasks import ki_protected
+from .._util._tasks import ki_protected
+from .._values._errors import StoreError
 from . import _batches, _media
 from ._appending import Append, append_all
 from ._batches import Head, Position, entry_key

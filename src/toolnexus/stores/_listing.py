@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from .._base._errors import ConfigError, StoreError
-from ._codec import decode_request
-from ._numbers import LARGEST
+from .._journal._codec import decode_request
+from .._journal._numbers import LARGEST
+from .._values._errors import ConfigError, StoreError
 from ._schema import ID_START, INDEXED_BYTES
 from ._tables import Connection, Run, to_bytes
 from ._views import OpenRequest, RunInfo

@@ -18,10 +18,11 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from .._base._errors import ConfigError, InboxFull, ToolnexusError, UnknownRequest
-from .._base._inbox import InboxItem
-from .._base._results import Answer
-from .._base._state import Content, Outcome, Receipt, StoredAllowance
+from .._journal._state import Outcome, Receipt
+from .._journal._state_parts import Content, StoredAllowance
+from .._values._errors import ConfigError, InboxFull, ToolnexusError, UnknownRequest
+from .._values._inbox import InboxItem
+from .._values._results import Answer
 from ._tables import Connection, Run, key_of, to_bytes
 
 WAITING, STARTED, STOPPING, ENDED, CANCELLED = range(5)

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import trio
 
-from .._base._either_loop import one_shot
-from .._base._errors import ConfigError
-from .._base._tasks import ki_protected
+from .._util._either_loop import callable_from_asyncio
+from .._util._tasks import ki_protected
+from .._values._errors import ConfigError
 from . import _batches, _listing, _mail, _schema
 from ._database import Database
 from ._scheduled import Scheduled, page, waiting
@@ -113,7 +113,7 @@ class MailKeeping(Database[S]):
     def _mail_table(self) -> MailTable:
         return StoredMail(self)
 
-    @one_shot
+    @callable_from_asyncio
     async def scheduled(
         self, *, prefix: str = "", limit: int | None = None, after: Scheduled | None = None
     ) -> list[Scheduled]:
@@ -121,7 +121,7 @@ class MailKeeping(Database[S]):
         where, most = waiting(_listing.starting_with(prefix), after), _listing.checked_limit(limit)
         return await self._read(lambda db, version: page(where, most, db) if version > 2 else [])
 
-    @one_shot
+    @callable_from_asyncio
     async def cancel(self, key: str, message_id: str) -> bool:
         """Cancel a submitted message or a schedule. Return false if there is none, or it has ended.
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import trio
 
-from .._base._errors import StoreError
-from .._base._tasks import ki_protected
+from .._util._tasks import ki_protected
+from .._values._errors import StoreError
 from . import _batches
 from ._backend import Backend, News, OwnedJournal
 from ._batches import Position

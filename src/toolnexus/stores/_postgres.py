@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from .._base._errors import ConfigError
+from .._values._errors import ConfigError
 from . import _schema
 from ._postgres_connection import LOCK_TIMEOUT_MS, Db, Watchdog, connection_options, parse_url
 from ._postgres_session import FROZEN_MS, LOCKS_HELD, DirectSession, PinnedSession

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._base._errors import ConfigError
+from .._values._errors import ConfigError
 
 if TYPE_CHECKING:
     import psycopg

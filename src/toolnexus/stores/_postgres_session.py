@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from .._base._errors import StoreError
+from .._values._errors import StoreError
 from ._postgres_connection import LOCK_TIMEOUT_MS, Db, Watchdog
 from ._session import Session
 

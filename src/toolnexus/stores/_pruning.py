@@ -2,11 +2,11 @@
 
 import time
 
-from .._base._errors import ConfigError
+from .._journal._codec import UNFINISHED, decode_request
+from .._journal._numbers import LARGEST
+from .._values._errors import ConfigError
 from . import _batches
-from ._codec import UNFINISHED, decode_request
 from ._listing import Where, starting_with
-from ._numbers import LARGEST
 from ._tables import Connection
 
 RUNS_PER_COMMIT = 200  # other writers wait for one such commit at most

@@ -2,9 +2,9 @@
 
 import attrs
 
-from .._base._errors import ConfigError
-from .._base._media import text_of
-from .._base._results import Answer
+from .._values._errors import ConfigError
+from .._values._media import text_of
+from .._values._results import Answer
 from . import _listing, _mail
 from ._tables import Connection, Run
 from ._views import _Listed

@@ -3,7 +3,7 @@
 A new store goes through every version in turn, so it is the same as one that was migrated.
 """
 
-from .._base._errors import StoreError
+from .._values._errors import StoreError
 from ._tables import Connection
 
 VERSION = 3

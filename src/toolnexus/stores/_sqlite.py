@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from .._base._errors import ConfigError, StoreError
+from .._values._errors import ConfigError, StoreError
 from . import _file_locks, _schema
 from ._database import BUSY_SECONDS
 from ._sqlite_session import FileSession

@@ -14,7 +14,7 @@ import sqlite3
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 
-from .._base._errors import StoreError
+from .._values._errors import StoreError
 from ._file_locks import is_locked
 from ._session import Session
 from ._tables import transaction

@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Self, TypeVar
 
-from .._base._either_loop import one_shot
-from .._base._errors import ConfigError, StoreError
+from .._util._either_loop import callable_from_asyncio
+from .._values._errors import ConfigError, StoreError
 from . import _batches, _listing, _media, _pruning, _titles
 from ._allowances import AllowanceKeeping
 from ._mail_table import MailKeeping
@@ -26,7 +26,7 @@ MOST_TO_READ = 1000
 class SqlStore(MailKeeping[S], RunOwning[S], AllowanceKeeping[S]):
     """The methods with which a host reads and maintains a store."""
 
-    @one_shot
+    @callable_from_asyncio
     async def runs(
         self,
         *,
@@ -52,7 +52,7 @@ class SqlStore(MailKeeping[S], RunOwning[S], AllowanceKeeping[S]):
 
         return _sound(await self._read(page))
 
-    @one_shot
+    @callable_from_asyncio
     async def pending(
         self, *, prefix: str = "", limit: int | None = None, after: OpenRequest | str | None = None
     ) -> list[OpenRequest]:
@@ -72,12 +72,12 @@ class SqlStore(MailKeeping[S], RunOwning[S], AllowanceKeeping[S]):
         where, most = _listing.of_key_or_prefix(key, prefix), _listing.checked_limit(None)
         return _sound(await self._read(lambda db, _: _listing.requests(db, where, most)))
 
-    @one_shot
+    @callable_from_asyncio
     async def read(self, run_id: str) -> RunView:
         """Return the run's tree as of its last commit. Raises `StoreError` if the run is unknown or damaged."""
         return (await self._read_many([run_id]))[0]
 
-    @one_shot
+    @callable_from_asyncio
     async def read_many(self, run_ids: Sequence[str]) -> list[RunView]:
         """Read up to 1,000 runs in one transaction, which is much cheaper than calling `read` for each."""
         if isinstance(run_ids, str) or len(run_ids) > MOST_TO_READ:
@@ -105,7 +105,7 @@ class SqlStore(MailKeeping[S], RunOwning[S], AllowanceKeeping[S]):
 
         return await self._in_thread("read", read)
 
-    @one_shot
+    @callable_from_asyncio
     async def delete(self, run_id: str) -> None:
         """Delete a run, even if it is damaged.
 
@@ -119,7 +119,7 @@ class SqlStore(MailKeeping[S], RunOwning[S], AllowanceKeeping[S]):
         finally:
             await self._unlock(session, run.lock)
 
-    @one_shot
+    @callable_from_asyncio
     async def prune(self, *, older_than_ms: float | None = None, prefix: str = "", unfinished: bool = False) -> int:
         """Delete the runs whose id starts with `prefix` and whose last step is older than the given age.
 
@@ -153,7 +153,7 @@ class SqlStore(MailKeeping[S], RunOwning[S], AllowanceKeeping[S]):
             guards = session.read(lambda db: _media.guards_of(db, keys))
             return sum(session.commit(writes, guards)), last
 
-    @one_shot
+    @callable_from_asyncio
     async def aclose(self) -> None:
         """Close idle connections, even if cancelled. Open runs continue, and the store can be used again."""
         await self._in_lock_thread("close", self._end_unless_kept)

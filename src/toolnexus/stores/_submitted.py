@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import attrs
 
-from .._base._errors import ConfigError
+from .._values._errors import ConfigError
 from . import _mail
 from ._listing import Where
 from ._tables import Connection, Run, key_of, to_bytes

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-from .._base._errors import ConfigError, StoreError
+from .._values._errors import ConfigError, StoreError
 
 
 class Connection(Protocol):

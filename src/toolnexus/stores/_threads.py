@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from .._base._tasks import ki_protected
+from .._util._tasks import ki_protected
 
 Item = TypeVar("Item")
 T = TypeVar("T")

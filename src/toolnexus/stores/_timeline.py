@@ -6,10 +6,10 @@ from typing import Any
 
 import attrs
 
-from .._base import _plan_records as plan_records
-from .._base import _records as records
-from .._base._results import Answer, ToolResult
-from .._base._state import AgentState, Call, PlannedCall, StepKind
+from .._journal import _records as records
+from .._journal._records import _plans as plan_records
+from .._journal._state import AgentState, Call, PlannedCall, StepKind
+from .._values._results import Answer, ToolResult
 
 
 @attrs.frozen
@@ -112,7 +112,7 @@ class Timeline:
                     self._end(key, at, outcome.status if key is None else "unknown")
 
     def _note_step(self, at: float, agent: AgentState, record: records.Record) -> None:
-        steps, said = agent.plan.steps if agent.plan else [], len(agent.history or ())
+        steps, said = agent.plan.steps if agent.plan else [], len(agent.transcript.history or ())
         match record:
             case plan_records.Planned() | plan_records.Retried():
                 call = steps[record.step if isinstance(record, plan_records.Retried) else -1]
@@ -167,8 +167,8 @@ class Timeline:
 def _turn_span(at: float, agent: AgentState, *, resumed: bool) -> Span:
     return Span(
         at,
-        tokens_before=agent.total_tokens + agent.estimated_tokens,
-        cost_usd_before=None if agent.cost_usd is None else agent.cost_usd + agent.estimated_usd,
-        tool_calls_before=agent.tool_calls,
+        tokens_before=agent.spend.total_tokens + agent.spend.estimated_tokens,
+        cost_usd_before=None if agent.spend.cost_usd is None else agent.spend.cost_usd + agent.spend.estimated_usd,
+        tool_calls_before=agent.spend.tool_calls,
         resumed=resumed,
     )

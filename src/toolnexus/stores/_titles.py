@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from .._base._media import text_of
-from .._base._state import Content
+from .._journal._state_parts import Content
+from .._values._media import text_of
 from ._media import without_media
 from ._tables import Connection, Run
 

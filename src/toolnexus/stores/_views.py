@@ -6,13 +6,14 @@ from decimal import Decimal
 
 import attrs
 
-from .._base import _records as records
-from .._base._inbox import InboxItem
-from .._base._media import text_of
-from .._base._messages import Message
-from .._base._results import Request
-from .._base._state import AgentState, Content, Kind, RunState, State, Status, is_for_host
-from ._codec import replay
+from .._journal import _records as records
+from .._journal._codec import replay
+from .._journal._state import AgentState, Kind, RunState, State, Status, is_for_host
+from .._journal._state_parts import Content
+from .._values._inbox import InboxItem
+from .._values._media import text_of
+from .._values._model import Message
+from .._values._results import Request
 from ._timeline import Span, StoredCall, StoredStep, Timeline
 from ._titles import title_of
 
@@ -136,14 +137,22 @@ def view(info: RunInfo, lines: Iterable[bytes]) -> RunView:
         timelines[agent.id].note(at, agent, record)
         if isinstance(record, records.Spawned):
             child = next(reversed(agent.children.values()))
-            child.history, timelines[child.id].background = list(child.messages), bool(record.detached)
+            child.transcript.history, timelines[child.id].background = (
+                list(child.transcript.messages),
+                bool(record.detached),
+            )
             timelines[child.id].created = at
     agents = list(root.subtree())
     frozen: dict[str, StoredHandle] = {}
     for agent in reversed(agents):
         children = tuple(frozen[id] for id in agent.children)
         frozen[agent.id] = _freeze(info.run_id, agent, timelines[agent.id], children)
-    info = attrs.evolve(info, title=next((title_of(a.prompt) for a in agents if a.prompt is not None), None))
+    info = attrs.evolve(
+        info,
+        title=next(
+            (title_of(a.transcript.first_prompt) for a in agents if a.transcript.first_prompt is not None), None
+        ),
+    )
     return RunView(**attrs.asdict(info), root=frozen[root.id], handles=tuple(frozen[a.id] for a in agents[1:]))
 
 
@@ -159,30 +168,30 @@ def _freeze(run_id: str, agent: AgentState, timeline: Timeline, children: tuple[
         status=outcome.status if outcome else None,
         text=outcome.text if outcome else "",
         limit=outcome.limit if outcome else None,
-        prompt=None if agent.prompt is None else text_of(agent.prompt),
-        key=agent.key,
-        turns=agent.turns,
-        own_tokens=agent.own_tokens,
-        total_tokens=agent.total_tokens,
-        estimated_tokens=agent.estimated_tokens,
-        messages=tuple(agent.messages),
+        prompt=None if agent.transcript.first_prompt is None else text_of(agent.transcript.first_prompt),
+        key=agent.spawn.key,
+        turns=agent.spend.turns,
+        own_tokens=agent.spend.own_tokens,
+        total_tokens=agent.spend.total_tokens,
+        estimated_tokens=agent.spend.estimated_tokens,
+        messages=tuple(agent.transcript.messages),
         requests=tuple(call.request for call in calls if call.request and is_for_host(call.request)),
         spans=tuple(timeline.spans),
         children=children,
-        cost_usd=agent.cost_usd,
+        cost_usd=agent.spend.cost_usd,
         background=timeline.background,
-        history=tuple(agent.history or ()),
-        content=agent.prompt,
+        history=tuple(agent.transcript.history or ()),
+        content=agent.transcript.first_prompt,
         usage={
-            "input_tokens": agent.prompt_tokens,
-            "output_tokens": agent.completion_tokens,
-            "cache_read_tokens": agent.cache_read_tokens,
-            "cache_write_tokens": agent.cache_write_tokens,
-            "reasoning_tokens": agent.reasoning_tokens,
+            "input_tokens": agent.spend.prompt_tokens,
+            "output_tokens": agent.spend.completion_tokens,
+            "cache_read_tokens": agent.spend.cache_read_tokens,
+            "cache_write_tokens": agent.spend.cache_write_tokens,
+            "reasoning_tokens": agent.spend.reasoning_tokens,
         },
-        estimated_usd=agent.estimated_usd,
-        recipe=agent.terms.recipe if agent.terms else None,
-        tool_calls=agent.tool_calls,
+        estimated_usd=agent.spend.estimated_usd,
+        recipe=agent.spawn.terms.recipe if agent.spawn.terms else None,
+        tool_calls=agent.spend.tool_calls,
         created=timeline.created,
         error=outcome.error if outcome else None,
         is_text=bool(outcome and outcome.is_text),

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import trio
 
-from .._base._errors import RunLocked
-from .._base._tasks import ki_protected
+from .._util._tasks import ki_protected
+from .._values._errors import RunLocked
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from .._base._lazy import lazy_names
+from .._util._lazy import lazy_names
 from ._tool import Tool
 
 if TYPE_CHECKING:

@@ -10,10 +10,10 @@ from typing import Any
 import attrs
 import msgspec
 
-from .._base._callbacks import on_trio
-from .._base._context import ToolContext
-from .._base._errors import ConfigError, ToolnexusError, describe
-from .._base._results import ToolResult, pending
+from .._util._callbacks import on_trio
+from .._values._errors import ConfigError, ToolnexusError, describe
+from .._values._results import ToolResult, pending
+from .._values._tool_context import ToolContext
 from ._secrets import Secrets
 from ._tool import Tool
 
@@ -230,7 +230,7 @@ class _Remote:
         """
         import trio
 
-        from .._base._tasks import plain_nursery
+        from .._util._tasks import plain_nursery
 
         sending = trio.CancelScope(shield=True)
 

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterable
 from typing import Any, Protocol
 
-from .._base._errors import InvalidArguments, describe
-from .._base._json import to_plain
+from .._values._errors import InvalidArguments, describe
+from .._values._json import to_plain
 from ._pinning import require_approved
 from ._schemas import decode_json_text
 

@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict, Unpack, overload
 
-from .._base._callbacks import invoke
-from .._base._context import ToolContext
-from .._base._errors import ConfigError
+from .._util._callbacks import invoke
+from .._values._errors import ConfigError
+from .._values._tool_context import ToolContext
 from ._signature import Signature, innermost
 from ._tool import Tool
 

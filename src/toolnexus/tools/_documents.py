@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from .._base._errors import ConfigError
+from .._values._errors import ConfigError
 
 MAX_BYTES = 4 * 2**20
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._base._callbacks import on_trio
-from .._base._context import ToolContext
-from .._base._results import ToolResult
+from .._util._callbacks import on_trio
+from .._values._results import ToolResult
+from .._values._tool_context import ToolContext
 from ._tool import Tool
 
 _ABOUT = "Hand this conversation over to another agent, who sees all of it and answers from then on. Agents:"

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import attrs
 import msgspec
 
-from .._base._json import to_json, to_plain
+from .._values._json import to_json, to_plain
 from ._classes import fields_of, has_fields, refuse_constructors
 from ._pinning import may_show
 from ._schemas import Schema, decode_json_text

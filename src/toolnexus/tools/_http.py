@@ -8,11 +8,11 @@ from typing import Any
 
 import attrs
 
-from .._base._callbacks import invoke, on_trio
-from .._base._context import ToolContext
-from .._base._errors import ConfigError, InvalidArguments, describe, refuse_unknown
-from .._base._json import to_json
-from .._base._results import ToolResult
+from .._util._callbacks import invoke, on_trio
+from .._values._errors import ConfigError, InvalidArguments, describe, refuse_unknown
+from .._values._json import to_json
+from .._values._results import ToolResult
+from .._values._tool_context import ToolContext
 from ._secrets import VARIABLE, Secrets
 from ._tool import Tool, raised
 

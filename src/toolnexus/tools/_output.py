@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from .._base._errors import ConfigError, InvalidArguments, describe
-from .._base._json import to_json, to_plain
+from .._values._errors import ConfigError, InvalidArguments, describe
+from .._values._json import to_json, to_plain
 from ._arguments import SchemaArguments, _unusable, copy_object, refusal
 from ._digits import may_lose_digits, with_digits
 from ._hints import Hint, Mismatch

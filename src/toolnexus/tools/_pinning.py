@@ -15,8 +15,8 @@ from typing import Any
 import attrs
 import msgspec
 
-from .._base._errors import InvalidArguments
-from .._base._json import to_json, to_plain
+from .._values._errors import InvalidArguments
+from .._values._json import to_json, to_plain
 from ._classes import hides_a_field
 
 _ABSENT: Any = object()

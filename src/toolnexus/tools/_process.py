@@ -11,7 +11,7 @@ from typing import Any
 
 import trio
 
-from .._base._tasks import ki_protected, protected_context, uninterrupted
+from .._util._tasks import ki_protected, protected_context, uninterrupted
 
 _DYING_SECONDS = 2
 

@@ -6,7 +6,7 @@ import re
 import urllib.parse
 from collections.abc import Mapping
 
-from .._base._errors import ConfigError
+from .._values._errors import ConfigError
 
 VARIABLE = r"\$\{(?:env:)?(?P<variable>[^{}]+?)(?::-(?P<default>[^{}]*))?\}"
 

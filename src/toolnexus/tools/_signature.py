@@ -10,8 +10,8 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from .._base._context import ToolContext
-from .._base._errors import ConfigError, describe
+from .._values._errors import ConfigError, describe
+from .._values._tool_context import ToolContext
 from ._arguments import SchemaArguments, copy_object, refusal
 from ._classes import local_names
 from ._digits import may_lose_digits, with_digits

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import yaml
 
-from .._base._errors import ConfigError
+from .._values._errors import ConfigError
 from ._documents import as_flag, plain_key, read_document
 
 _MAX_BORROWED_CHARS = 1024  # the longest description that the specification allows

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
 
-from .._base._context import ToolContext
-from .._base._errors import ConfigError, ToolnexusError
-from .._base._media import Document, Image
-from .._base._results import ToolResult
+from .._values._errors import ConfigError, ToolnexusError
+from .._values._media import Document, Image
+from .._values._results import ToolResult
+from .._values._tool_context import ToolContext
 from ._builtins._files import Files, Positive
 from ._define import FunctionTool
 from ._skill_file import Skill, read_skill

@@ -7,15 +7,15 @@ from typing import Any
 
 import msgspec
 
-from .._base._callbacks import invoke, logger
-from .._base._context import ToolContext
-from .._base._either_loop import one_shot
-from .._base._errors import ConfigError, InvalidArguments, describe
-from .._base._json import to_json
-from .._base._media import Document, Image, Part, kind_of
-from .._base._messages import ToolSpec
-from .._base._results import ToolResult
-from .._base._text import check_name
+from .._util._callbacks import invoke, logger
+from .._util._either_loop import callable_from_asyncio
+from .._values._errors import ConfigError, InvalidArguments, describe
+from .._values._json import to_json
+from .._values._media import Document, Image, Part, kind_of
+from .._values._model import ToolSpec
+from .._values._results import ToolResult
+from .._values._text import check_name
+from .._values._tool_context import ToolContext
 from ._arguments import Arguments, SchemaArguments
 from ._schemas import for_providers
 from ._secrets import mask
@@ -79,7 +79,7 @@ class Tool:
     def __repr__(self) -> str:
         return f"<Tool {self.name} from {self.source}>"
 
-    @one_shot
+    @callable_from_asyncio
     async def execute(self, args: dict[str, Any], ctx: ToolContext | None = None) -> ToolResult:
         """Run the tool directly, without asking for approval. Invalid arguments and exceptions give an error result."""
         import trio

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from .._base._callbacks import logger
-from .._base._context import ToolContext
-from .._base._either_loop import on_either_loop, one_shot
-from .._base._errors import ConfigError
-from .._base._results import ToolResult
-from .._base._tasks import plain_nursery, protected_context
+from .._util._callbacks import logger
+from .._util._either_loop import callable_from_asyncio, on_either_loop
+from .._util._tasks import plain_nursery, protected_context
+from .._values._errors import ConfigError
+from .._values._results import ToolResult
+from .._values._tool_context import ToolContext
 from ._tool import Tool
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Toolkit:
         """Return the tool with this name, or `None`."""
         return self._tools.get(name)
 
-    @one_shot
+    @callable_from_asyncio
     async def execute(self, name: str, args: dict[str, Any], ctx: ToolContext | None = None) -> ToolResult:
         """Run the named tool directly, as `Tool.execute` does. An unknown name gives an error result."""
         if (tool := self.get(name)) is not None:
@@ -66,7 +66,7 @@ class Toolkit:
         await trio.lowlevel.checkpoint()
         return ToolResult(f"unknown tool {name!r}; the tools are: {', '.join(self._tools) or 'none'}", True)
 
-    @one_shot
+    @callable_from_asyncio
     async def close(self) -> None:
         """Stop the MCP servers, if any, and wait until they are gone. Leaving `open_toolkit` does the same."""
         await trio.lowlevel.checkpoint()
@@ -76,7 +76,7 @@ class Toolkit:
             await connection.wait_stopped()
 
 
-@one_shot
+@callable_from_asyncio
 async def create_toolkit(
     *,
     builtins: bool = False,

@@ -7,7 +7,7 @@ import zlib
 import httpx
 import trio
 
-from .._base._errors import ToolnexusError
+from .._values._errors import ToolnexusError
 
 MAX_BODY_BYTES = 1_000_000
 CUT_NOTE = f"\n[cut: the body is over {MAX_BODY_BYTES:,} bytes]"

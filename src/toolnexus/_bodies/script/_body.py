@@ -25,19 +25,20 @@ from typing import Any
 import msgspec
 import trio
 
-from ..._base._media import to_content
-from ..._base._plan_records import Planned, Returned
-from ..._base._records import Finished
-from ..._base._results import ToolResult
-from ..._base._state import Content, Outcome, PlannedCall, are_parked
-from ..._base._tasks import ki_protected, plain_nursery
-from ..._base._text import encodable
+from ..._budgets._ledger import DEFAULT_CONCURRENT, cap
+from ..._definitions._recipe import recipe
+from ..._journal._records import Finished
+from ..._journal._records._plans import Planned, Returned
+from ..._journal._state import Outcome, PlannedCall, are_parked
+from ..._journal._state_parts import Content
 from ..._runtime._events import ProgressEvent
-from ..._runtime._hosting import next_change
-from ..._runtime._ledger import DEFAULT_CONCURRENT, cap
+from ..._runtime._scheduling import next_change
 from ..._runtime._tree import Cell
 from ..._runtime._turn_context import CellContext
-from ..._turn._recipe import recipe
+from ..._util._tasks import ki_protected, plain_nursery
+from ..._values._media import to_content
+from ..._values._results import ToolResult
+from ..._values._text import encodable
 from ..workflow._replay import Replay, digest
 from ..workflow._reuse import REUSED
 from ..workflow._steps import Enter, Step, Work, time_of
@@ -110,7 +111,9 @@ class _Run:
         script = Interpreter(functions, time_of(first), output)
         try:
             async with script.opened():
-                calls = await script.start(str(self._cell.agent.task), check=len(self._plan.results) == 1)
+                calls = await script.start(
+                    str(self._cell.agent.transcript.latest_prompt), check=len(self._plan.results) == 1
+                )
                 while script.value is None:
                     await self._take(calls)
                     self._tell_progress()

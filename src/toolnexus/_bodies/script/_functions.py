@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from ..._turn._definition import AgentDef
+from ..._definitions._definition import AgentDef
 from ...tools import Tool
 
 _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}

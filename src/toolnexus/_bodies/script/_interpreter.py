@@ -12,9 +12,9 @@ from typing import Any
 import pydantic_monty as monty
 import trio
 
-from ..._base._state import Mutable
-from ..._base._tasks import ki_protected, protected_context
-from ..._base._text import MAX_PROMPT_CHARS
+from ..._journal._state_parts import Mutable
+from ..._util._tasks import ki_protected, protected_context
+from ..._values._text import MAX_PROMPT_CHARS
 from ._functions import Function, stubs
 from ._output import Output, json_within, shown
 

@@ -9,17 +9,18 @@ from typing import Any
 import msgspec
 import trio
 
-from ..._base._asyncio import TrioHost
-from ..._base._callbacks import callers_loop, invoke, is_async
-from ..._base._errors import ConfigError
-from ..._base._media import Prompt
-from ..._base._plan_records import Returned, ToBeRetried
-from ..._base._state import Content, Outcome
-from ..._base._tasks import ki_protected, plain_nursery, uninterrupted
+from ..._journal._records._plans import Returned, ToBeRetried
+from ..._journal._state import Outcome
+from ..._journal._state_parts import Content
 from ..._runtime._nesting import run_tool
 from ..._runtime._tree import Cell
 from ..._runtime._turn_context import CellContext
 from ..._turn._checks import Checks
+from ..._util._asyncio import TrioHost
+from ..._util._callbacks import callers_loop, invoke, is_async
+from ..._util._tasks import ki_protected, plain_nursery, uninterrupted
+from ..._values._errors import ConfigError
+from ..._values._media import Prompt
 from ...tools._signature import innermost, resolver
 from ._branch import Branch
 from ._execution import STEPS_PER_PASS, Execution, Left
@@ -90,7 +91,7 @@ class FunctionBody:
     async def run(self, cell: Cell, context: CellContext) -> Outcome:
         agent = cell.agent
         assert agent.plan is not None
-        args = [self.input.from_content(agent.task or "")] if self._takes_input else []
+        args = [self.input.from_content(agent.transcript.latest_prompt or "")] if self._takes_input else []
         # A model's context is no reason to cut a value that only code will read.
         context.setup = msgspec.structs.replace(context.setup, max_tool_output_chars=sys.maxsize)
         work = Work(cell, context, agent.plan, await reusable_for(cell, agent.plan))

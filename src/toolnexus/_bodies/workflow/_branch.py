@@ -8,16 +8,17 @@ from typing import Any, TypeVar
 
 import trio
 
-from ..._base._budget import Budget
-from ..._base._callbacks import invoke, is_async
-from ..._base._errors import ConfigError, StepFailed
-from ..._base._media import text_of
-from ..._base._messages import Usage
-from ..._base._state import BLOCKED, ZERO, Outcome, PlannedCall, Receipt, StepKind, digest_of
-from ..._base._tasks import ki_protected, plain_nursery
-from ..._runtime._result import TaskResult, make_result, recorded_result
+from ..._definitions._definition import AgentDef
+from ..._definitions._result import TaskResult, make_result, recorded_result
+from ..._journal._state import BLOCKED, Outcome, PlannedCall, Receipt, StepKind, digest_of
+from ..._journal._state_parts import ZERO
 from ..._turn._calls import CALLS_PER_PASS
-from ..._turn._definition import AgentDef
+from ..._util._callbacks import invoke, is_async
+from ..._util._tasks import ki_protected, plain_nursery
+from ..._values._budget import Budget
+from ..._values._errors import ConfigError, StepFailed
+from ..._values._media import text_of
+from ..._values._model import Usage
 from ._places import Place
 from ._program import Program
 from ._replay import digest

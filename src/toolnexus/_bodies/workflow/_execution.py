@@ -31,11 +31,12 @@ from collections.abc import Callable, Iterable
 
 import trio
 
-from ..._base._errors import HandleStateError
-from ..._base._plan_records import GivenUp
-from ..._base._state import Mutable, Outcome, PlannedCall
-from ..._base._tasks import ki_protected, uninterrupted
-from ..._runtime._hosting import next_change
+from ..._journal._records._plans import GivenUp
+from ..._journal._state import Outcome, PlannedCall
+from ..._journal._state_parts import Mutable
+from ..._runtime._scheduling import next_change
+from ..._util._tasks import ki_protected, uninterrupted
+from ..._values._errors import HandleStateError
 from ._replay import Replay, changed
 from ._steps import Step, Work
 from ._tasks import NOTHING, TrioTasks, Waits

@@ -6,14 +6,14 @@ from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime, timedelta
 from typing import Any, ParamSpec, TypeVar, overload
 
-from ..._base._budget import Budget, check_budget
-from ..._base._errors import ConfigError, StepFailed
-from ..._base._inbox import InboxItem
-from ..._base._results import Answer, Request, pending
-from ..._base._tasks import ki_protected
-from ..._runtime._admission import AgentLike
-from ..._runtime._options import check_count
-from ..._runtime._result import OutputT, TaskResult
+from ..._definitions._options import check_count
+from ..._definitions._result import OutputT, TaskResult
+from ..._runtime._verbs import AgentLike
+from ..._util._tasks import ki_protected
+from ..._values._budget import Budget, check_budget
+from ..._values._errors import ConfigError, StepFailed
+from ..._values._inbox import InboxItem
+from ..._values._results import Answer, Request, pending
 from ...tools import Tool
 from ._branch import Branch
 from ._steps import Work, answer_of, item_of, time_of

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import trio
 
-from ..._base._asyncio import TrioHost
-from ..._base._errors import ConfigError, HandleStateError, StepFailed
-from ..._base._state import PlannedCall
-from ..._base._tasks import ki_protected
+from ..._definitions._definition import AgentDef
+from ..._definitions._recipe import recipe
+from ..._journal._state import PlannedCall
 from ..._runtime._events import ProgressEvent
-from ..._turn._definition import AgentDef
-from ..._turn._recipe import recipe
+from ..._util._asyncio import TrioHost
+from ..._util._tasks import ki_protected
+from ..._values._errors import ConfigError, HandleStateError, StepFailed
 from ._execution import Execution, Left
 from ._tools import Callee
 

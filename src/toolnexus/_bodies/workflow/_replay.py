@@ -3,8 +3,8 @@
 import hashlib
 from collections import Counter
 
-from ..._base._errors import WorkflowChanged
-from ..._base._state import Plan, PlannedCall
+from ..._journal._state import Plan, PlannedCall
+from ..._values._errors import WorkflowChanged
 
 _MAX_SHOWN = 300  # characters of an input
 
@@ -27,7 +27,7 @@ class Replay:
 
     def load(self, step: PlannedCall) -> None:
         self._unclaimed[step.key] = step
-        has_begun = step.started or step.asked or step.children or step.due or step.result
+        has_begun = step.started or step.approval.asked or step.children or step.due or step.result
         # The input of a step that failed may be what the user has put right. One that was cut may have done its work.
         is_void = step.given_up_after is not None or (step.is_to_be_retried and not step.was_cut)
         if has_begun and not is_void:

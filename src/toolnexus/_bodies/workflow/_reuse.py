@@ -2,13 +2,13 @@
 
 import attrs
 
-from ..._base._errors import ConfigError
-from ..._base._records import Record
-from ..._base._results import ToolResult
-from ..._base._state import AgentState, Plan, PlannedCall, RunState
+from ..._journal._codec import replay_all
+from ..._journal._records import Record
+from ..._journal._state import AgentState, Plan, PlannedCall, RunState
 from ..._runtime._tree import Cell
+from ..._values._errors import ConfigError
+from ..._values._results import ToolResult
 from ...stores._backend import Backend
-from ...stores._codec import replay_all
 
 REUSED = "reused"  # the key in a result's metadata that names the run which it was taken from
 

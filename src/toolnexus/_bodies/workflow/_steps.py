@@ -10,20 +10,16 @@ import attrs
 import msgspec
 import trio
 
-from ..._base._budget import Budget
-from ..._base._errors import SpawnError
-from ..._base._inbox import InboxItem
-from ..._base._json import to_storable
-from ..._base._plan_records import Planned, Received, Retried
-from ..._base._records import Admitted, Answered, Finished
-from ..._base._results import Answer, Request, ToolResult
-from ..._base._state import MAIL, TIMER, UNKNOWN_OUTCOME, Content, Mutable, Outcome, Plan, PlannedCall, StepKind
-from ..._base._tasks import ki_protected
-from ..._runtime import _messages as m
+from ..._actor import _messages as m
+from ..._definitions._definition import AgentDef
+from ..._journal._records import Admitted, Answered, Finished
+from ..._journal._records._plans import Planned, Received, Retried
+from ..._journal._state import MAIL, TIMER, UNKNOWN_OUTCOME, Outcome, Plan, PlannedCall, StepKind
+from ..._journal._state_parts import Content, Mutable
 from ..._runtime._delegation import resume_child
-from ..._runtime._hosting import run_as_caller, start_in_caller
 from ..._runtime._inputs import check_delegated
 from ..._runtime._reopening import can_go_on, reopen, stopped_from_above
+from ..._runtime._scheduling import run_as_caller, start_in_caller
 from ..._runtime._spawning import spawn
 from ..._runtime._tree import Cell
 from ..._runtime._turn_context import CellContext
@@ -31,7 +27,12 @@ from ..._turn import _approval
 from ..._turn._arguments import shown
 from ..._turn._calls import run_call
 from ..._turn._context import NO_SPAN, ms_since, report, span
-from ..._turn._definition import AgentDef
+from ..._util._tasks import ki_protected
+from ..._values._budget import Budget
+from ..._values._errors import SpawnError
+from ..._values._inbox import InboxItem
+from ..._values._json import to_storable
+from ..._values._results import Answer, Request, ToolResult
 from ...tools import Tool
 from ._places import Place
 from ._reuse import Reusable
@@ -194,7 +195,7 @@ class Work:
                 self.limit = self.limit or Outcome("incomplete", str(error), error.limit)
                 return
             start_in_caller(child_cell, m.Wake(checked))
-        elif record in self._retrying and child.unfinished:
+        elif record in self._retrying and child.latest.unfinished:
             child_cell = reopen(cell, child, definition, record.index)
             resume_child(child_cell, definition, options, can_park, reopen=True)
         elif child.is_active:
@@ -230,7 +231,7 @@ class Work:
                 return
         elif record.started and not (tool.idempotent or tool._delegates):
             prompt = f"{tool.name} was cut off, and may or may not have taken effect. Run it again?"
-            args = record.shown or tool._arguments.pinned(shown(record))
+            args = record.approval.shown or tool._arguments.pinned(shown(record))
             _approval.open_request(
                 context, record, Request(kind=UNKNOWN_OUTCOME, prompt=prompt), args, None, itself=False
             )
@@ -239,12 +240,12 @@ class Work:
             raise context.failure
 
     async def ask(self, record: PlannedCall, draft: Request) -> None:
-        if not (record.request or record.own_answer):
+        if not (record.request or record.approval.own_answer):
             _approval.open_request(self.context, record, draft, {}, None, itself=True)
         if record.request and not await _approval.seek_answer(self.context, record):
             return
-        assert record.own_answer is not None
-        answer = record.own_answer
+        assert record.approval.own_answer is not None
+        answer = record.approval.own_answer
         reason = EXPIRED if answer.reason == _approval.EXPIRED else answer.reason
         self._set(record, {"id": answer.id, "ok": answer.ok, "data": to_storable(answer.data), "reason": reason})
 
@@ -255,7 +256,7 @@ class Work:
             return self._set(record, attrs.asdict(item))
         if record.due is None and not self.context.setup.can_park:
             return self.context.record(Finished(record.index, NO_MAIL))
-        has_timed_out = record.own_answer and not record.own_answer.ok
+        has_timed_out = record.approval.own_answer and not record.approval.own_answer.ok
         if record.due is not None and self.cell.tree.kind == "call":  # no mail can come, so it is a sleep
             await self._sleep(record.due)
         elif not (has_timed_out or (record.due is not None and record.due <= time.time())):
@@ -266,7 +267,7 @@ class Work:
         assert record.due is not None
         if self.cell.tree.kind != "conversation" or not self.context.setup.can_park:
             await self._sleep(record.due)
-        elif not record.own_answer and record.due > time.time():
+        elif not record.approval.own_answer and record.due > time.time():
             return self._wait_for(record, TIMER)
         self._set(record, None)
 

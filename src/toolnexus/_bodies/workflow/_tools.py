@@ -8,12 +8,12 @@ from typing import Any
 
 import trio
 
-from ..._base._callbacks import is_async
-from ..._base._context import ToolContext
-from ..._base._errors import ConfigError
-from ..._base._results import ToolResult
-from ..._base._state import digest_of
-from ..._turn._recipe import describe_tool
+from ..._definitions._recipe import describe_tool
+from ..._journal._state import digest_of
+from ..._util._callbacks import is_async
+from ..._values._errors import ConfigError
+from ..._values._results import ToolResult
+from ..._values._tool_context import ToolContext
 from ...tools import Tool
 from ...tools._define import FunctionTool
 from ...tools._signature import innermost, resolver

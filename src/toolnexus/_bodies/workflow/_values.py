@@ -6,11 +6,11 @@ The function is always given the value that has been read back, so that its firs
 import json
 from typing import Any
 
-from ..._base._errors import ConfigError, describe
-from ..._base._json import to_plain
-from ..._base._media import Document, Image, kind_of, to_content, url_of
-from ..._base._state import Content
-from ..._base._text import check_length, encodable
+from ..._journal._state_parts import Content
+from ..._values._errors import ConfigError, describe
+from ..._values._json import to_plain
+from ..._values._media import Document, Image, kind_of, to_content, url_of
+from ..._values._text import check_length, encodable
 from ...tools._hints import Hint
 
 # Unlike msgspec, `json` gives NaN and the infinities back as they were.

@@ -7,13 +7,13 @@ from typing import Any, Generic
 
 import trio
 
-from ..._base._either_loop import one_shot
-from ..._base._errors import ConfigError, HandleStateError, ListenerLagged
-from ..._base._state import AgentState
-from ..._base._tasks import ki_protected
+from ..._definitions._result import OutputT, TaskResult
+from ..._journal._state import AgentState
 from ..._runtime._calling import Stream
 from ..._runtime._events import DoneEvent, Event, TextEvent
-from ..._runtime._result import OutputT, TaskResult
+from ..._util._either_loop import callable_from_asyncio
+from ..._util._tasks import ki_protected
+from ..._values._errors import ConfigError, HandleStateError, ListenerLagged
 from ...stores import _mail
 from ...stores._mail import Mail
 from ...stores._tables import Connection
@@ -51,7 +51,7 @@ class Attachment(Stream[OutputT]):
 
     async def _next(self) -> Event:
         if not self._fetched:
-            await one_shot(self._fetch)()
+            await callable_from_asyncio(self._fetch)()
         if not self._fetched:
             raise StopAsyncIteration
         return self._fetched.popleft()
@@ -200,7 +200,7 @@ class Attaching(Generic[OutputT]):
         self._mailbox, self._key, self._id = mailbox, check_key("a key", key), check_key("message_id", id)
         self._cursor = Cursor() if after is None else Cursor.parse(after)
 
-    @one_shot
+    @callable_from_asyncio
     async def __aenter__(self) -> Stream[OutputT]:
         events: Attachment[OutputT] = Attachment(self._mailbox(), self._key, self._id, self._cursor)
         await events.check()

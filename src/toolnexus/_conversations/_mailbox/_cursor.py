@@ -12,7 +12,6 @@ from typing import Annotated, Self
 
 import msgspec
 
-from ..._base._errors import ConfigError
 from ..._runtime._events import (
     DoneEvent,
     Event,
@@ -24,6 +23,7 @@ from ..._runtime._events import (
     ToolResultEvent,
     UsageEvent,
 )
+from ..._values._errors import ConfigError
 
 RECORDED = (SpawnedEvent, UsageEvent, ToolCallEvent, ToolResultEvent, PendingEvent, DoneEvent)
 

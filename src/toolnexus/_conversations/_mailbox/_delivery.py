@@ -9,10 +9,10 @@ import functools
 import time
 from typing import Any
 
-from ..._base._callbacks import invoke, logger
-from ..._base._errors import StoreError
-from ..._runtime._result import TaskResult
-from ..._turn._definition import Callback
+from ..._definitions._definition import Callback
+from ..._definitions._result import TaskResult
+from ..._util._callbacks import invoke, logger
+from ..._values._errors import StoreError
 from ...stores import _mail
 from ...stores._mail import Mail
 from ...stores._mail_table import MailTable

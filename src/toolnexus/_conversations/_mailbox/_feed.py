@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import trio
 
-from ..._base._tasks import ki_protected
+from ..._definitions._result import TaskResult
 from ..._runtime._calling import listen, stop_listening
 from ..._runtime._events import DoneEvent, Event, SpawnedEvent
-from ..._runtime._journal import Writer
 from ..._runtime._listener import MAX_WAITING, Events
-from ..._runtime._result import TaskResult
 from ..._runtime._tree import Cell
+from ..._runtime._writer import Writer
+from ..._util._tasks import ki_protected
 from ._cursor import RECORDED, Cursor
 
 MAX_ENDED_WITH_A_STORE = 128  # older ones are read from the journal
@@ -48,7 +48,7 @@ class Feed(Events):
         self._cell, agent = cell, cell.agent
         self.top = agent.id, agent.name
         listen(cell, self)
-        if agent.parent and not agent.turns:
+        if agent.parent and not agent.spend.turns:
             self._put(SpawnedEvent(*self.top, agent.parent.id, None))
 
     def _put(self, event: Event) -> None:
@@ -59,7 +59,7 @@ class Feed(Events):
             self._dropped += MAX_WAITING // 2
         agent = self._cell.agent.run.agents.get(event.handle_id)
         record = self._writer.added - self._origin if self._writer else 0
-        self.entries.append(Entry(event, record, agent.turns if agent else 2**53))
+        self.entries.append(Entry(event, record, agent.spend.turns if agent else 2**53))
         self._notify()
 
     def _end(self) -> None:

@@ -4,7 +4,7 @@ import functools
 import time
 from collections.abc import Sequence
 
-from ..._base._errors import ConversationBusy, refuse_unknown
+from ..._values._errors import ConversationBusy, refuse_unknown
 from ...stores import _mail, _submitted
 from ...stores._listing import Where, checked_limit
 from ...stores._submitted import Stale, SubmittedPage

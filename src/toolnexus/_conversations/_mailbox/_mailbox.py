@@ -12,16 +12,17 @@ import attrs
 import msgspec
 import trio
 
-from ..._base._allowance import Allowance, as_stored, join_by_name
-from ..._base._callbacks import logger
-from ..._base._errors import ConfigError, ConversationBusy, HandleStateError
-from ..._base._inbox import InboxItem
-from ..._base._json import to_storable
-from ..._base._media import to_content
-from ..._base._results import Answer
-from ..._base._state import Outcome, StoredAllowance, digest_of
-from ..._base._tasks import ki_protected
-from ..._runtime._result import TaskResult
+from ..._definitions._result import TaskResult
+from ..._journal._state import Outcome, digest_of
+from ..._journal._state_parts import StoredAllowance
+from ..._util._callbacks import logger
+from ..._util._tasks import ki_protected
+from ..._values._allowance import Allowance, as_stored, join_by_name
+from ..._values._errors import ConfigError, ConversationBusy, HandleStateError
+from ..._values._inbox import InboxItem
+from ..._values._json import to_storable
+from ..._values._media import to_content
+from ..._values._results import Answer
 from ...stores import _listing, _mail, _scheduled
 from ...stores._mail import Body, Mail, Wake, Worker
 from ...stores._mail_table import MailTable, MemoryMail

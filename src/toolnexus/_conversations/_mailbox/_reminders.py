@@ -9,12 +9,12 @@ import itertools
 import time
 from datetime import UTC, datetime, timedelta
 
-from ..._base._allowance import Allowance
-from ..._base._callbacks import logger
-from ..._base._errors import ConfigError, InboxFull
-from ..._base._inbox import InboxItem
-from ..._base._results import ToolResult
-from ..._runtime._hosting import Inside
+from ..._runtime._scheduling import HandleScope
+from ..._util._callbacks import logger
+from ..._values._allowance import Allowance
+from ..._values._errors import ConfigError, InboxFull
+from ..._values._inbox import InboxItem
+from ..._values._results import ToolResult
 from ...stores import _mail
 from ...stores._mail import Mail
 from .._conversation import Resumer
@@ -77,7 +77,7 @@ class Reminders:
 
 def of_the_running_turn() -> Reminders | None:
     """The reminders of the conversation whose tool is calling, or `None` if that is no conversation."""
-    runtime = next((cell.tree.runtime for cell in Inside.cells()), None)
+    runtime = next((cell.tree.runtime for cell in HandleScope.cells()), None)
     return Reminders(runtime._face._mailbox, runtime.run_id) if isinstance(runtime, Resumer) else None
 
 

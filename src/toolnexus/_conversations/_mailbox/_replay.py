@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
-from ..._base import _records as records
-from ..._base._errors import ToolnexusError
-from ..._base._state import AgentState, Call
+from ..._definitions._result import make_result
+from ..._journal import _records as records
+from ..._journal._codec import replay
+from ..._journal._state import AgentState, Call
 from ..._runtime._events import DoneEvent, Event, RetryEvent, SpawnedEvent, TextEvent, events_of, result_events
-from ..._runtime._result import make_result
-from ...stores._codec import replay
+from ..._values._errors import ToolnexusError
 from .._conversation import Resumer, Shared
 from .._storage import new_root
 from ._cursor import Cursor, crc_of
@@ -48,7 +48,7 @@ class Replay:
             if isinstance(record, records.Finished):
                 self._finished.add(calls[record.call])
             top = self.agent
-            if isinstance(wanted, str) and not (top and any(wanted == each.message_id for each in top.origins)):
+            if isinstance(wanted, str) and not (top and any(wanted == each.message_id for each in top.latest.origins)):
                 continue
             if wanted and self._count >= self._cursor.record:
                 yield from self._new_events(agent, record, calls)
@@ -58,11 +58,11 @@ class Replay:
         known = cursor.events if self._count == cursor.record else 0
         if self._count > cursor.record:
             if isinstance(record, records.Replied):
-                yield from self._text(agent, agent.turns - 1, record.message.get("content") or "")
+                yield from self._text(agent, agent.spend.turns - 1, record.message.get("content") or "")
             elif isinstance(record, records.Ended):
-                yield from self._text(agent, agent.turns, record.partial)
+                yield from self._text(agent, agent.spend.turns, record.partial)
         for event in list(self._recorded_events(agent, record, calls))[known:]:
-            yield cursor.advance(event, self._count, agent.turns if event.handle_id == agent.id else 0)
+            yield cursor.advance(event, self._count, agent.spend.turns if event.handle_id == agent.id else 0)
 
     def _text(self, agent: AgentState, reply: int, text: str) -> Iterator[Event]:
         """What the listener lacks of a reply. If it has the start of another try, it is told to discard that."""

@@ -4,11 +4,11 @@ from typing import Any
 
 import msgspec
 
-from ..._base._errors import describe
-from ..._base._messages import Usage
-from ..._base._state import AgentState, Outcome, Receipt
-from ..._runtime._result import TaskResult
+from ..._definitions._result import TaskResult
+from ..._journal._state import AgentState, Outcome, Receipt
 from ..._turn._approval import is_expired
+from ..._values._errors import describe
+from ..._values._model import Usage
 from ...stores._mail import Mail
 from .._conversation import Resumer, Shared
 from .._repeats import recorded
@@ -45,7 +45,14 @@ def stored_result(shared: Shared, mail: Mail, agent: AgentState | None) -> TaskR
     agent, receipt = agent or new_root(), mail.body.receipt
     if receipt is None:
         assert mail.body.outcome is not None
-        receipt = Receipt(mail.body.outcome, [], agent.turns, agent.own_tokens, agent.estimated_tokens, agent.usage())
+        receipt = Receipt(
+            mail.body.outcome,
+            [],
+            agent.spend.turns,
+            agent.spend.own_tokens,
+            agent.spend.estimated_tokens,
+            agent.spend.usage(),
+        )
     # A result that was `pending` stays so. Its requests may have been answered since, which has interrupted nothing.
     receipt = msgspec.structs.replace(receipt, requests=[id for id in receipt.requests if _is_open(agent, id)])
     return recorded(Resumer(shared.face, mail.key), mail.key, agent, shared.definition, receipt)

@@ -7,15 +7,22 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ..._base._allowance import from_stored
-from ..._base._changes import answer_digest
-from ..._base._errors import ConfigError, ConversationBusy, HandleStateError, StoreError, ToolnexusError, UnknownRequest
-from ..._base._tasks import ki_protected
-from ..._runtime import _messages as m
-from ..._runtime._actor import OPEN
-from ..._runtime._admission import file_answers
-from ..._runtime._result import TaskResult
+from ..._actor import _messages as m
+from ..._actor._machine import OPEN
+from ..._definitions._result import TaskResult
+from ..._journal._changes import answer_digest
 from ..._runtime._tree import Cell
+from ..._runtime._verbs import file_answers
+from ..._util._tasks import ki_protected
+from ..._values._allowance import from_stored
+from ..._values._errors import (
+    ConfigError,
+    ConversationBusy,
+    HandleStateError,
+    StoreError,
+    ToolnexusError,
+    UnknownRequest,
+)
 from ...stores import _mail
 from ...stores._mail import Body, Mail, Worker
 from ...stores._mail_table import MailTable
@@ -243,7 +250,9 @@ async def _run_turn(held: Conversation, mail: Mail, attach: Attach, given: _call
     body = mail.body
     try:
         if (prompt := body.refusal or body.item or body.prompt) is None:
-            filed = cell.agent.answered if (cell := held.agent()) else ()  # by an earlier try, which may have finished
+            filed = (
+                cell.agent.latest.answered if (cell := held.agent()) else ()
+            )  # by an earlier try, which may have finished
             answers = [body.answer] if body.answer and answer_digest(body.answer) not in filed else []
             result = await _calls.resume_on(held, answers, given, attach, mail.due)
         else:
@@ -279,12 +288,12 @@ def _has_not_begun(held: Conversation, mail: Mail) -> bool:
     if mail.body.answer:
         return mail.body.answer.id in root.run.requests
     has_ended = id in (root.run.receipts or {}) or (held.storage and held.storage.receipt)
-    is_there = any(origin.message_id == id for agent in root.children.values() for origin in agent.origins)
+    is_there = any(origin.message_id == id for agent in root.children.values() for origin in agent.latest.origins)
     return mail.body.is_message and not (has_ended or is_there)
 
 
 def _is_of(cell: Cell | None, id: str) -> bool:
-    return cell is not None and any(origin.message_id == id for origin in cell.agent.origins)
+    return cell is not None and any(origin.message_id == id for origin in cell.agent.latest.origins)
 
 
 async def _flush(held: Conversation) -> None:

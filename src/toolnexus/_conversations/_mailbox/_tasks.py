@@ -6,7 +6,7 @@ from typing import Any
 
 import trio
 
-from ..._base._tasks import ki_protected
+from ..._util._tasks import ki_protected
 
 
 @ki_protected

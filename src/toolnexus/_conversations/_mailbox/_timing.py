@@ -5,7 +5,7 @@ import zoneinfo
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta, tzinfo
 
-from ..._base._errors import ConfigError
+from ..._values._errors import ConfigError
 
 LATEST = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 

@@ -12,9 +12,9 @@ import time
 import msgspec
 import trio
 
-from ..._base._callbacks import logger
-from ..._base._errors import ConversationBusy, StoreError, describe
-from ..._base._tasks import ki_protected
+from ..._util._callbacks import logger
+from ..._util._tasks import ki_protected
+from ..._values._errors import ConversationBusy, StoreError, describe
 from ...stores import _mail
 from ...stores._mail import Due, Worker
 from ...stores._mail_table import MailTable

@@ -11,7 +11,7 @@ import trio
 from temporalio.client import Client
 
 from ... import Answer, ConfigError, ToolnexusError
-from ..._base._asyncio import open_asyncio_loop, run_on_asyncio
+from ..._util._asyncio import open_asyncio_loop, run_on_asyncio
 from ...agents import Agent, AgentRuntime, Budget, RunOptions, TaskResult
 from ...models import Connections
 from . import _map, _worker

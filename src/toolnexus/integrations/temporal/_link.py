@@ -19,7 +19,7 @@ from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, Tele
 from temporalio.service import RPCError, RPCStatusCode
 
 from ... import ConfigError, ToolnexusError
-from ..._base._asyncio import run_on_asyncio
+from ..._util._asyncio import run_on_asyncio
 
 T = TypeVar("T")
 

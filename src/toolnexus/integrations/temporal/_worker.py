@@ -13,7 +13,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.worker import Worker
 
 from ... import ConfigError
-from ..._base._asyncio import TrioHost
+from ..._util._asyncio import TrioHost
 from ...stores import StoreError
 from ._batches import Batches
 from ._link import Link, first_error

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import attrs
 import trio
 
-from ..._base._messages import ModelCall, Usage
+from ..._values._model import ModelCall, Usage
 from .._endpoint import Endpoint
 from .._exchange import Exchange, Post
 from .._failure import Failure

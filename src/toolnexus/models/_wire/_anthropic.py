@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import attrs
 
-from ..._base._media import shown_after_result
-from ..._base._messages import Usage
+from ..._values._media import shown_after_result
+from ..._values._model import Usage
 from .._failure import Failure, reported
 from .._price import Charge
 from ._cache import is_marked, mark_messages

@@ -4,7 +4,7 @@ import re
 
 import attrs
 
-from ..._base._media import shown_after_result
+from ..._values._media import shown_after_result
 from .._failure import Failure, reported
 from .._think import CLOSE, OPEN, split_thought
 from ._alternation import alternating

@@ -3,7 +3,7 @@
 A part that a hook wrote in another shape is passed on as it is.
 """
 
-from ..._base._media import kind_of, split_data_url, url_of
+from ..._values._media import kind_of, split_data_url, url_of
 from ._json import Json
 
 

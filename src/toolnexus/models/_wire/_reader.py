@@ -5,7 +5,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from ..._base._messages import EXACT, Message, Reply, Stop, Usage
+from ..._values._model import EXACT, Message, Reply, Stop, Usage
 from .._failure import NO_ROOM, Failure, reported
 from .._price import Bill, Charge, dollars
 from .._think import ThinkFilter, split_thought

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import attrs
 import msgspec
 
-from ..._base._media import has_media, text_of, without_estimate
-from ..._base._messages import Message, ToolSpec
+from ..._values._media import has_media, text_of, without_estimate
+from ..._values._model import Message, ToolSpec
 from .._failure import Failure
 from .._refused_media import NEW, OLD, without_refused
 from ._json import Json, arguments, mend

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from ..._base._errors import ConfigError, refuse_unknown
+from ..._values._errors import ConfigError, refuse_unknown
 from .._define import FunctionTool
 from .._tool import Tool
 from ._fetch import Fetcher

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from ..._base._callbacks import on_trio
-from ..._base._errors import ToolnexusError
-from ..._base._results import ToolResult
+from ..._util._callbacks import on_trio
+from ..._values._errors import ToolnexusError
+from ..._values._results import ToolResult
 
 if TYPE_CHECKING:
     import httpx

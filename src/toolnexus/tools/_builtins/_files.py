@@ -15,12 +15,12 @@ from typing import Annotated
 import msgspec
 import trio
 
-from ..._base._callbacks import on_trio
-from ..._base._context import ToolContext
-from ..._base._errors import ToolnexusError
-from ..._base._media import Document, Image
-from ..._base._media_bytes import IMAGE_TYPES, sniff
-from ..._base._results import ToolResult, pending
+from ..._util._callbacks import on_trio
+from ..._values._errors import ToolnexusError
+from ..._values._media import Document, Image
+from ..._values._media_bytes import IMAGE_TYPES, sniff
+from ..._values._results import ToolResult, pending
+from ..._values._tool_context import ToolContext
 from . import _versions
 from ._git_files import GitFiles
 from ._paths import inside

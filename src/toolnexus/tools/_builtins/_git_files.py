@@ -9,7 +9,7 @@ import os
 import re
 from pathlib import Path
 
-from ..._base._errors import ToolnexusError
+from ..._values._errors import ToolnexusError
 
 _DEPTH = 2  # how many folders below the root a repository is looked for
 _USER_CONFIGS = ("~/.gitconfig", "~/.config/git/config")

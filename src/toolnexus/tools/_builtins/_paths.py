@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ..._base._errors import ToolnexusError
+from ..._values._errors import ToolnexusError
 
 
 def inside(root: Path, path: str) -> Path:

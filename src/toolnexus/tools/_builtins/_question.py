@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any
 
-from ..._base._callbacks import on_trio
-from ..._base._context import ToolContext
-from ..._base._results import ToolResult, pending
+from ..._util._callbacks import on_trio
+from ..._values._results import ToolResult, pending
+from ..._values._tool_context import ToolContext
 
 
 @on_trio

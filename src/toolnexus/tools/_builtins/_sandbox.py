@@ -11,8 +11,8 @@ from typing import Any
 
 import trio
 
-from ..._base._errors import ConfigError
-from ..._base._tasks import protected_context
+from ..._util._tasks import protected_context
+from ..._values._errors import ConfigError
 from .._process import open_session
 from .._secrets import mask_by_look
 from ._git_files import GitFiles

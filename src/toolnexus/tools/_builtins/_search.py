@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import trio
 
-from ..._base._callbacks import on_trio
-from ..._base._errors import ToolnexusError
-from ..._base._results import ToolResult
-from ..._base._tasks import ki_protected
+from ..._util._callbacks import on_trio
+from ..._util._tasks import ki_protected
+from ..._values._errors import ToolnexusError
+from ..._values._results import ToolResult
 from .._process import Capture, open_session
 from ._paths import inside
 from ._secret_files import has_secret_name

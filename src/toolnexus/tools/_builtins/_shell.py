@@ -12,11 +12,11 @@ from typing import Annotated
 import msgspec
 import trio
 
-from ..._base._callbacks import on_trio
-from ..._base._context import ToolContext
-from ..._base._records import UNKNOWN
-from ..._base._results import ToolResult, pending
-from ..._base._tasks import ki_protected, plain_nursery
+from ..._journal._records import UNKNOWN
+from ..._util._callbacks import on_trio
+from ..._util._tasks import ki_protected, plain_nursery
+from ..._values._results import ToolResult, pending
+from ..._values._tool_context import ToolContext
 from .._process import Capture, end_session, open_session
 from .._secrets import environment_without_secrets
 from .._tool import CutOff

@@ -11,8 +11,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from ..._base._context import ToolContext
-from ..._base._errors import ToolnexusError
+from ..._values._errors import ToolnexusError
+from ..._values._tool_context import ToolContext
 from .._arguments import Arguments
 from ._paths import inside
 

@@ -3,11 +3,11 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, Protocol
 
-from ..._base._callbacks import on_trio
-from ..._base._context import compactors_run
-from ..._base._either_loop import one_shot
-from ..._base._errors import ConfigError
-from ..._base._messages import CHARS_PER_TOKEN, Message
+from ..._util._callbacks import on_trio
+from ..._util._either_loop import callable_from_asyncio
+from ..._values._errors import ConfigError
+from ..._values._model import CHARS_PER_TOKEN, Message
+from ..._values._tool_context import compactors_run
 from .._tool import Tool
 from ._choosing import choose, never_cut, steps_of
 from ._cutting import cut_text, fit_anything, fit_results, json_size, size
@@ -81,7 +81,7 @@ def is_over_default(messages: list[Message]) -> bool:
     return size(messages) > _DEFAULT_MAX_TOKENS * CHARS_PER_TOKEN
 
 
-@one_shot
+@callable_from_asyncio
 async def _before_refusal(
     messages: list[Message], prompt: object, limit: int, summary_of: Summarizer | None, *, forced: bool
 ) -> list[Message]:
@@ -96,7 +96,7 @@ async def _before_refusal(
     return await _compact(messages, prompt, room, summary_of, forced=forced) or messages
 
 
-@one_shot
+@callable_from_asyncio
 async def _after_refusal(
     messages: list[Message], prompt: object, limit: int, summary_of: Summarizer | None, refusals: int
 ) -> list[Message]:

@@ -1,7 +1,7 @@
 """Chooses which steps of a transcript to keep."""
 
-from ..._base._inbox import is_untrusted_mail
-from ..._base._messages import Message
+from ..._values._inbox import is_untrusted_mail
+from ..._values._model import Message
 from ._cutting import Step, shorten, size
 from ._notes import is_note
 

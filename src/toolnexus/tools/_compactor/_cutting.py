@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ..._base._media import Part, kind_of, media_tokens
-from ..._base._messages import CHARS_PER_TOKEN, Message
+from ..._values._media import Part, kind_of, media_tokens
+from ..._values._model import CHARS_PER_TOKEN, Message
 
 T = TypeVar("T")
 Step = list[Message]  # a message, with the results of its calls

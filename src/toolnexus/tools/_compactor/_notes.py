@@ -2,8 +2,8 @@
 
 import re
 
-from ..._base._media import text_of
-from ..._base._messages import Message
+from ..._values._media import text_of
+from ..._values._model import Message
 
 _NOTE = "[Earlier messages were removed to save space.]"
 _COUNTED_NOTE = re.compile(re.escape(_NOTE) + r" Your replies among them: (\d{1,9})\.")

@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from ..._base._callbacks import invoke, logger
-from ..._base._context import ToolContext, hook_context
-from ..._base._errors import ConfigError
-from ..._base._media import text_of
-from ..._base._messages import Message
-from ..._base._results import ToolResult
+from ..._util._callbacks import invoke, logger
+from ..._values._errors import ConfigError
+from ..._values._media import text_of
+from ..._values._model import Message
+from ..._values._results import ToolResult
+from ..._values._tool_context import ToolContext, hook_context
 from ._cutting import cut_text, json_size, share
 from ._notes import is_note, summary_in
 

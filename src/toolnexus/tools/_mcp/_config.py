@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from ..._base._errors import ConfigError
+from ..._values._errors import ConfigError
 from .._documents import as_flag, plain_key
 from .._secrets import Secrets
 from ._filter import Rule, entry_rules, names_in

@@ -15,11 +15,11 @@ import attrs
 import trio
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
-from ..._base._callbacks import logger, on_trio
-from ..._base._context import ToolContext
-from ..._base._errors import ToolnexusError, describe
-from ..._base._results import ToolResult
-from ..._base._tasks import ki_protected
+from ..._util._callbacks import logger, on_trio
+from ..._util._tasks import ki_protected
+from ..._values._errors import ToolnexusError, describe
+from ..._values._results import ToolResult
+from ..._values._tool_context import ToolContext
 from .._arguments import SchemaArguments
 from .._tool import Tool, raised
 from ._config import Server

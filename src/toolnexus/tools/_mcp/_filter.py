@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from ..._base._errors import ConfigError
+from ..._values._errors import ConfigError
 from .._documents import as_flag, plain_key
 
 _ONLY = re.compile(r"(tools?\.?)?(included?|enabled?|allow(ed)?(list)?|available|only|whitelist)(tools?)?(names)?")

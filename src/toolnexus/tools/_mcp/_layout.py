@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..._base._errors import ConfigError
+from ..._values._errors import ConfigError
 from .._documents import plain_key
 from ._filter import Rule, names_in, shared_rules
 from ._syntax import without_duplicates

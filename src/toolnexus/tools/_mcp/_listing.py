@@ -6,8 +6,8 @@ import attrs
 import jsonschema
 import mcp
 
-from ..._base._errors import ToolnexusError
-from ..._base._text import encodable
+from ..._values._errors import ToolnexusError
+from ..._values._text import encodable
 from ._config import Server
 from ._filter import allowed
 

@@ -7,11 +7,11 @@ import pydantic
 from mcp import types
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
-from ..._base._errors import ConfigError
-from ..._base._json import to_json
-from ..._base._media import Document, Image
-from ..._base._media_bytes import IMAGE_TYPES, PDF
-from ..._base._results import ToolResult
+from ..._values._errors import ConfigError
+from ..._values._json import to_json
+from ..._values._media import Document, Image
+from ..._values._media_bytes import IMAGE_TYPES, PDF
+from ..._values._results import ToolResult
 from .._tool import split_media
 
 _BLOCK: pydantic.TypeAdapter[types.ContentBlock] = pydantic.TypeAdapter(types.ContentBlock)

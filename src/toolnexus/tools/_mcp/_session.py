@@ -10,8 +10,8 @@ import trio
 from mcp import types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
-from ..._base._errors import describe
-from ..._base._tasks import ki_protected
+from ..._util._tasks import ki_protected
+from ..._values._errors import describe
 from ._config import Server
 from ._http import open_http
 from ._listing import Listing

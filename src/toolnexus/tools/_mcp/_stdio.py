@@ -14,8 +14,8 @@ from mcp import types
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 
-from ..._base._callbacks import logger
-from ..._base._tasks import ki_protected
+from ..._util._callbacks import logger
+from ..._util._tasks import ki_protected
 from .._process import Capture, end_session, open_session, signal_session
 from ._config import Server
 

@@ -11,7 +11,7 @@ from typing import Any
 import json5
 import yaml
 
-from ..._base._errors import ConfigError
+from ..._values._errors import ConfigError
 from .._documents import read_document
 
 

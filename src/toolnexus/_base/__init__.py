@@ -1,1 +1,0 @@
-"""Errors, values and protocols that every other package shares."""

@@ -1,0 +1,1 @@
+"""Maps: a body that reads prompts, and starts a child for each."""
