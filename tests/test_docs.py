@@ -78,7 +78,7 @@ async def test_the_readmes_workflow_survives_a_kill(tmp_path):
         assert stuck.is_set() and not (tmp_path / "elements.txt").exists()
         output = await run_example(tmp_path, endpoint)
 
-    assert output.startswith("Publish 100 answers? [y/n] Done, for $0.00")
+    assert output.startswith("Publish 100 answers? [y/n] done Published. 0.00")
     assert (tmp_path / "elements.txt").read_text().splitlines() == [
         f"What is element {n} used for?" for n in range(1, 101)
     ]
