@@ -104,3 +104,8 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_readme_lists_every_page():
     listed = re.findall(r"(?m)^\| \[[^]]+\]\(([^)]+)\)", PAGES[ROOT / "README.md"])
     assert {ROOT / each for each in listed} == PAGES.keys() - {ROOT / "README.md"}
+
+
+def test_the_source_names_only_pages_that_exist():
+    source = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("src/**/*.py"))
+    assert {ROOT / name for name in re.findall(r"docs/[\w-]+\.md", source)} <= PAGES.keys()

@@ -51,6 +51,9 @@ class ScriptedModel:
     text, a `tool_call`, a list of them, a whole in-process reply, an exception to raise, or a function of the
     request, sync or async, that returns one of those. A reply with no `usage` of its own is billed `usage`:
     by default 10 + 5 tokens, and no cost.
+
+    Replies that `compactor` has removed still count. If a hook of your own removes replies, the script finds its place
+    from the newest remaining tool call, unless you chose that call's `id`.
     """
 
     def __init__(

@@ -139,6 +139,13 @@ class LLM:
 
     A field left as `None` is read from the environment or inferred. Raises `ConfigError` for an invalid value. The repr
     never shows the key or the headers.
+
+    With no `style` and no `base_url`, an `api_key` that starts with `sk-ant-` picks Anthropic. One that starts with
+    `sk-proj-` or `sk-svcacct-`, or that is `OPENAI_API_KEY`, picks OpenAI, and so does any other unless the model is a
+    Claude. `api_key` may be a function, which runs in a thread if it is sync. In the style "anthropic", the key goes to
+    Azure as a bearer token and elsewhere in `x-api-key`. If that header is refused, the other is tried.
+
+    A retry honours `Retry-After`, Gemini's `retryDelay` and `x-should-retry`.
     """
 
     model: str | None = attrs.field(default=None, validator=_model)

@@ -47,6 +47,11 @@ class SqliteStore(SqlStore[FileSession]):
 
     The first run creates the file, with access only for the current user. The file is closed between runs, so the store
     needs no closing. Inside `async with` the file stays open, which makes consecutive runs much cheaper.
+
+    Commits and loading run in threads. But for a conversation that is already in memory, the event loop itself takes
+    the lock and looks for new records, which touches the file. Each commit checks that the database and its side files
+    have not been replaced or truncated. If several processes write, a copy over the file can still go unnoticed until a
+    run is next read.
     """
 
     _failures = sqlite3.Error, OSError

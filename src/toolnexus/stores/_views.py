@@ -81,6 +81,10 @@ class StoredHandle:
     `calls` has the handle's own tool calls by their ids in the transcript, and `tool_calls` counts its subtree's.
     `inbox` has the mail and steering text that the model has yet to read. `steps` are a workflow's, which no
     transcript has, in the order in which it asked for them. They are in `calls` too.
+
+    `kind` is "root", "map", "spawned" (by `rt.spawn`, or as a conversation), "called" (by `run` or a map) or
+    "delegated" (by another agent). `background` says that it is a background task. `spans` time its turns and tool
+    calls.
     """
 
     id: str

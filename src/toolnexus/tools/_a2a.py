@@ -51,6 +51,9 @@ def a2a_tool(
 
     The model may answer the remote agent's questions by itself. To answer an approval request, the model needs a
     person's approval.
+
+    After a cancel, the tool waits up to 4 s for the remote agent to confirm it. An approved answer is sent only if the
+    task still waits for the requests that the person was shown.
     """
     if not (isinstance(url, str) and url.lower().startswith(("http://", "https://", "${"))):
         raise ConfigError(f"tool {name!r}: url must start with http:// or https://")

@@ -98,6 +98,16 @@ def define_tool(
     The schema comes from the type hints and the docstring, unless `input_schema` is given. Arguments are validated and
     converted before the function runs. A sync function runs in a thread, which keeps running after a cancellation.
     Raises `ConfigError` if the function has a parameter that a model could not fill.
+
+    Arguments that a partial has bound are hidden from the model. An unknown field of an object is an error, except that
+    pydantic models and msgspec structs follow their own settings. A dataclass or attrs class is built by its
+    constructor, so the model cannot set an `init=False` field. JSON inside a string is decoded wherever the hint wants
+    an object or an array and allows no string.
+
+    These hints are refused: plain classes, callables, iterators, and dataclasses with an `InitVar`. Inside a generic
+    class, a `NamedTuple`, a msgspec struct or a `type` alias, so are a union of classes, `Iterable`, an enum or literal
+    of floats or mixed values, and a class with a converter or an `init=False` field. A quoted hint may name a local
+    class only while the function that defines that class is running.
     """
     here = inspect.currentframe()
     caller = here.f_back if here else None

@@ -124,6 +124,10 @@ def open_toolkit(
     `mcp_config` is a dict or the path of a file. Entering the block waits until each server has listed its tools or
     failed. A server that fails is left out, with a warning. However the block ends, no process or connection remains,
     and an exception propagates unwrapped. This works on trio and on asyncio.
+
+    A server that dies is restarted at once by the next call. If it keeps dying, the delay doubles from 0.5 s to 30 s,
+    and a call that would wait over a second gets an error result. The list of tools is that of the first start. A tool
+    whose `_meta.ui.visibility` leaves out "model" is never offered.
     """
     return on_either_loop(partial(_open, mcp_config, skills_dir, builtins, extra_tools, startup_timeout_ms))
 

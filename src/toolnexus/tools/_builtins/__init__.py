@@ -50,6 +50,10 @@ def builtin_tools(
     it is sandboxed. Reading a file of secrets, and leaving the sandbox, always need it. With `gitignore`, `glob` and
     `grep` skip what git ignores. `webfetch` refuses private and loopback addresses, unless `allow_private` is true or
     lists the host. `write` and `edit` change a file inside `with watch(path):`, in a thread, one file at a time.
+
+    `write` and `edit` keep a file's mode and, if the system allows, its owner and extended attributes. They refuse a
+    change that would corrupt a file that is not UTF-8. `bash` sets `EDITOR`, `PAGER`, `GIT_ASKPASS` and the like so
+    that nothing waits for a person, and reports its output up to 20 times a second.
     """
     folder = Path(root).expanduser().resolve()
     if not folder.is_dir():

@@ -54,6 +54,9 @@ def compactor(
     with an `Agent`, that agent does. Both run as a child of the turn, within its budget. A function is called with the
     messages, and with a `ToolContext` if it has a `ctx` parameter. If the summary fails, nothing is dropped until the
     provider refuses the prompt.
+
+    Sizes are estimates. A token is four ASCII characters of JSON, two Cyrillic or Greek letters, or one Chinese or
+    Japanese character. Images and PDFs count, and tool definitions do not. A summary is cut to a fifth of `max_tokens`.
     """
     if isinstance(max_tokens, bool) or not isinstance(max_tokens, int) or max_tokens < 1:
         raise ConfigError(f"max_tokens must be a positive whole number, not {max_tokens!r}")
