@@ -204,6 +204,20 @@ async def test_an_edit_that_could_not_start_is_shown_and_starts_at_its_callers_r
     assert model.heard() == ["edited"]
 
 
+async def test_a_turn_that_no_request_began_tells_its_silence_and_lets_a_child_be_stopped(serve, model, monkeypatch):
+    monkeypatch.setattr("toolnexus.integrations.web._console._feed.SILENCE_SECONDS", 0)
+    monkeypatch.setattr("toolnexus.integrations.web._console._routes.STOP_SECONDS", 1)
+    async with serve() as here:
+        await submit_from_a_script(here, "ann/a", "delegate wait")
+        await model.waiting.wait()
+        async with serve() as there, watching(there) as page:
+            await page.until(lambda: page.event["silence"].startswith("No step has finished for"))
+            await act(there, "send", text="later")
+            assert "another server" in await act(there, "stop", agent="root/clerk.1/reader.1", expect=409)
+            await act(here, "stop", agent="root/clerk.1/reader.1")
+            await page.until("done", chat="You said later")
+
+
 async def submit_from_a_script(client, key, text, **when):
     async with open_conversations(agent("clerk", does=""), store=client.store, work=False) as chats:
         return await chats.submit(key, text, **when)

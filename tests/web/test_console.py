@@ -193,13 +193,14 @@ async def test_a_cut_turn_of_another_protocol_is_carried_on_by_a_button(serve, m
         assert len(model.requests) == 4  # only the call that was cut is made again
 
 
-async def test_turns_of_other_protocols_and_replicas_are_shown_and_stopped(serve, model):
+async def test_turns_of_other_protocols_and_replicas_are_shown_and_stopped(serve, model, monkeypatch):
+    monkeypatch.setattr("toolnexus.integrations.web._console._routes.STOP_SECONDS", 0.1)
     async with serve() as ann, serve() as replica, watching(ann) as page:
         await ann.run("a", "hello")
         await page.until("done", chat="You said hello")
         async with replica.stream("POST", "/ag-ui", json=run_input("a", "delegate wait")):
             await page.until("running", tree="reader.1")
-            assert "a turn that this server began" in await act(ann, "stop", agent=CHILD, expect=409)
+            assert "another server runs" in await act(ann, "stop", agent=CHILD, expect=409)
             await act(ann, "stop")
             await page.until("interrupted", chat="Stopped.")
 

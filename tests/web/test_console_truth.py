@@ -149,6 +149,25 @@ async def test_a_failed_turn_is_retried_without_doubling_its_message(serve, opti
         assert page["chat"].text.split("\n")[:2] == ["hello", "Here I am."]
 
 
+async def test_a_child_that_a_cap_has_stopped_is_no_error(serve, options):
+    capped = agent("reader", does="reads", budget=Budget(max_tool_calls=0), uses=reader.uses)
+    async with serve(agent("clerk", does="helps", team=[capped]), **options) as ann, watching(ann) as page:
+        await act(ann, "send", text="delegate refund 5")
+        await page.until("done", tally="1 incomplete")
+        assert page.steps() == ["incomplete"]
+
+
+async def test_an_edit_takes_a_waiting_child_out_of_the_tree_at_once(serve, options, model):
+    async with serve(**options) as ann, watching(ann) as page:
+        await act(ann, "send", text="delegate refund 5")
+        await page.until("waiting", requests="refund")
+        await act(ann, "redo", mark=page["chat"].values("data-mark")[0], text="wait")
+        await model.waiting.wait()
+        await page.until(lambda: page.agents() == {"clerk.1": "running"} and not page.requests())
+        assert page["chat"].text == "wait"
+        model.release.set()
+
+
 async def test_a_silent_model_is_called_so(serve, options, model, monkeypatch):
     monkeypatch.setattr("toolnexus.integrations.web._console._feed.SILENCE_SECONDS", 0)
     async with serve(**options) as ann, watching(ann) as page:

@@ -20,6 +20,7 @@ _ENDINGS = {
     "not run: ": "not run",
     "outcome unknown: ": "stopped",
     "[interrupted]": "stopped",
+    "[incomplete]": "incomplete",
 }
 _CALL_WORDS = {
     "declined": "the call was declined",
@@ -27,12 +28,13 @@ _CALL_WORDS = {
     "denied": "the call was not allowed",
     "not run": "the call was not run",
     "stopped": "the call was stopped, and may or may not have taken effect",
+    "incomplete": "the agent was stopped by a limit or a check",
     "error": "the tool failed",
 }
 
 
 def call_status(result: ToolResult) -> str:
-    """How a tool call ended: "done", "error", "declined", "expired", "denied", "not run" or "stopped"."""
+    """How a tool call ended: "done", "error", "declined", "expired", "denied", "not run", "stopped" or "incomplete"."""
     if not result.is_error:
         return "done"
     return next((status for start, status in _ENDINGS.items() if result.output.startswith(start)), "error")

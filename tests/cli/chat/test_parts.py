@@ -103,14 +103,14 @@ async def test_undo_takes_back_parallel_edits_and_stops_at_somebody_elses_change
     assert edits.undo() == {path: ""} and path.read_text() == "a b c"
 
 
-def test_a_guardrails_own_question_is_not_covered_by_an_earlier_always():
+async def test_a_guardrails_own_question_is_not_covered_by_an_earlier_always():
     def request(prompt, **args):
         return Request(prompt=prompt, path=["root", "solo.1"], tool="bash", args={"command": "make", **args})
 
     approvals = Approvals({})
     assert approvals.answer(request("Run bash?"), " A ").ok
-    assert approvals.is_allowed(request("Run bash?", timeout_ms=5))
-    assert not approvals.is_allowed(request("This is production. Sure?"))
+    assert await approvals.is_allowed(request("Run bash?", timeout_ms=5))
+    assert not await approvals.is_allowed(request("This is production. Sure?"))
     assert not approvals.answer(request("Other?"), "always ask me first").ok
 
 

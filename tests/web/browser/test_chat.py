@@ -134,7 +134,7 @@ def test_a_message_whose_response_was_lost_runs_once_after_a_reload(serve, page,
     box = page.get_by_label("Message", exact=True)
     box.fill("say once")
     box.press("Enter")
-    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    expect(page.get_by_role("alert")).to_contain_text("could not be reached")
     page.reload()
     expect(box).to_have_value("say once")
     box.press("Enter")

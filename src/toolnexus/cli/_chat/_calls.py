@@ -7,13 +7,13 @@ from rich.text import Text
 from ... import ToolResult
 from ...agents import ToolCallEvent
 from ...integrations._agent_tree import code_of
+from ...integrations._failures import call_status
 from .._board import describe_call
 from .._terminal import highlighted
 from .._text import clean, count
 
 HEAD, TAIL = 4, 12  # the lines shown of a long output
 MAX_LINE_CHARS = 400
-_NOT_DONE = {"declined:": "declined", "denied:": "denied", "not run:": "not run", "outcome unknown:": "stopped"}
 
 
 class Lines:
@@ -44,8 +44,8 @@ def outcome(result: ToolResult) -> Text:
         return Text("done", "green")
     if (code := (result.metadata or {}).get("exit_code")) and isinstance(code, int):
         return Text(f"failed, exit code {code}", "red")
-    word = next((word for start, word in _NOT_DONE.items() if result.output.startswith(start)), None)
-    return Text(word, "yellow") if word else Text("failed", "red")
+    status = call_status(result)
+    return Text("failed", "red") if status == "error" else Text(status, "yellow")
 
 
 def title(call: ToolCallEvent) -> str:

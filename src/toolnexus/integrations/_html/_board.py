@@ -40,6 +40,7 @@ class Board(AgentTree[PageNode]):
         self.origin = 0.0  # when the latest message's work began
         self.spent_before = Spend()  # and what had been spent by then
         self._finished: set[str] = set()  # calls that have had a result since the board was read
+        self._cut: set[str] = set()  # children that waited when an edit took messages back
         self._worked = 0.0
         self._running_since: float | None = None
 
@@ -140,6 +141,9 @@ class Board(AgentTree[PageNode]):
             if node.status == "pending" and node.id in expired and node.id not in waiting:
                 node.status = "expired"
                 node.html.clear()
+            elif node.status == "pending" and node.id in self._cut and node.id not in waiting:
+                node.status = "interrupted"
+                node.html.clear()
             for call in node.open_calls.values():
                 if call.call_id in asking or (node.id in waiting and (call.is_deferred or node.status != "running")):
                     call.show("waiting")
@@ -174,6 +178,13 @@ class Board(AgentTree[PageNode]):
                 node.status = status
                 node.html.clear()
                 self._pause(node)
+
+    def go_back(self, top: PageNode, mark: str, later: int) -> None:
+        """Take back a message and all that followed it. `later` messages have its `mark` too."""
+        same = [place for place, entry in enumerate(top.entries) if entry.is_message and entry.mark == mark]
+        if later < len(same):
+            del top.entries[same[-1 - later] :]
+            self._cut = {node.id for node in top.subtree() if node is not top and node.status == "pending"}
 
     def begin_message(self) -> None:
         """A new turn begins, with a message's budget of its own. Calls that still wait are deferred."""

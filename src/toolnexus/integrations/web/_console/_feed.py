@@ -110,7 +110,7 @@ class Feed:
         length, labels = axis(board.now() - origin)
         facts["clock"] = {"origin": origin, "length": length, "now": round(board.now(), 3)}
         facts["agents"], facts["requests"] = len(nodes), len(board.requests.keys() - self._live.answered())
-        facts["silence"] = _silence(nodes, int(self._live.silence()))
+        facts["silence"] = _silence(nodes, int(self._live.silence()), is_followed=self._live.is_followed)
         scheduled = self._live.scheduled()
         is_answer_queued = any(turn.answers and not turn.has_begun for turn in self._live.turns()[1:])
         gauges = [*meters(board, self._caps, live=True), *self._allowances]
@@ -162,11 +162,13 @@ def _has_worked_since(node: PageNode, origin: float) -> bool:
     return any(bar.end is None or bar.end > origin for bar in node.bars)
 
 
-def _silence(nodes: list[PageNode], seconds: int) -> str:
+def _silence(nodes: list[PageNode], seconds: int, *, is_followed: bool) -> str:
     if seconds < SILENCE_SECONDS:
         return ""
     is_the_model = any(node.status == "running" and not node.calls for node in nodes)
     length = f"{seconds} s" if seconds < 120 else f"{seconds // 60} min"
+    if not is_followed:  # a store does not hear of a reply until it is whole
+        return f"No step has finished for {length}."
     return f"The model has been silent for {length}." if is_the_model else f"No news from the tools for {length}."
 
 

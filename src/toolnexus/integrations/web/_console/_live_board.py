@@ -63,6 +63,7 @@ class LiveBoard:
         self._has_asked = False  # a followed turn has opened a request
         self._stamp: object = None  # what the store said of the run when the board was read. `None` is out of date
         self._polled = self._heard = 0.0
+        self._stored_at: float | None = None  # when the store last heard of a turn that is running
         self._scheduled: list[Scheduled] = []
         self._scheduled_read = -POLL_SECONDS
         self._first_cursor: str | None = None  # of the latest mail whose events were applied
@@ -109,9 +110,15 @@ class LiveBoard:
         self._scheduled_read = -POLL_SECONDS
         self.announce()
 
+    @property
+    def is_followed(self) -> bool:
+        return bool(self._followed)
+
     def silence(self) -> float:
-        """For how many seconds a followed turn has had no event."""
-        return time.monotonic() - self._heard if self._followed else 0
+        """For how many seconds the running turn has had no event, or if it is not followed, no stored step."""
+        if self._followed:
+            return time.monotonic() - self._heard
+        return time.time() - self._stored_at if self._stored_at and self.status == "running" else 0
 
     def announce(self) -> None:
         self.changed.set()
@@ -159,6 +166,7 @@ class LiveBoard:
         """Read the board from the store. Return no board if nothing has changed."""
         if (info := await self.access.run_info(self.conversation)) is None:
             return (info,), None if self._stamp == (info,) else Board()
+        self._stored_at = info.updated if info.status == "running" else None
         if self._stamp == (info,):
             self.board.drop_expired_requests()
             return (info,), None
@@ -270,9 +278,7 @@ class LiveBoard:
         top = board.top_named(self.access.agent.name)
         board.start_clock()
         if redo := self.edits.pop(turn.message_id, None):
-            same = [place for place, entry in enumerate(top.entries) if entry.is_message and entry.mark == redo.mark]
-            del top.entries[same[-1 - redo.later] if redo.later < len(same) else len(top.entries) :]
-            top.status = "done"
+            board.go_back(top, redo.mark, redo.later)
         if turn.prompt is not None or top.status not in ("pending", "cut off"):
             board.begin_message()
         for entry in prompt_entries(turn.prompt) if turn.prompt is not None else ():

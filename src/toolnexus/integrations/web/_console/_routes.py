@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from importlib.resources import files
 from urllib.parse import unquote
 
+import anyio
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -13,6 +14,7 @@ from starlette.routing import BaseRoute, Route
 
 from .... import ConfigError
 from ....agents import ConversationBusy
+from ..._agent_tree import UNDER_WAY
 from ..._failures import not_sent_words
 from ..._html._document import stylesheet
 from ..._html._entries import read_messages
@@ -25,6 +27,7 @@ from ._listing import conversations
 from ._live_board import POLL_SECONDS, LiveBoard
 
 MAX_LISTED = 1000
+STOP_SECONDS = 2.0  # for which a request waits to see a child stop
 CALLER_HEADER = "x-toolnexus-caller"
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -175,15 +178,27 @@ async def _stop(request: Request) -> Response:
         if not (top or live.turns()) or (body.agent is not None and body.agent not in live.board.nodes):
             raise HTTPException(404, "there is no such conversation or agent")
         child = None if top and body.agent == top.id else body.agent
-        if child and not live.turns():
-            raise HTTPException(409, "one agent can be stopped only in a turn that this server began: stop the turn")
+        if child:
+            await _stop_child(live, child)
+            return json_response({"unsent": []})
         shown, running = list(top.entries if top else ()), [turn for turn in live.turns() if turn.has_begun]
-        await access.chats.interrupt(live.key, handle_id=child)
-        for turn in () if child else running:
+        await access.chats.interrupt(live.key)
+        for turn in running:
             await turn.wait()
-        unsent = None if child else left_out(shown, read_messages(await access.chats.history(live.key)))
+        unsent = left_out(shown, read_messages(await access.chats.history(live.key)))
         await live.refresh(at_once=True)
     return json_response({"unsent": [unsent] if unsent else []})
+
+
+async def _stop_child(live: LiveBoard, id: str) -> None:
+    """Only the process that runs the turn can stop a child, and only the board tells whether this one has."""
+    await live.access.chats.interrupt(live.key, handle_id=id)
+    with anyio.move_on_after(STOP_SECONDS):
+        while (node := live.board.nodes.get(id)) and node.status in UNDER_WAY:
+            await anyio.sleep(STOP_SECONDS / 20)
+            await live.refresh(at_once=True)
+        return
+    raise HTTPException(409, "that agent has not stopped yet: if another server runs its turn, stop the whole turn")
 
 
 async def _cancel(request: Request) -> Response:

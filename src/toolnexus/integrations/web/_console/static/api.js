@@ -9,7 +9,7 @@ async function request(path, options = {}) {
   for (;;) {
     const headers = { ...options.headers, ...credentials() };
     const response = await fetch(`console/${path}`, { ...options, headers }).catch(() => {
-      throw new Error("The server cannot be reached.");
+      throw new Error("The server could not be reached just then. Try that again.");
     });
     if (response.ok) return response;
     if (response.status === 401) {
