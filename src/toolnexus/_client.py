@@ -154,7 +154,7 @@ class Client:
             tool_calls=calls,
             tool_call_count=len(calls),
             turns=result.turns,
-            usage={name: getattr(cell.agent, name) for name in names},
+            usage={name: getattr(cell.agent.spend, name) for name in names},
             model=resolve_model(cell, self._definition).name,
             runtime=result.runtime,
         )

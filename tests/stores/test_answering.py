@@ -226,3 +226,14 @@ async def test_a_run_refuses_the_key_of_a_conversation(store):
     await by_message(clerk := member("clerk"), options := stored(store))
     with pytest.raises(ConfigError, match="'k' is a conversation"):
         await clerk.run("go", **options)
+
+
+@pytest.mark.parametrize("by_a_replica", [False, True])
+async def test_the_allowance_of_all_conversations_counts_each_call_once_whoever_answers(store, by_a_replica):
+    pay = define_tool(lambda: "paid", name="pay", description="Pays.", approval=True)
+    clerk = member("clerk", pay)
+    options = {"store": store, "in_process": ScriptedModel([tool_call("pay"), "Paid."])}
+    async with open_conversations(clerk, allowances=[Allowance("all", max_tokens=10**6)], **options) as chats:
+        yes = Answer((await chats.send("k", "go")).pending.id, True)
+        await (chats.resume("k", yes) if by_a_replica else clerk.resume(yes, run_id="k", **options))
+    assert (await store.spent("all")).tokens == 30

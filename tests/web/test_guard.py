@@ -11,6 +11,7 @@ from support.web_kit import Client, a2a_message, clerk, in_fastapi, on_uvicorn, 
 from toolnexus import ConfigError
 from toolnexus.agents import Allowance
 from toolnexus.integrations.web import Caller, create_app
+from toolnexus.stores import SqliteStore
 from toolnexus.testing import ScriptedModel
 
 PROTOCOLS = "/ag-ui", "/a2a", "/mcp"
@@ -138,13 +139,13 @@ async def test_a_host_can_give_the_mounted_app_its_lifespan(serve, model):
         assert state_of(await ann.a2a("GetTask", id=task["id"])) == "COMPLETED"
 
 
-async def test_a_mounted_app_with_no_lifespan_ends_its_turns_with_the_loop(serve, model, caplog):
+async def test_a_mounted_app_with_no_lifespan_ends_its_turns_with_the_loop(serve, model, caplog, tmp_path):
     async with serve(server=in_fastapi) as ann:
         await ann.task("wait", wait=False)
         await model.waiting.wait()
     await model.cancelled.wait()
-    async with serve() as ann:
-        assert not any(run.owned for run in await ann.store.runs())
+    async with SqliteStore(tmp_path / "chats.db") as store:
+        assert not any(run.owned for run in await store.runs())
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 

@@ -50,7 +50,9 @@ class Caller(msgspec.Struct, frozen=True):
 
     def origin(self, cell: Cell, message_id: str | None, digest: str, is_mail: bool = False) -> Origin | None:
         inherits_deps = not self.has_deps and cell.deps is not None
-        allowances = tuple(map(as_stored, self.allowances))
+        allowances = tuple(
+            map(as_stored, (*cell.tree.root.allowances, *self.allowances))
+        )  # whoever resumes it lacks both
         origin = Origin(message_id, digest, self.has_deps, inherits_deps, allowances, is_mail)
         return None if origin == NO_ORIGIN else origin
 
@@ -233,7 +235,7 @@ async def _run(cell: Cell, start: m.Message | Callable[[], object], caller: Call
 
 def _allowances(cell: Cell, caller: Caller) -> tuple[Allowance, ...]:
     """The caller's, and those that came with the work. Where a name is in both, the caller's caps count."""
-    given = {as_stored(each)[0] for each in caller.allowances}
+    given = {as_stored(each)[0] for each in (*cell.tree.root.allowances, *caller.allowances)}
     kept = {each[0]: each for origin in cell.agent.latest.origins for each in origin.allowances if each[0] not in given}
     return (*caller.allowances, *from_stored(list(kept.values()))) if kept else caller.allowances
 

@@ -55,18 +55,21 @@ _TO_VERSION_2 = (
 
 # `_mail.py` explains the columns. Mail that needs no more work has no `due`, and so is in none of these indexes.
 MAIL = (
-    """CREATE TABLE toolnexus_mail (
+    """CREATE TABLE IF NOT EXISTS toolnexus_mail (
         run {bytes} NOT NULL, id {bytes} NOT NULL, run_id {bytes} NOT NULL, message_id {bytes} NOT NULL,
         agent TEXT NOT NULL, kind TEXT NOT NULL, state BIGINT NOT NULL, due DOUBLE PRECISION, number BIGINT NOT NULL,
         needs_setup BIGINT NOT NULL, first_batch BIGINT NOT NULL, deliveries BIGINT NOT NULL, checksum BIGINT NOT NULL,
         body {bytes} NOT NULL, label {bytes}, status TEXT, changed BIGINT, checked BIGINT, PRIMARY KEY (run, id))""",
-    "CREATE INDEX toolnexus_mail_by_due ON toolnexus_mail (agent, due, run) WHERE due IS NOT NULL",
-    "CREATE INDEX toolnexus_mail_by_run ON toolnexus_mail (run, due) WHERE due IS NOT NULL",
-    f"CREATE INDEX toolnexus_mail_by_id ON toolnexus_mail ({ID_START}) WHERE due IS NOT NULL",
+    "CREATE INDEX IF NOT EXISTS toolnexus_mail_by_due ON toolnexus_mail (agent, due, run) WHERE due IS NOT NULL",
+    "CREATE INDEX IF NOT EXISTS toolnexus_mail_by_run ON toolnexus_mail (run, due) WHERE due IS NOT NULL",
+    f"CREATE INDEX IF NOT EXISTS toolnexus_mail_by_id ON toolnexus_mail ({ID_START}) WHERE due IS NOT NULL",
     # `_submitted.py` explains these, which have only the mail that has a label.
-    "CREATE INDEX toolnexus_mail_by_change ON toolnexus_mail (label, changed, number) WHERE label IS NOT NULL",
-    "CREATE INDEX toolnexus_mail_by_status ON toolnexus_mail (label, status, changed, number) WHERE label IS NOT NULL",
-    "CREATE INDEX toolnexus_mail_to_check ON toolnexus_mail (label, run, checked) WHERE checked IS NOT NULL",
+    "CREATE INDEX IF NOT EXISTS toolnexus_mail_by_change ON toolnexus_mail (label, changed, number)"
+    " WHERE label IS NOT NULL",
+    "CREATE INDEX IF NOT EXISTS toolnexus_mail_by_status ON toolnexus_mail (label, status, changed, number)"
+    " WHERE label IS NOT NULL",
+    "CREATE INDEX IF NOT EXISTS toolnexus_mail_to_check ON toolnexus_mail (label, run, checked)"
+    " WHERE checked IS NOT NULL",
 )
 
 _TO_VERSION_3 = (*MAIL,)
