@@ -90,7 +90,9 @@ class Cell(Mutable):
         tree, agent = self.tree, self.agent
         if tree.journal:
             tree.journal.add(agent.id, record)
-        calls = agent.turn.calls if tree.listeners and agent.turn else ()
+        if not (tree.listeners or agent.run.log):
+            return record.apply(agent)
+        calls = agent.turn.calls if agent.turn else ()
         record.apply(agent)
         if log := agent.run.log:
             log.note(agent, record)

@@ -1,6 +1,7 @@
 """The buffer in front of a store's journal. It commits the records of many agents together."""
 
 import functools
+import math
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +41,7 @@ class Writer:
         self.added = self.written = 0  # records
         self._is_busy = False  # with a write or a read
         self._waiting = trio.lowlevel.ParkingLot()  # for that to end
+        self._unsent = trio.lowlevel.ParkingLot()  # for the next write. Only one of them is woken, to make it
         self._failure: Exception | None = None
         self._root: AgentState | None = None  # of a run that may have jobs or a workflow
         self._is_marked: bool | None = False  # as unfinished, in the store. `None` if that is not known
@@ -71,18 +73,22 @@ class Writer:
     async def flush(self, *, report: bool = True) -> None:
         """Return once every record so far is durable. A write that has begun is not cancelled."""
         wanted = self.added
-        while self.written < wanted:
-            if self._is_busy:
-                self._is_contended = True
-                await self._waiting.park()
-            elif self._failure is None:
-                await self._write()
-            elif report:
-                self.reported = True
-                raise StoreError(f"the run could not be saved: {describe(self._failure)}") from self._failure
-            else:
-                return
-            await trio.lowlevel.checkpoint_if_cancelled()
+        try:
+            while self.written < wanted:
+                if self._is_busy:
+                    self._is_contended = True
+                    await (self._unsent if wanted > self.added - len(self._buffer) else self._waiting).park()
+                elif self._failure is None:
+                    await self._write()
+                elif report:
+                    self.reported = True
+                    raise StoreError(f"the run could not be saved: {describe(self._failure)}") from self._failure
+                else:
+                    return
+                await trio.lowlevel.checkpoint_if_cancelled()
+        finally:
+            if self.written < wanted and not self._is_busy:  # it may be the one that was to make the next write
+                self._make_way()
 
     async def pages(self) -> AsyncGenerator[Sequence[bytes], None]:
         """Every record so far, a part at a time."""
@@ -109,8 +115,9 @@ class Writer:
 
     def _make_way(self) -> None:
         self._is_busy = False
-        if self._waiting:
+        if self._is_contended or self._waiting:
             self._waiting.unpark_all()
+            self._unsent.unpark(count=math.inf if self._failure else 1)
 
     async def aclose(self) -> None:
         """Write the remaining records and release the run. Raises a write failure that has not been reported yet."""
@@ -141,6 +148,8 @@ class Writer:
 
     async def _append(self) -> None:
         records, self._buffer = self._buffer, []
+        if self._is_contended:
+            self._unsent.repark_all(self._waiting)
         changed, self._run.changed = self._run.changed or {}, {}
         requests = {id: self._codec.encode_request(request) if request else None for id, request in changed.items()}
         entries = None

@@ -11,7 +11,6 @@ from .._values._errors import ProviderError, refuse_unknown
 from .._values._media import has_media, shown_after_result, text_of, without_estimate
 from .._values._model import MAX_REPLY_BYTES, Message, ModelCall, Price, Reply, Usage
 from .._values._text import encodable
-from ._failure import NO_ROOM
 from ._list_prices import list_price, may_be_listed
 from ._llm import LLM
 from ._price import Rates, dollars, priced
@@ -115,6 +114,8 @@ class InProcessModel:
             call.release(usage, None if usage and (usage.total_tokens or usage.cost is None) else received)
         is_empty = not (received or reasoning) and usage and usage.prompt_tokens == usage.total_tokens > 0
         if is_empty and answer.get("finish_reason") == "length":
+            from ._failure import NO_ROOM
+
             raise ProviderError(NO_ROOM, reason="too_long")
         # A function that passes the limit on to a provider may say nothing of a cut but the count.
         if answer.get("finish_reason") == "length" or (limit and usage and usage.completion_tokens == limit):
