@@ -76,7 +76,8 @@ async def open_run(
             root.run.receipts = None
             if tree.kind != "conversation":
                 writer.mark_while_unfinished(root)
-    await revive_all(tree, earlier)
+    if root.spawned or tree.kind != "call":  # a new call has nothing to restore
+        await revive_all(tree, earlier)
     if tree.kind != "conversation":  # where each message has its own
         given = tree.options.allowances
         tree.root.keep_drawing_on(from_stored(root.budgets.allowances) if given is None else given)

@@ -189,6 +189,8 @@ class CellContext:
         set_timer(self._cell.tree, self.agent.run.requests[request.id])
 
     def run_tool(self, call: Call, tool: Tool, prepared: dict[str, Any]) -> Awaitable[ToolResult | None]:
+        if tool._team:  # `task` has no code of the user's, in which a run could start
+            return self._run_with_context(call, tool, prepared)
         if tool._takes_context:
             return _nesting.run_tool(self._cell, self._run_with_context, call, tool, prepared)
         return _nesting.run_tool(self._cell, tool._run, prepared, _NO_CONTEXT)

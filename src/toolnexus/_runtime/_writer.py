@@ -117,7 +117,7 @@ class Writer:
         self._is_busy = False
         if self._is_contended or self._waiting:
             self._waiting.unpark_all()
-            self._unsent.unpark(count=math.inf if self._failure else 1)
+            self._unsent.unpark(count=math.inf if self.failed else 1)
 
     async def aclose(self) -> None:
         """Write the remaining records and release the run. Raises a write failure that has not been reported yet."""

@@ -42,6 +42,10 @@ async def run_calls(context: TurnContext, turn: Turn) -> bool:
     elif new:
         context.record(Admitted(len(new)))
 
+    if len(turn.calls) == 1 and turn.ready == turn.calls and turn.unfinished and not turn.late:  # the usual reply
+        [call], turn.ready = turn.calls, ()
+        call.ready = False
+        await run_call(context, turn, call, _tool_for(context, turn, call))
     while turn.ready:
         calls, order = _take_ready(context, turn, ())
         if calls and turn.unfinished == 1:
@@ -127,9 +131,8 @@ async def _run_next(
 ) -> None:
     call = next(line)
     call.ready = False
-    tool = context.setup.definition.tools.get(call.name) if turn.offered is None or call.name in turn.offered else None
     try:
-        await run_call(context, turn, call, tool, order)
+        await run_call(context, turn, call, _tool_for(context, turn, call), order)
     finally:
         if order:
             order.leave(call)
@@ -138,6 +141,10 @@ async def _run_next(
             context.busy(-1)
             if turn.ready or not running:
                 context.notify()
+
+
+def _tool_for(context: TurnContext, turn: Turn, call: Call) -> Tool | None:
+    return context.setup.definition.tools.get(call.name) if turn.offered is None or call.name in turn.offered else None
 
 
 async def run_call(context: TurnContext, turn: Turn, call: Call, tool: Tool | None, order: Order | None = None) -> None:

@@ -57,7 +57,8 @@ def call_unprotected(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 
 
 def is_async(fn: object) -> bool:
-    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+    is_object = type(fn) is not FunctionType
+    return inspect.iscoroutinefunction(fn) or (is_object and inspect.iscoroutinefunction(type(fn).__call__))
 
 
 async def _invoke_sync(

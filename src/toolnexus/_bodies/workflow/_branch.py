@@ -2,7 +2,6 @@
 
 import contextvars
 import functools
-from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -37,7 +36,7 @@ class Branch:
 
     def __init__(self, program: Program, name: str = "", place: Place | None = None) -> None:
         self.program, self.name, self._place = program, name, place
-        self._items: Counter[str] | None = None  # of its maps so far, by digest
+        self._items: dict[str, int] | None = None  # of its maps so far, by digest
 
     def on_trio(self, work: Callable[[object], Awaitable[T]]) -> Awaitable[T]:
         return self.program.on_trio(work)
@@ -104,12 +103,12 @@ class Branch:
         def start(item: object, branch: Branch, task: object) -> Awaitable[Any]:
             return invoke(function, flow_of(branch), item)
 
-        seen = self._items = self._items or Counter()
+        seen = self._items = self._items or {}
         starts: list[tuple[str, Start]] = []
         for item in items:
             name = digest(self.name, _identity(item))
-            starts.append((f"{name}.{seen[name]}", functools.partial(start, item)))
-            seen[name] += 1
+            seen[name] = number = seen.get(name, -1) + 1
+            starts.append((f"{name}.{number}", functools.partial(start, item)))
         return starts
 
     async def map(self, starts: Sequence[tuple[str, Start]], concurrency: int, check: bool, task: object) -> list[Any]:
@@ -158,6 +157,8 @@ def _identity(item: object) -> str:
     """Items that cannot be stored are told apart by their order alone."""
     if isinstance(item, TaskResult):
         return item.text
+    if type(item) is int:
+        return str(item)
     try:
         return canonical(plain("", in_order(item)))
     except ConfigError:
