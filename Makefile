@@ -45,7 +45,8 @@ docs: .venv/.docs
 bench: .venv/.dev
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/store.py --peers
-	for each in growth lifecycle conversations mailbox stream_chunks streams rate_limit ctrl_c; do \
+	for each in growth lifecycle conversations mailbox workflows scripts listing stream_chunks streams rate_limit \
+		ctrl_c resume flat_memory spreadsheet batches; do \
 		$(BIN)/python benchmarks/$$each.py || exit 1; \
 	done
 

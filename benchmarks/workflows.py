@@ -1,7 +1,7 @@
 """What workflows cost: `python benchmarks/workflows.py [steps] [replay] [map] [parked]`, by default all four.
 
-`steps` needs DBOS, in the environment whose Python is given with `--dbos`. Each store is a new SQLite file with its
-default durability. CPU is the process's, threads included. `--scale 0.01` makes everything a hundred times smaller.
+`steps` installs DBOS as `run.py` installs its peers. Each store is a new SQLite file with its default durability. CPU
+is the process's, threads included. `--scale 0.01` makes everything a hundred times smaller.
 """
 
 import argparse
@@ -15,12 +15,14 @@ import time
 from pathlib import Path
 
 import trio
+from run import HERE, interpreter
 
 from toolnexus import Answer
 from toolnexus.agents import AgentRuntime, Flow, agent, open_conversations, workflow
 from toolnexus.stores import SqliteStore
 
-SAMPLES = 3
+SAMPLES = 5
+DBOS = ["dbos==3.9.0"]
 worker = agent("worker", does="answers")
 
 
@@ -55,16 +57,11 @@ async def steps(folder, args):
         async with SqliteStore(f"{folder}/steps{sample}.db") as store:
             await in_turn.run(10, store=store)
             ours.append({each.name: await cpu(each.run(n, store=store)) / n for each in (in_turn, at_once)})
-        if args.dbos:
-            peer = [args.dbos, Path(__file__).parent / "compare/peer_dbos.py", str(n)]
-            theirs.append(json.loads((await trio.run_process(peer, capture_stdout=True)).stdout))
+        peer = [interpreter(DBOS), HERE / "peer_dbos.py", str(n)]
+        theirs.append(json.loads((await trio.run_process(peer, capture_stdout=True)).stdout))
     for name in ours[0]:
-        own = statistics.median(each[name] for each in ours)
-        line = f"a step, {name.replace('_', ' ')}: {own * 1e6:.0f} µs"
-        if theirs:
-            peer = statistics.median(each[name] for each in theirs)
-            line += f", DBOS {peer * 1e6:.0f} µs, {peer / own:.1f}x as much"
-        print(line)
+        own, peer = (statistics.median(each[name] for each in samples) * 1e6 for samples in (ours, theirs))
+        print(f"a step, {name.replace('_', ' ')}: {own:.0f} µs, DBOS {peer:.0f} µs, {peer / own:.1f}x as much")
 
 
 async def replay(folder, args):
@@ -85,7 +82,9 @@ async def replay(folder, args):
     for n in int(10_000 * args.scale), int(100_000 * args.scale):
         async with SqliteStore(f"{folder}/replay{n}.db") as store:
             answer, stall = Answer((await long.run(n, store=store, run_id="r")).pending.id, True), 0
-            gc.collect()
+            await trio.sleep(0.01)
+            while gc.collect():  # a process that resumes a run has none of the first one's garbage
+                pass
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(watch_the_loop)
                 began = time.process_time()
@@ -141,13 +140,11 @@ def main():
     parts = {"steps": steps, "replay": replay, "map": maps, "parked": parked}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
-    parser.add_argument("--dbos", metavar="PYTHON")
     parser.add_argument("--scale", type=float, default=1)
     args = parser.parse_args()
     if len(args.parts) != 1:  # each in a process of its own, so that none inherits another's heap
         for part in args.parts or parts:
-            dbos = ["--dbos", args.dbos] if args.dbos else []
-            subprocess.run([sys.executable, __file__, part, "--scale", str(args.scale), *dbos], check=True)
+            subprocess.run([sys.executable, __file__, part, "--scale", str(args.scale)], check=True)
         return
     with tempfile.TemporaryDirectory() as folder:
         trio.run(parts[args.parts[0]], folder, args)

@@ -1,6 +1,7 @@
 """What a caller is told has been saved, or else the caller hears that the write failed."""
 
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -8,6 +9,9 @@ from promises.flaky_store import FlakyStore
 from support.clerk_kit import clerk, stored
 from trio.testing import wait_all_tasks_blocked
 
+from toolnexus._journal._records import Closing
+from toolnexus._journal._state import RunState
+from toolnexus._runtime._writer import Writer
 from toolnexus.stores import StoreError
 from toolnexus.testing import ScriptedModel, tool_call
 
@@ -52,3 +56,32 @@ async def test_a_verb_that_outlasts_the_runtime_still_says_that_its_write_failed
                 with contextlib.suppress(StoreError):
                     await rt.close(handle)
                 nursery.start_soon(late)
+
+
+async def test_a_write_is_made_although_the_task_that_was_woken_for_it_is_cancelled(autojump_clock):
+    written, scope = [], trio.CancelScope()
+
+    async def append(records, **_):
+        await trio.sleep(1)
+        written.extend(records)
+
+    async def save():
+        writer.add("root", Closing())
+        await writer.flush()
+
+    async def first():
+        await save()
+        scope.cancel()
+
+    async def second():
+        with scope:
+            await save()
+
+    writer = Writer(RunState(), SimpleNamespace(append=append))
+    with trio.fail_after(10):
+        async with trio.open_nursery() as nursery:
+            for task in first, second, save:
+                nursery.start_soon(task)
+                await wait_all_tasks_blocked()
+    assert scope.cancelled_caught
+    assert len(written) == 3
