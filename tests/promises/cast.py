@@ -153,6 +153,7 @@ class Cast:
     async def generate(self, request):
         id, oracle, accounts = _speaker.get(), self.oracle, self.oracle.accounts
         cost, wake = self.dice.choice([100, 600, 1000]), self.wake_of(id)
+        cost = min(cost, 49 + (request.get("max_output_tokens") or cost))  # a reply that fills its limit is a cut one
         oracle.note("model", id)
         oracle.request(id, request["messages"])
         self.on_request(id, request["messages"])
@@ -182,7 +183,7 @@ class Cast:
             reply["tool_calls"] = [{"id": "", "function": {"name": "final_result", "arguments": json.dumps(found)}}]
         must_tell_cost = self.setting.in_dollars and not self.setting.remote
         if must_tell_cost or not self.chance(self.setting.faults):
-            reply["usage"] = {"prompt_tokens": cost - 50, "completion_tokens": 50, "total_tokens": cost}
+            reply["usage"] = {"prompt_tokens": 50, "completion_tokens": cost - 50, "total_tokens": cost}
             reply["usage"] |= {} if self.setting.remote else {"cost": cost * TOKEN_PRICE}
             accounts.bill(id, cost)
         if wake and not (self.setting.background and id not in self.spawned):  # a task may be woken again

@@ -20,6 +20,9 @@ def wall_clock():
     return EPOCH + trio.current_time()
 
 
+CORE = [f"toolnexus/{name}/" for name in ("_actor", "_budgets", "_turn", "_runtime", "_bodies", "_host")]
+
+
 def run_seeded(seed, main):
     """The result of `main(fail)`. It runs in a thread, since after `fail(error)` a shielded task may never end."""
     outcome = Future()
@@ -62,10 +65,9 @@ class CtrlC:
         def count(frame, event, arg):
             nonlocal calls
             file = frame.f_code.co_filename
-            if event != "call" or not ("toolnexus/_runtime/" in file or "toolnexus/_turn/" in file):
+            if event != "call" or not any(folder in file for folder in CORE):
                 return
-            # A result's properties only read. Anywhere else, trio would raise KeyboardInterrupt on the spot.
-            safe = trio.lowlevel.currently_ki_protected() or file.endswith("_result.py")
+            safe = trio.lowlevel.currently_ki_protected()  # or trio would raise KeyboardInterrupt on the spot
             self.require(safe, "Ctrl-C could land in the middle of the runtime", file, frame.f_code.co_name)
             if (calls := calls - 1) <= 0:
                 sys.setprofile(None)

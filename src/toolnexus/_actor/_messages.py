@@ -1,4 +1,4 @@
-"""The messages that an actor receives, and the effects that it returns. `_actor.py` explains how they fit together."""
+"""The messages that an actor receives, and the effects that it returns. `_machine.py` explains how they work."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context

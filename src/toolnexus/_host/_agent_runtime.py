@@ -16,7 +16,8 @@ import trio
 from .._actor import _messages as m
 from .._actor._machine import CLOSED, STARTING
 from .._bodies.map._items import KeyFunction, Prompts
-from .._bodies.map._map import MapArguments, MapResults, interrupt_map, open_map, open_recall
+from .._bodies.map._map import interrupt_map, open_map, open_recall
+from .._bodies.map._reader import MapArguments, MapResults
 from .._budgets._ledger import DEFAULT_CONCURRENT
 from .._definitions._definition import AgentDef
 from .._definitions._history import History, check_history

@@ -23,7 +23,7 @@ from ._agent import Agent, agent
 
 if TYPE_CHECKING:
     from .._bodies.map._items import MapItem
-    from .._bodies.map._map import MapResults
+    from .._bodies.map._reader import MapResults
     from .._bodies.workflow._flow import Flow
     from .._conversations._conversations import Conversations, open_conversations
     from .._host._agent_runtime import AgentRuntime
@@ -55,7 +55,7 @@ else:
             ".._runtime._events": "DoneEvent Event HandoffEvent PendingEvent ProgressEvent ReasoningEvent RetryEvent "
             "SpawnedEvent StateEvent TextEvent ToolCallEvent ToolResultEvent UsageEvent",
             ".._runtime._handle": "Handle HandleView Ticket",
-            ".._bodies.map._map": "MapResults",
+            ".._bodies.map._reader": "MapResults",
             ".._bodies.map._items": "MapItem",
             ".._host._agent_runtime": "AgentRuntime",
             "._workflow": "Workflow workflow",

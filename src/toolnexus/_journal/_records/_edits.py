@@ -1,4 +1,4 @@
-"""The records with which the host edits a conversation between turns. Like those of `_records.py`, they are stored."""
+"""The records with which the host edits a conversation between turns."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""The records of a handoff. Like those of `_records.py`, they are stored.
+"""The records of a handoff.
 
 A handle keeps the `name` of its first agent for life. A handoff changes only its `speaker`: the agent whose definition
 its turns run.
