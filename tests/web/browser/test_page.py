@@ -172,3 +172,12 @@ def test_the_demo_answers_with_no_key_and_saves_after_an_approval(start, page, t
     button(page, "Approve").click()
     expect(page.locator("#chat .reply").last).to_contain_text("wrote answer.md")
     assert "pruned in February" in (tmp_path / "notes/answer.md").read_text()
+
+
+def test_a_reload_before_the_token_is_checked_still_signs_in(serve, page):
+    page.route("**/caller", lambda route: route.abort())
+    page.goto(serve().address)
+    expect(page.locator("#offline")).not_to_have_attribute("hidden", "")
+    page.unroute("**/caller")
+    page.reload()
+    expect(page.locator("#caller")).to_contain_text("Signed in as local")

@@ -55,9 +55,9 @@ export async function start() {
   const address = new URL(location);
   const linked = address.searchParams.get("token");
   address.searchParams.delete("token");
-  history.replaceState(null, "", address);
   for (const candidate of linked ? [linked, token] : [token]) {
     const name = await ownerOf(candidate);
+    if (linked) history.replaceState(null, "", address); // not sooner, or a reload meanwhile would lose the token
     if (name === null) continue;
     await adopt(candidate, name);
     return linked && candidate !== linked ? `The token in that link does not work. You are still signed in as ${name}.` : "";
