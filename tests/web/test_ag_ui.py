@@ -83,25 +83,12 @@ async def test_a_message_that_was_stopped_can_be_regenerated(serve, model):
     assert model.heard() == ["delegate wait"]
 
 
-@pytest.mark.parametrize("options", [{}, {"store": None}], ids=["stored", "in-memory"])
-@pytest.mark.parametrize("second", ["two", "refund 5"])
-async def test_an_edit_under_a_new_id_replaces_what_the_client_has_dropped(serve, model, options, second):
-    one, lost, edited = user("one"), user("it never came"), user("edited")
-    async with serve(**options) as ann:
-        await ann.run("t", one)
-        await ann.run("t", one, user(second))
-        for _ in range(2):
-            assert text_of(await ann.run("t", one, lost, edited, runId="r")) == "You said edited"
-        await ann.run("t", one, edited, "three")
-    assert model.heard() == ["one", "edited", "three"] and len(model.requests) == 4
-
-
-async def test_what_came_by_another_protocol_is_not_taken_for_dropped(serve, model):
+async def test_a_new_message_from_a_stale_tab_replaces_nothing(serve, model):
     async with serve() as ann:
         await ann.run("t", one := user("one"))
-        await ann.task("by A2A", contextId="t")
-        await ann.run("t", one, "two")
-    assert model.heard() == ["one", "by A2A", "two"]
+        await ann.run("t", one, "from another tab")
+        await ann.run("t", one, "three")
+    assert model.heard() == ["one", "from another tab", "three"]
 
 
 async def test_an_edit_withdraws_the_interrupt_of_its_message(serve, model):

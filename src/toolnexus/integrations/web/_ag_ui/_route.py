@@ -1,11 +1,9 @@
 """`POST /ag-ui`: picks what is new out of a run's input, and streams the turn that it starts.
 
 A client sends its whole history each time, and may have made it up. The server has its own. So it takes only the last
-message if that is the user's, and the answers to requests that are open. Of the earlier messages it reads only the ids,
-which tell where the user has gone back to edit one.
+message if that is the user's, and the answers to requests that are open.
 """
 
-import contextlib
 from typing import Any
 
 import attrs
@@ -23,7 +21,6 @@ from ._events import Translator, run_error
 from ._types import ClientTool, Message, ResumeEntry, RunInput
 
 MAX_CONTEXT_CHARS = 1_000_000
-_OURS = "ag-ui:"  # the start of the ids of messages that came by this protocol
 
 
 async def endpoint(request: HttpRequest) -> Response:
@@ -61,7 +58,7 @@ class _Run:
         answers = self._resumed(waiting) | self._tool_results(waiting)
         message = run.message(-1) if run.ends_with("user") else None
         # Without an id, nothing tells a repeat from the same words said again.
-        message_id = _stored_id(message.id) if message and message.id else None
+        message_id = fingerprint(message.id) if message and message.id else None
         # To cancel an interrupt that is gone does no harm, and frees the client.
         gone = [e for e in run.resume or () if e.status == "resolved" and e.interrupt_id not in answers]
         has_old_answers = gone or (not message and (run.resume or run.ends_with("tool")))
@@ -73,7 +70,6 @@ class _Run:
         elif not (message or answers):
             raise ConfigError("the run has nothing new: end `messages` with the user's, or answer an open interrupt")
         prompt, context = message and prompt_of(message.parts()), self._context()
-        edited = None if answers or continues else await self._cut_off(message_id)
 
         if continues and await self._is_under_way(key, message_id):
             pass  # the unfinished turn is the message's own, and sending the message again continues it
@@ -84,21 +80,22 @@ class _Run:
             result = await self._follow(turn)
             if not (result and result.status in ("done", "pending") and await self._is_new(message_id)):
                 return self._translator.finished(turn)
-        elif (unanswered := [each.id for each in waiting if each.kind != CLIENT_TOOL and not edited]) and (
+        elif (unanswered := [each.id for each in waiting if each.kind != CLIENT_TOOL]) and (
             message_id is None or await self._is_new(message_id)
         ):
             raise ConversationBusy(f"the thread has open interrupts: answer {', '.join(unanswered)} in `resume` first")
         # A front end that moves on without running its tool has declined the call.
         policy = "decline" if waiting and not answers else "defer"
-        turn = await self._send(prompt, message_id, edited, tools=tools, context=context, if_pending=policy)
+        turn = await self._send(prompt, message_id, tools=tools, context=context, if_pending=policy)
         has_ended_early = turn.failure or turn.is_cut or access.service.draining.is_set()
         deferred = await access.requests(thread) if (answers or continues) and not has_ended_early else []
         return self._translator.finished(turn, deferred)
 
-    async def _send(self, prompt: Any, message_id: str | None, edited: str | None, **options: Any) -> Turn:
+    async def _send(self, prompt: Any, message_id: str | None, **options: Any) -> Turn:
         """Stream a message's turn. One that comes again, edited or in a new run, replaces what followed it.
 
-        But a turn that was cut or has failed is carried on if it can be, so that its tools do not run again.
+        But a turn that was cut or has failed is carried on if it can be, so that its tools do not run again. A new id
+        replaces nothing, whatever the client has left out before it: a second tab's stale history looks the same.
         """
         access, thread = self._access, self._run.thread_id
 
@@ -112,31 +109,13 @@ class _Run:
         is_again = status is not None and not await access.has_message(thread, attempt)
         if is_again and status in ("done", "incomplete"):
             return await stream(attempt_id=attempt, replaces=message_id)
-        turn = await stream(attempt_id=attempt, replaces=edited)
+        turn = await stream(attempt_id=attempt)
         had_other_content = turn.failure and turn.failure[0] == 400 and not turn.events
         has_run = any(isinstance(event, StateEvent) for event in turn.events)
         is_stuck = is_again and status != "pending" and turn.result and not (has_run or turn.is_cut)
         if is_stuck or (had_other_content and await access.has_message(thread, message_id)):
             return await stream(replaces=message_id)
         return turn
-
-    async def _cut_off(self, message_id: str | None) -> str | None:
-        """The first of the thread's messages that the client has dropped, to send a new one in its place.
-
-        That takes an earlier message which both have. A client that sends none may just keep no history.
-        """
-        access, key = self._access, self._access.key(self._run.thread_id)
-        kept = [_stored_id(id) for id in self._run.earlier_user_ids()]
-        if not (kept and message_id and await self._is_new(message_id)):
-            return None
-        with contextlib.suppress(ConversationBusy):  # the usual case, which needs no reading of the whole thread
-            before, now = await access.chats.result(key, kept[-1]), await access.chats.inspect(key)
-            if before and now and before.status == "done" and before.turns == now.turns and now.state == "idle":
-                return None
-        ids = (line["message_id"] or "" for line in await access.chats.dialogue(key) if line["role"] == "user")
-        ours, shared = [id for id in ids if id.startswith(_OURS)], set(kept)
-        last = max((place for place, id in enumerate(ours) if id in shared), default=len(ours))
-        return ours[last + 1] if last + 1 < len(ours) else None
 
     async def _status_of(self, message_id: str) -> str | None:
         """`None` if the message is new, or its turn is under way."""
@@ -205,10 +184,6 @@ class _Run:
                 answers[request.id] = Answer(request.id, True, _as_reply(self._run.message(index)))
                 self._translator.known_results.add(request.call_id)
         return answers
-
-
-def _stored_id(id: str) -> str:
-    return _OURS + fingerprint(id)
 
 
 def _not_open(entry: ResumeEntry) -> UnknownRequest:

@@ -114,10 +114,6 @@ class RunInput(_Camel):
     def ends_with(self, role: str) -> bool:
         return bool(self.messages) and self.messages[-1].get("role") == role
 
-    def earlier_user_ids(self) -> list[str]:
-        ids = (message.get("id") for message in self.messages[:-1] if message.get("role") == "user")
-        return [id for id in ids if isinstance(id, str)]
-
     def known_calls(self) -> set[str]:
         """The ids of the tool calls that the client has."""
         lists = (calls for message in self.messages if isinstance(calls := message.get("toolCalls"), list))
