@@ -82,9 +82,7 @@ async def replay(folder, args):
     for n in int(10_000 * args.scale), int(100_000 * args.scale):
         async with SqliteStore(f"{folder}/replay{n}.db") as store:
             answer, stall = Answer((await long.run(n, store=store, run_id="r")).pending.id, True), 0
-            await trio.sleep(0.01)
-            while gc.collect():  # a process that resumes a run has none of the first one's garbage
-                pass
+            gc.collect()
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(watch_the_loop)
                 began = time.process_time()
