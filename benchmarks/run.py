@@ -1,6 +1,6 @@
 """toolnexus beside its peers and the bare actor floor, on the same scripted work (Linux).
 
-    python benchmarks/run.py                             everything, about 20 minutes
+    python benchmarks/run.py                             everything, about 15 minutes
     python benchmarks/run.py floor product --cells w1    some of it
     python benchmarks/run.py --chart docs/speed.svg      also draw the chart
 
@@ -63,6 +63,7 @@ COLUMNS = [  # (cell, figure, heading)
     ("first", "wall_ms", "Import and first run, ms"),
 ]
 CELLS = list(dict.fromkeys(cell for cell, _, _ in COLUMNS))
+TOO_SLOW = 5  # CPU seconds for 1,000 children. Ten times as many would take most of a sample's 60 s, or more
 
 
 def interpreter(packages):
@@ -148,7 +149,12 @@ def main():
     for name in names:
         interpreter(SUBJECTS[name][2])
 
-    samples = {cell: measure(names, cell, args.repeat, args.patience) for cell in args.cells}
+    samples = {}
+    for cell in args.cells:
+        tenth = samples.get("w2:1000", {}) if cell.endswith(":10000") else {}
+        slow = [name for name in tenth if isinstance(cpu := median(tenth[name], "cpu"), str) or cpu > TOO_SLOW]
+        samples[cell] = measure([name for name in names if name not in slow], cell, args.repeat, args.patience)
+        samples[cell] |= {name: ["not run"] for name in slow}
     table = {
         heading: {name: median(samples[cell][name], figure) for name in names}
         for cell, figure, heading in COLUMNS

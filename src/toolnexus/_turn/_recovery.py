@@ -4,6 +4,8 @@ A shorter transcript is kept only if it gets past the refusal. So a message that
 model its memory of the conversation.
 """
 
+import itertools
+import operator
 from collections.abc import Iterator
 
 import msgspec
@@ -61,10 +63,7 @@ async def compact(context: TurnContext, turn: Turn) -> None:
 
 
 def _has_marks(messages: list[Message]) -> bool:
-    for message in messages:  # noqa: SIM110 (every step passes here, and `any` takes four times as long)
-        if "refused" in message:
-            return True
-    return False
+    return any(map(operator.contains, messages, itertools.repeat("refused")))  # every step passes here, so no loop
 
 
 async def _ask(context: TurnContext, turn: Turn, too_long: int = 0, last: _Refusal | None = None) -> Reply | _Refusal:

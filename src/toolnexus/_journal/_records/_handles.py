@@ -7,7 +7,7 @@ from ..._values._inbox import InboxItem
 from ..._values._model import Message
 from .._changes import filed, set_budget, turn_of, with_soul
 from .._state import AgentState, Call, Kind, RunKind, extended
-from .._state_parts import Content, Terms
+from .._state_parts import Content, Spawn, Terms
 from ._calls import UNKNOWN
 from ._record import Record
 
@@ -50,12 +50,10 @@ class Spawned(Record, tag="child"):
 
     def apply(self, agent: AgentState) -> None:
         child = agent.add_child(self.name, self.kind)
-        child.spawn.is_proxy = self.is_proxy
+        nonce = self.nonce or agent.spawn.nonce
+        child.spawn = Spawn(self.key, self.terms, nonce, self.has_deps, self.inherits_deps, self.is_proxy)
+        child.transcript.first_prompt = self.prompt
         agent.principal.started += not self.is_proxy
-        child.spawn.key, child.spawn.has_deps, child.transcript.first_prompt = self.key, self.has_deps, self.prompt
-        child.spawn.terms, child.spawn.inherits_deps = self.terms, self.inherits_deps
-        if self.nonce or agent.spawn.nonce:
-            child.spawn.nonce = self.nonce or agent.spawn.nonce
         if self.budget or self.defined:
             set_budget(child, self.budget or NO_BUDGET, self.defined or NO_BUDGET)
         for message in self.messages:
