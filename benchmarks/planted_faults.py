@@ -57,7 +57,7 @@ def give_a_call_back(record, agent):
 
 
 def spare_the_parent(record, agent):
-    agent.parent.total_tokens -= record.usage.total_tokens if record.usage else 0
+    agent.parent.spend.total_tokens -= record.usage.total_tokens if record.usage else 0
 
 
 def approve_at_once(real):
@@ -91,7 +91,7 @@ FAULTS = {  # what goes wrong: (the function's owner, its name, what makes the f
     "An early interrupt loses the inbox": (
         records.Ended,
         "apply",
-        preceded_by(lambda _, agent: setattr(agent.turn, "letters", ())),
+        preceded_by(lambda _, agent: setattr(agent.turn.undo, "letters", ())),
     ),
     "Steering loses the other items": (
         records.Steered,

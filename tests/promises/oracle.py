@@ -277,5 +277,6 @@ class Oracle:
         posted, self.mail = self.mail, {}
         for id in posted.keys() & handles.keys():
             found = self.mail[id] = self.mail_found(handles[id])
-            kept = self.saved_mail.get(id, Counter()) <= found <= posted[id]
+            lost = self.saved_mail.get(id, Counter()) - found  # what a hook has refused is left out on purpose
+            kept = found <= posted[id] and lost.keys() <= self.refused.get(id, set())
             self.require(kept, "a restart lost mail that was durable, or made some up", id, found)
