@@ -1,7 +1,10 @@
+import asyncio
+
 import pytest
 from support.cast import member, nap, runtime
 
 from toolnexus import compactor, create_in_process_client, define_tool
+from toolnexus.agents import agent
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
 
 
@@ -55,3 +58,14 @@ async def test_a_new_scripted_model_carries_on_a_compacted_conversation(summariz
         assert result.text == expected
         history = result.messages
     assert len(history) < 12
+
+
+def test_a_model_on_asyncio_can_wrap_a_scripted_one():
+    async def step(request):
+        await asyncio.sleep(0)
+        return "scripted"
+
+    async def wrapper(request):
+        return await ScriptedModel([step])(request)
+
+    assert asyncio.run(agent("a", does="answers").run("Hi.", in_process=wrapper)).text == "scripted"

@@ -12,6 +12,7 @@ import h11
 import trio
 
 from ._util._callbacks import invoke, on_trio
+from ._util._either_loop import callable_from_asyncio
 from ._util._lazy import lazy_names
 from ._util._tasks import plain_nursery, start_and_wait
 from ._values._errors import ConfigError, ProviderError, describe
@@ -65,6 +66,7 @@ class ScriptedModel:
         self.requests: list[dict[str, Any]] = []
         on_trio(self)
 
+    @callable_from_asyncio  # for a model of the user's that wraps this one
     async def __call__(self, request: dict[str, Any]) -> dict[str, Any]:
         self.requests.append(request)
         await trio.lowlevel.checkpoint()
