@@ -35,7 +35,7 @@ async def test_each_row_gives_one_line_and_a_failure_is_counted(folder):
     good, bad = results(folder)
     assert good.items() >= {"index": 0, "prompt": "see Oslo", "status": "done", "text": "SEE OSLO"}.items()
     assert (good["total_tokens"], good["input"], bad["status"]) == (15, {"id": "1", "city": "Oslo"}, "error")
-    assert "/s · 15 tokens · 1 failed" in screen.text and "The first error, at index 1" in screen.text
+    assert "/s · 15 tokens · 1 failed" in screen.text and "The first error, at line 3" in screen.text
 
 
 async def test_concurrency_raises_the_other_gates(folder):

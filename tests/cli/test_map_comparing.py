@@ -35,6 +35,19 @@ async def test_each_model_has_its_columns_and_its_score(bench):
     ]
 
 
+async def test_a_model_that_is_new_to_the_job_is_not_said_to_be_asked_again(bench):
+    bench.firms("abc")
+    await bench.run(*MAP, *OUT, "--model=small")
+    said = (await bench.run(*MAP, *OUT, *BOTH)).stderr
+    assert "Asking large about 3 rows" in said and "again" not in said
+
+
+async def test_show_says_which_model_gave_which_transcript(bench):
+    await bench.run(*MAP, *OUT, *BOTH, "--key=name", "--only=b")
+    said = (await bench.run("show", "out.csv", "--key=b")).stderr
+    assert ".1 ran on small." in said and ".2 ran on large." in said
+
+
 async def test_the_chosen_model_keeps_its_answers_from_the_comparison(bench):
     await bench.run(*MAP, *OUT, *BOTH, "--limit=2")
     assert (await bench.run(*MAP, *OUT, "--model=large", "--expect=sector=sector")).asked == ["c"]

@@ -194,6 +194,9 @@ def _read_row(out: str, key: str, store: str | None) -> RunView:
     if not (ids := [each for line in lines for each in line.get("handle_ids", ())]):
         is_old = "run_id" in lines[0]
         raise ConfigError("run the job again first, which is free" if is_old else f"no agent ran: {lines[0]['text']}")
+    models = {each: line["model"] for line in lines if "model" in line for each in line.get("handle_ids", ())}
+    for handle_id, model in models.items():
+        note(f"{handle_id.removeprefix('root/')} ran on {model}.")
     run_id = next(line["run_id"] for line in lines if "run_id" in line)
     return only_under(_query(store or default_store(out), lambda opened: opened.read(run_id)), ids)
 

@@ -66,7 +66,7 @@ def _models(job: Job, team: Team, agent: Agent[Any]) -> list[str | None]:
     if all(definition.model for definition in agent.registry().values()):
         raise ConfigError(f"the agent {agent.name!r} names its own model, so --model has nothing to compare")
     if team.llm.price and not team.llm.model:
-        note("The price under [llm] is used for every model. Name there the model that it is for.", "yellow")
+        note("The price under [llm] is used for every model. To keep it to one, set model there too.", "yellow")
     return list(job.flags.models)
 
 

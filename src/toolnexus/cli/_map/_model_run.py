@@ -86,14 +86,15 @@ class ModelRun:
             self._results.keep_earlier_answers()
         elif job_exists:
             stale = await self._recall()
-            rows = f"{count(stale, 'row')}{f' for {self.model}' if self.model else ''}"
+            rows, verb = count(stale, "row"), "Would ask" if job.dry_run else "Asking"
             if stale and job.keep_stale:
-                note(f"Keeping the answers of {_RECIPE} in {rows}, which are marked stale.", "yellow")
+                whose = f" for {self.model}" if self.model else ""
+                note(f"Keeping the answers of {_RECIPE} in {rows}{whose}, which are marked stale.", "yellow")
+            elif stale and self.model:  # it may be new to the job, and then nothing is asked again
+                note(f"{verb} {self.model} about {rows}, whose answers so far came from {_RECIPE}.", "yellow")
             elif stale:
-                verb = "Would ask" if job.dry_run else "Asking"
-                or_keep = "" if self.model else ", and --keep-stale uses them"
                 note(f"{verb} {rows} again, whose answers came from {_RECIPE}.", "yellow")
-                note(f"The job keeps those answers, so going back is free{or_keep}.", "yellow")
+                note("The job keeps those answers, so going back is free, and --keep-stale uses them.", "yellow")
 
     async def _recall(self) -> int:
         """Return how many of the chosen rows have only a stale answer."""

@@ -57,7 +57,7 @@ class Tally:
         if result["limit"]:
             self._limits[result["limit"]] += 1
         if not self.first_problem and (result["status"] == "error" or result["limit"] == "output"):
-            where = f"index {entry.index} ({self._source.layout.unit} {entry.row.number})"
+            where = f"{self._source.layout.unit} {entry.row.number}{f' (key {entry.key!r})' if entry.key else ''}"
             self.first_problem = f"The first error, at {where}: {one_line(problem_of(result) or '', 1000)}"
 
     def _spend(self) -> str:
