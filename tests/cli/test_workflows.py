@@ -116,6 +116,11 @@ async def listen(flow, first: str) -> str:
 
 
 @workflow
+async def faulty(flow, name: str) -> str:
+    return {}[name]
+
+
+@workflow
 async def delegate(flow, text: str) -> str:
     await flow.call(print, "paid")
     return (await flow.run(helper, text)).text
@@ -160,6 +165,26 @@ async def test_a_team_file_has_it_as_a_member(flows):
     (flows / "team.toml").write_text('[agents.lead]\ndoes = "leads"\nteam = ["flows:double"]\n')
     async with open_endpoint(ScriptedModel([tool_call("task", agent="double", prompt='{"amount": 2}'), echo])) as model:
         assert (await in_process(flows, "run", "team.toml", "go", endpoint=model)).stdout == '{"amount":4}\n'
+
+
+async def test_a_team_file_gives_it_a_price_as_its_entry(flows):
+    (flows / "team.toml").write_text('entry = "flows:delegate"\n[llm]\nprice = { input = 1000, output = 0 }\n')
+    async with open_endpoint(ScriptedModel(["helped"])) as model:
+        done = await in_process(flows, "run", "team.toml", "go", "--max-cost-usd=100", "--json", endpoint=model)
+    assert json.loads(done.stdout).items() >= {"text": "helped", "cost_usd": 0.01}.items()
+
+
+@pytest.mark.parametrize("setting", ["sandbox = true", "agents.helper.does = 'helps'"])
+async def test_settings_that_cannot_reach_an_imported_entry_are_refused(flows, setting):
+    (flows / "team.toml").write_text(f'entry = "flows:nap"\n{setting}')
+    refused = await in_process(flows, "run", "team.toml")
+    assert refused.returncode == 2 and "would have no effect" in refused.stderr
+
+
+async def test_a_bug_in_its_function_is_reported_with_its_line(flows):
+    line = FLOWS.splitlines().index("    return {}[name]") + 1
+    failed = await in_process(flows, "run", "flows:faulty", "k")
+    assert f"Error: KeyError: 'k' ({flows / 'flows.py'}, line {line})" in failed.stderr
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from .._turn._context import report, span
 from .._turn._loop import run_turn
 from .._util._callbacks import invoke, logger
 from .._util._tasks import ki_protected, plain_nursery, uninterrupted
-from .._values._errors import StoreError, ToolnexusError
+from .._values._errors import StoreError, ToolnexusError, describe
 from .._values._text import encodable
 from ..tools._secrets import mask
 from . import _supervisor
@@ -193,7 +193,8 @@ def _first(error: Exception) -> Exception:
 
 
 def _failure(error: Exception, for_a_model: bool = False) -> Outcome:
-    text = encodable(str(error) or type(error).__name__)
+    # A KeyError's message is only the key.
+    text = encodable(describe(error) if isinstance(error, KeyError) else str(error) or type(error).__name__)
     return Outcome("error", mask(text) if for_a_model else text, error=type(error).__name__)
 
 

@@ -167,7 +167,8 @@ def as_float(usd: Decimal | None) -> float | None:
 def no_price(model: str) -> ConfigError:
     return ConfigError(
         f"a cap in dollars cannot hold, as the model {model!r} has no price and reports no cost: "
-        "give LLM(price={'input': ..., 'output': ...}), or install the extra 'prices' for a well-known model"
+        "give LLM(price={'input': ..., 'output': ...}) or price under [llm] in a team file, "
+        "or install the extra 'prices' for a well-known model"
     )
 
 

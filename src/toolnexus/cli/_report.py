@@ -8,12 +8,13 @@ from typing import Any
 import attrs
 import msgspec
 
+from .. import ToolnexusError
 from ..agents import Budget, TaskResult
 from ._exit import exit_code
 from ._flags import Flags
 from ._temporal import Temporal
 from ._terminal import describe_request, note, open_console, print_json
-from ._text import clean
+from ._text import clean, raised_at
 
 RESTING = "The workflow needs no answer: it sleeps, or waits for a message."
 
@@ -42,7 +43,8 @@ def report(result: TaskResult[Any], team: str, flags: Flags, *, as_json: bool, t
 
 def why_not_done(result: TaskResult[Any]) -> str:
     if result.status == "error":
-        return f"Error: {result.text}"
+        is_bug = not isinstance(result.error, ToolnexusError)
+        return f"Error: {result.text}{raised_at(result.error) if result.error and is_bug else ''}"
     if result.limit == "blocked":
         return f"Blocked: {result.text}"
     cause = f": stopped at the limit {limit_name(result.limit)}" if result.limit else ""

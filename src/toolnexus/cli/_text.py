@@ -2,10 +2,14 @@
 
 import difflib
 import json
+import os
 import re
+import site
+import traceback
 import unicodedata
 from collections.abc import Collection
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 # Controls but for tab and line feed, the marks that reorder or break a line, and lone surrogates.
@@ -59,3 +63,10 @@ def nearest(name: str, known: Collection[str]) -> str:
 def plain_key(name: str) -> str:
     """Normalise a key or a column's name, ignoring case, spaces, dashes and underscores."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def raised_at(error: BaseException) -> str:
+    """The last line of the user's own code that an error has passed, as in ` (flows.py, line 7)`, or else nothing."""
+    libraries = (str(Path(__file__).parents[1]) + os.sep, os.path.dirname(os.__file__), *site.getsitepackages(), "<")
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(libraries)]
+    return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

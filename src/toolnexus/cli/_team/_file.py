@@ -80,23 +80,29 @@ class TeamFile:
         with self._at("a2a"):
             for name, table in as_table(top.get("a2a", {})).items():
                 self._remotes[name] = self._remote(name, table)
+        self._members: dict[str, _Member] = {}
+        with self._at("entry"):
+            entry = as_string(top["entry"]).strip() if "entry" in top else None
         with self._at("agents"):
             tables = as_table(top.get("agents", {}))
-            if not tables:
+            if not tables and ":" not in (entry or ""):
                 raise ConfigError('no agent is defined: add one, as in [agents.lead] with does = "..."')
-        self._members: dict[str, _Member] = {}
         for name, table in tables.items():
             with self._at(f"agents.{name}"):
                 self._members[name] = self._member(name, as_table(table, _AGENT_KEYS))
         for name, member in self._members.items():
             with self._at(f"agents.{name}.team"):
-                member.agent.team = [self._teammate(each) for each in member.team]
+                member.agent.team = [self._agent_or_import(each) for each in member.team]
             with self._at(f"agents.{name}.handoffs"):
                 member.agent.handoffs = [self._agent(each) for each in member.handoffs]
         with self._at("entry"):
-            if "entry" not in top and len(tables) > 1:
+            if entry is None and len(tables) > 1:
                 raise ConfigError(f'say at the top which agent gets the prompt, as in entry = "{next(iter(tables))}"')
-            self._entry = self._agent(as_string(top.get("entry", next(iter(tables)))).strip()).name
+            self._entry = next(iter(tables)) if entry is None else entry
+            self._first = self._agent_or_import(self._entry)
+            is_imported = self._is_import(self._entry)
+            if is_imported and (unused := [key for key in top if key not in ("entry", "llm", "schedules")]):
+                raise ConfigError(f"{entry} brings its own team and tools, so {unused[0]} would have no effect")
         with self._at("schedules"):
             if not isinstance(schedules := top.get("schedules", []), list):
                 raise ConfigError("write each schedule under a heading [[schedules]], with two pairs of brackets")
@@ -104,7 +110,7 @@ class TeamFile:
         for number, table in enumerate(schedules, 1):
             with self._at(where := f"schedule {number}"):
                 self.schedules.append(as_schedule(table, f"{path}: {where}"))
-        self.compacts_at = self._members[self._entry].compacts_at
+        self.compacts_at = None if is_imported else self._members[self._first.name].compacts_at
         self.ask_before_bash = frozenset(
             name for name, each in self._members.items() if "bash" in map(plain_key, each.ask)
         )
@@ -140,9 +146,10 @@ class TeamFile:
                 mates = zip(member.team, member.agent.team, strict=True)
                 agents[name].team = [each if self._is_import(given) else agents[each.name] for given, each in mates]
                 agents[name].handoffs = [agents[each.name] for each in member.agent.handoffs]
+            first = self._first if self._is_import(self._entry) else agents[self._first.name]
             with self._at("agents"):
-                agents[self._entry].registry()
-            yield agents[self._entry]
+                first.registry()
+            yield first
 
     @contextlib.contextmanager
     def _at(self, key: str) -> Iterator[None]:
@@ -159,7 +166,7 @@ class TeamFile:
     def _is_import(self, name: str) -> bool:
         return ":" in name and name not in self._members
 
-    def _teammate(self, name: str) -> Agent[Any]:
+    def _agent_or_import(self, name: str) -> Agent[Any]:
         """An agent of the file, or as `module:attr` one that only code can define, such as a workflow."""
         found = import_object(name, self._path.parent) if self._is_import(name) else self._agent(name)
         if not isinstance(found, Agent):

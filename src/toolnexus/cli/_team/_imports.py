@@ -3,12 +3,11 @@
 import importlib
 import os
 import sys
-import traceback
 from pathlib import Path
 from typing import Any
 
 from ... import ConfigError
-from .._text import nearest
+from .._text import nearest, raised_at
 
 
 def import_object(spec: str, folder: Path) -> Any:
@@ -29,7 +28,7 @@ def import_object(spec: str, folder: Path) -> Any:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             hint = f": {nearest(name, beside)}" if (beside := sorted(path.stem for path in folder.glob("*.py"))) else ""
             raise ConfigError(f"there is no module {name!r}{hint}") from None
-        raise ConfigError(f"importing {name} failed: {_explain(error)}") from error
+        raise ConfigError(f"importing {name} failed: {type(error).__name__}: {error}{raised_at(error)}") from error
     origin, meant = getattr(found, "__file__", None), folder / f"{name}.py"
     if meant.is_file() and not (origin and os.path.realpath(origin) == os.path.realpath(meant)):
         raise ConfigError(
@@ -42,11 +41,3 @@ def import_object(spec: str, folder: Path) -> Any:
             raise ConfigError(f"{where} has no {attribute!r}: {nearest(attribute, public)}")
         found = getattr(found, attribute)
     return found
-
-
-def _explain(error: Exception) -> str:
-    """An error in the user's code, and the last line of that code that ran."""
-    ours = (str(Path(__file__).parents[2]), os.path.dirname(os.__file__), "<")
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
-    where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{where}"
