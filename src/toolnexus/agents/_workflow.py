@@ -72,7 +72,8 @@ class Workflow(Agent[ResultT], Generic[InputT, ResultT]):
         """Run the function on an input, given as a value or as JSON, and return the result.
 
         With a store, repeating a `run_id` runs the function again from the top, and its finished steps return their
-        recorded results. If that run had failed, the steps that ended it are tried again. `budget` replaces its caps.
+        recorded results. If that run had failed, the steps that ended it are tried again. `budget` replaces the one
+        that the run was given before. The workflow's own `budget` still applies.
 
         `reuse` is the id of an earlier run in the store, whose finished steps this run takes over where their input and
         their recipe are unchanged.
