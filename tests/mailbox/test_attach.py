@@ -9,7 +9,7 @@ from support.shop import Shop
 
 from toolnexus import ConfigError, define_tool
 from toolnexus._conversations._mailbox import _feed
-from toolnexus.agents import HandleStateError, open_conversations
+from toolnexus.agents import Budget, HandleStateError, open_conversations
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
 
 
@@ -187,3 +187,14 @@ async def test_a_listener_is_told_when_its_replica_closes(db):
         id = await chats.submit("k", "hang")
         await nursery.start(listen)
         await shop.hanging.wait()
+
+
+async def test_a_listener_gets_the_result_of_a_message_that_was_sent_again_under_a_higher_cap(any_store):
+    async with serve(Shop(), any_store, budget=Budget(max_tokens=15)) as chats:
+        await chats.send("k", "one")
+        assert (await outcome(chats, "k", await chats.submit("k", "two", message_id="2"))).limit == "maxTokens"
+        await chats.extend("k", Budget(max_tokens=1000))
+        await chats.send("k", "two", message_id="2")
+        events, result = await follow(chats, "k", "2")
+        assert (result.status, result.text) == ("done", "re: two")
+        assert [event.delta for event in events if event.type == "text"] == (["re: two"] if any_store else [])

@@ -70,3 +70,22 @@ async def test_a_submitted_edit_is_carried_out_by_the_next_replica(store, other)
         await outcome(chats, "k", "3")
         await chats.submit("k", "edited", message_id="3", replaces="two")
         assert await shown(chats) == ["one", "re: one", "edited", "re: edited"]
+
+
+async def test_a_message_that_is_still_queued_can_be_edited(any_store):
+    async with serve(shop := Shop(), any_store) as chats:
+        await chats.submit("k", "hang")
+        await shop.hanging.wait()
+        edit = await chats.submit("k", "edited", replaces=await chats.submit("k", "tpyo"))
+        shop.go_on.set()
+        await outcome(chats, "k", edit)
+        assert await shown(chats) == ["hang", "re: hang", "edited", "re: edited"]
+
+
+async def test_a_submitted_message_that_was_refused_can_be_edited(any_store):
+    async with serve(Shop(on_input=[no_secrets]), any_store) as chats:
+        await send_all(chats, "one")
+        refused = await chats.submit("k", "a secret")
+        assert (await outcome(chats, "k", refused)).limit == "blocked"
+        await outcome(chats, "k", await chats.submit("k", "edited", replaces=refused))
+        assert await shown(chats) == ["one", "re: one", "edited", "re: edited"]

@@ -154,6 +154,16 @@ async def test_a_request_that_expires_sets_its_turn_going_with_no_caller(any_sto
         assert id.startswith("m7@") and result.text == (await chats.result("k", "m7")).text == "Nobody approved it."
 
 
+async def test_a_deferred_request_expires_under_the_id_of_the_message_that_made_it(any_store, skip_ahead):
+    (clerk, model), delivered = expiring_clerk(), Delivered()
+    async with open_conversations(clerk, in_process=model, store=any_store, on_result=delivered) as chats:
+        await chats.send("k", "pay", message_id="m7")
+        await chats.send("k", "any news?", message_id="m8")
+        skip_ahead(minutes=61)
+        [(id, result)] = await delivered.first(1)
+        assert id.startswith("m7@") and result.text == (await chats.result("k", "m7")).text
+
+
 async def test_a_request_that_was_answered_in_time_starts_no_turn_later(any_store, skip_ahead):
     (clerk, model), delivered = expiring_clerk(), Delivered()
     async with open_conversations(clerk, in_process=model, store=any_store, on_result=delivered) as chats:

@@ -224,7 +224,10 @@ class Conversations(Editing[OutputT]):
 
     @callable_from_asyncio
     async def pending(self, *, key: str | None = None, prefix: str = "") -> list[OpenRequest]:
-        """Return the open requests of one `key`, or of the keys that start with `prefix`. Each `run_id` is a key."""
+        """Return the open requests of one `key`, or of the keys that start with `prefix`. Each `run_id` is a key.
+
+        Those of other agents in the same store are left out: `store.pending` has them all.
+        """
         return await read_requests(self._directory, key, prefix)
 
     @callable_from_asyncio

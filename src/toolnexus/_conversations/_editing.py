@@ -31,7 +31,8 @@ class Editing(Submitting[OutputT]):
         """Return what the user may see, as dicts of `role`, `content`, `message_id`, `author` and `time`.
 
         That leaves out the system prompt, mail, tool calls, their results, and answers that were sent back. A reply has
-        the id of the message that it answers, and its agent's name as `author`. Does not wait for a running turn.
+        the id of the message that it answers, and its agent's name as `author`. Steered text has no id. Does not wait
+        for a running turn.
         """
         _, log = await read_log(self._directory, key)
         return [

@@ -12,7 +12,7 @@ from .._runtime._handle import HandleView, view_of, view_of_state
 from .._turn._approval import is_expired
 from .._values._errors import ConfigError, ConversationBusy
 from .._values._model import Message
-from .._values._results import for_host
+from .._values._results import for_host, top_agent_of
 from ..stores._views import OpenRequest
 from ._conversation import Conversation
 from ._directory import Directory
@@ -112,4 +112,5 @@ async def read_requests(directory: Directory, key: str | None, prefix: str) -> l
             for asking in all_asking
             if is_for_host(asking.request)
         ]
-    return [each for each in found if not is_expired(each.request)]
+    name = directory.shared.definition.name
+    return [each for each in found if top_agent_of(each.request) == name and not is_expired(each.request)]

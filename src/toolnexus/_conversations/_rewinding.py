@@ -81,8 +81,10 @@ async def _go_back(
     cell.record(record)
 
 
-async def check_can_rewind(directory: Directory, key: str, before: str) -> None:
-    _index_of((await read_log(directory, key))[1], key, before)
+async def check_can_rewind(directory: Directory, key: str, before: str, *, may_be_missing: bool) -> None:
+    _, log = await read_log(directory, key)
+    if not (may_be_missing and log.index_of(before) is None):
+        _index_of(log, key, before)
 
 
 async def fork(directory: Directory, key: str, new_key: str, before: str | None) -> None:

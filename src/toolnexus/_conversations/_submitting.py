@@ -70,7 +70,8 @@ class Submitting(Generic[OutputT]):
         again adds nothing, but replaces a scheduled message that still waits.
 
         `allowances` are stored with it, and bind its turn. With `needs_deps` it waits until `setup` gives `deps`.
-        `replaces` is the id of a message to `rewind` when this one's turn comes. `submitted` lists it by its `label`.
+        `replaces` is the id of another message, to `rewind` when this one's turn comes. That may still be queued. If it
+        was refused or withdrawn, nothing is taken back. `submitted` lists the message by its `label`.
 
         Raises `InboxFull` if the conversation has too much mail, `UnknownRequest` for an answer to a request that is
         not open, and `ConfigError` if the id was used for another message.

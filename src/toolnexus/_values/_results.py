@@ -79,6 +79,11 @@ def for_host(request: Request) -> Request:
     return attrs.evolve(request, path=list(request.path), args=copy.deepcopy(request.args))
 
 
+def top_agent_of(request: Request) -> str:
+    """The name of the agent whose run has asked. Several agents may keep their conversations in one store."""
+    return request.path[1].rpartition(".")[0] if len(request.path) > 1 else "root"
+
+
 @attrs.frozen
 class Answer:
     """The reply to the `Request` with this `id`.

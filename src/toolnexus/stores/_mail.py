@@ -18,11 +18,12 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from .._journal._codec import decode_request
 from .._journal._state import Outcome, Receipt
 from .._journal._state_parts import Content, StoredAllowance
 from .._values._errors import ConfigError, InboxFull, ToolnexusError, UnknownRequest
 from .._values._inbox import InboxItem
-from .._values._results import Answer
+from .._values._results import Answer, top_agent_of
 from ._tables import Connection, Run, key_of, to_bytes
 
 WAITING, STARTED, STOPPING, ENDED, CANCELLED = range(5)
@@ -157,7 +158,10 @@ def add(mail: Mail, inbox_cap: int, is_known_request: bool, db: Connection) -> T
     earlier, now = get(mail.key, mail.id, db), time.time()
     run, id = _place(mail.key, mail.id)
     answer = mail.body.answer
-    is_wanted = answer is not None and (is_known_request or _is_open_request(run, answer.id, db))
+    asker = None if answer is None else mail.agent if is_known_request else _asker(run, answer.id, mail.agent, db)
+    if asker not in (None, mail.agent):  # the row would keep the request's id from the agent that can carry it out
+        return UnknownRequest(f"{mail.key!r} is a run of {asker!r}, not of {mail.agent!r}: answer through that agent")
+    is_wanted = asker is not None
     if earlier and not (_replaces(mail, earlier) or (is_wanted and _answers_instead(mail, earlier))):
         return None if earlier.body.digest == mail.body.digest else _clash(mail)
     if answer and not is_wanted:
@@ -228,9 +232,15 @@ def _clash(mail: Mail) -> ToolnexusError:
     return ConfigError(f"{mail.key!r} has another message with the id {mail.id!r}: give each message its own id")
 
 
-def _is_open_request(run: bytes, id: str, db: Connection) -> bool:
-    sql = "SELECT 1 FROM toolnexus_requests WHERE run = ? AND id = ?"
-    return id.isprintable() and db.execute(sql, (run, id)).fetchone() is not None  # no database takes every text
+def _asker(run: bytes, id: str, if_damaged: str, db: Connection) -> str | None:
+    """The top agent of the run, if that has this open request."""
+    sql = "SELECT body FROM toolnexus_requests WHERE run = ? AND id = ?"
+    if not id.isprintable() or (row := db.execute(sql, (run, id)).fetchone()) is None:  # no database takes every text
+        return None
+    try:
+        return top_agent_of(decode_request(row[0]))
+    except (TypeError, ValueError, AttributeError, RecursionError):  # the journal has the request too
+        return if_damaged
 
 
 def put(mail: Mail, db: Connection) -> None:

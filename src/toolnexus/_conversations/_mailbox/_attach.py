@@ -8,7 +8,7 @@ from typing import Any, Generic
 import trio
 
 from ..._definitions._result import OutputT, TaskResult
-from ..._journal._state import AgentState
+from ..._journal._state import AgentState, Receipt
 from ..._runtime._calling import Stream
 from ..._runtime._events import DoneEvent, Event, TextEvent
 from ..._util._either_loop import callable_from_asyncio
@@ -87,7 +87,7 @@ class Attachment(Stream[OutputT]):
             self._fetched += await feed.read(self._cursor, AT_ONCE)
         elif not feed.is_over:
             await feed.wait()
-        elif feed.result is None or (self._is_late and feed.result.status == "pending"):  # it may have gone on since
+        elif feed.result is None or (self._is_late and feed.result.status != "done"):  # it may have gone on since
             return False
         else:
             self._finish(feed.result, *feed.top)
@@ -165,10 +165,11 @@ class Attachment(Stream[OutputT]):
         if (mail and mail.state < _mail.ENDED) or (agent and agent.origin.message_id == id and _is_working(agent)):
             return bool(self._fetched)
         receipt = (agent.run.receipts or {}).get(id) if agent else None
-        has_gone_on = mail is None or (mail.body.receipt and mail.body.receipt.outcome.status == "pending")
-        if agent and receipt and has_gone_on:
+        if agent and receipt and (mail is None or _has_gone_on(mail, receipt)):
             resumer = Resumer(directory.shared.face, self._key)
             result = recorded(resumer, self._key, agent, directory.shared.definition, receipt)
+        elif self._feed and self._feed.result and self._feed.result.is_error:  # it has the exception itself
+            result = self._feed.result
         elif mail:
             result = stored_result(directory.shared, mail, agent)
         else:
@@ -208,6 +209,15 @@ class Attaching(Generic[OutputT]):
 
     async def __aexit__(self, *exc_info: object) -> None:
         pass
+
+
+def _has_gone_on(mail: Mail, latest: Receipt) -> bool:
+    """Whether an answer, or a `send` with the same id, may have carried the turn on since the mail ended."""
+    ended = mail.body.receipt
+    if ended is None:
+        return False
+    before, now = ended.outcome, latest.outcome
+    return before.status == "pending" or (before.status, before.text) != (now.status, now.text)
 
 
 def _is_working(agent: AgentState) -> bool:

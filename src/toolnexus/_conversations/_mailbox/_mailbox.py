@@ -120,8 +120,11 @@ class Mailbox:
     async def _check_can_replace(self, key: str, id: str, replaces: str) -> None:
         if id == replaces:
             raise ConfigError("a submitted message needs an id of its own, and not that of the one it replaces")
+        # A message that waits comes to the history first. One that was refused or withdrawn leaves nothing to rewind.
+        mail = await self.table.read(functools.partial(_mail.get, key, replaces))
+        is_submitted = bool(mail and mail.body.is_message and mail.kind == "message")
         try:
-            await check_can_rewind(self.directory, key, stored_id(replaces))
+            await check_can_rewind(self.directory, key, stored_id(replaces), may_be_missing=is_submitted)
         except ConfigError:
             if not await self.table.read(functools.partial(_mail.get, key, id)):  # or else this is a repeat
                 raise

@@ -11,8 +11,10 @@ from ..._actor import _messages as m
 from ..._actor._machine import OPEN
 from ..._definitions._result import TaskResult
 from ..._journal._changes import answer_digest
+from ..._journal._state import AgentState
 from ..._runtime._tree import Cell
 from ..._runtime._verbs import file_answers
+from ..._turn._approval import is_expired
 from ..._util._tasks import ki_protected
 from ..._values._allowance import from_stored
 from ..._values._errors import (
@@ -31,7 +33,7 @@ from .. import _calls
 from .._conversation import Conversation
 from .._directory import Directory
 from .._reading import log_of
-from .._repeats import stored_id
+from .._repeats import given_id, stored_id
 from .._storage import unfinished_origins
 from .._turns import Attach, can_join, interrupt
 from ._delivery import Deliveries
@@ -148,8 +150,8 @@ class Runner:
         body, name, next_due = schedule.body, schedule.id, None
         if body.cron:
             next_due = next(cron_times(body.cron, body.timezone, max(time.time(), schedule.due)), None)
-        elif held and (cell := held.agent()) and (parked := cell.agent.origin.message_id):  # whose result it gives
-            name = parked.encode().decode("unicode_escape")[: LONGEST_ID_OF_A_SCHEDULE - 4]
+        elif held and (cell := held.agent()) and (parked := _message_to_wake(cell.agent)):
+            name = given_id(parked)[: LONGEST_ID_OF_A_SCHEDULE - 4]
         id = f"{name}@{in_words(schedule.due, exact=not body.cron)}"
         body = msgspec.structs.replace(body, cron=None, timezone=None)
         firing = msgspec.structs.replace(schedule, id=id, kind="message", body=body)
@@ -232,6 +234,16 @@ class Runner:
             self._deliveries.start((mail.key, mail.id, mail.number), result)
         self.feeds.notify(mail.key)
         return following
+
+
+def _message_to_wake(agent: AgentState) -> str | None:
+    """The message whose result a wake gives. A deferred request belongs to an earlier one than the latest turn's."""
+    expired = [asking for asking in agent.run.requests.values() if is_expired(asking.request)]
+    if not (agent.turn and any(asking in agent.turn.requests for asking in expired)):
+        for call in agent.detached:
+            if any(call in asking.held_up() for asking in expired):
+                return call.origin.message_id
+    return agent.origin.message_id
 
 
 def _with_allowances(given: _calls.Given, body: Body) -> _calls.Given:
