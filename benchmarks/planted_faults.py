@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from toolnexus import Answer
 from toolnexus._actor import _messages as messages
 from toolnexus._actor._machine import Actor
 from toolnexus._budgets import _ledger
@@ -63,7 +64,7 @@ def spare_the_parent(record, agent):
 def approve_at_once(real):
     def open_request(context, call, *args, **kwargs):
         real(context, call, *args, **kwargs)
-        context.record(records.Answered(records.Answer(call.request.id, True)))
+        context.record(records.Answered(Answer(call.request.id, True)))
 
     return open_request
 
