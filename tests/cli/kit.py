@@ -9,6 +9,7 @@ import re
 import struct
 import subprocess
 import sys
+import tempfile
 import termios
 import types
 from unittest import mock
@@ -52,14 +53,16 @@ async def cli(folder, *args, endpoint=None, stdin="", **env):
     return done
 
 
-async def in_process(folder, *args, endpoint=None):
+async def in_process(folder, *args, endpoint=None, stdin="", **env):
     """Like `cli`, but in a thread of this process, which spares starting Python. No signal reaches it."""
 
     def invoke():
-        env = dict.fromkeys(os.environ) | environment(endpoint)
+        variables = dict.fromkeys(os.environ) | environment(endpoint, **env)
         no_signals = mock.patch("trio.open_signal_receiver", return_value=trio.open_memory_channel(0)[1])
-        with contextlib.chdir(folder), no_signals:
-            return CliRunner().invoke(main, args, env=env, catch_exceptions=False)
+        with contextlib.chdir(folder), no_signals, tempfile.TemporaryFile() as typed:  # the shell needs a descriptor
+            typed.write(stdin.encode())
+            typed.seek(0)
+            return CliRunner().invoke(main, args, input=typed, env=variables, catch_exceptions=False)
 
     done = await trio.to_thread.run_sync(contextvars.Context().run, invoke)
     return types.SimpleNamespace(returncode=done.exit_code, stdout=done.stdout, stderr=done.stderr)

@@ -1,5 +1,5 @@
 import pytest
-from cli.kit import cli
+from cli.kit import cli, in_process
 
 from toolnexus import Answer
 from toolnexus.agents import open_conversations
@@ -72,18 +72,18 @@ async def test_a_configured_model_drives_the_same_team_and_cannot_read_hidden_fi
         return " | ".join(message["content"] for message in request["messages"] if message["role"] == "tool")
 
     async with open_endpoint(ScriptedModel([step, relay])) as endpoint:
-        done = await cli(garden.parent, "demo", "spade?", "--dir", garden.name, endpoint=endpoint)
+        done = await in_process(garden.parent, "demo", "spade?", "--dir", garden.name, endpoint=endpoint)
     assert "2: spade,25 | there is no text file '.env'" in done.stdout
     assert "60 tokens of" in done.stdout and "no language model" not in done.stdout
 
 
 async def test_its_budget_holds(garden):
-    done = await cli(garden, "demo", "--max-tool-calls", "2")
+    done = await in_process(garden, "demo", "--max-tool-calls", "2")
     assert done.returncode == 4 and "maxToolCalls" in done.stdout
 
 
 async def test_a_folder_with_no_text_is_refused(tmp_path):
-    done = await cli(tmp_path, "demo")
+    done = await in_process(tmp_path, "demo")
     assert done.returncode == 2 and "no text files" in done.stderr
 
 

@@ -287,11 +287,11 @@ async def test_the_example_is_a_team():
 
 
 async def test_init_writes_a_team_that_runs_and_replaces_nothing(tmp_path):
-    await cli(tmp_path, "init")
+    await in_process(tmp_path, "init")
     async with open_endpoint(ScriptedModel(["ok"])) as endpoint:
-        assert (await cli(tmp_path, "run", "team.toml", "hi", endpoint=endpoint)).stdout == "ok\n"
+        assert (await in_process(tmp_path, "run", "team.toml", "hi", endpoint=endpoint)).stdout == "ok\n"
     (tmp_path / "team.toml").write_text("mine")
-    assert (await cli(tmp_path, "init")).returncode == 2
+    assert (await in_process(tmp_path, "init")).returncode == 2
     assert (tmp_path / "team.toml").read_text() == "mine"
 
 

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import trio
 from cli.chat.kit import Model, open_shell, said
-from cli.kit import cli
+from cli.kit import cli, in_process
 
 from toolnexus import Request
 from toolnexus.cli._chat._approvals import Approvals
@@ -147,7 +147,7 @@ async def test_always_and_undo_outlast_the_shell(folder):
         two=[bash("touch two"), tool_call("edit", path="new/a.txt", old_string="old", new_string="new")],
     )
     async with open_endpoint(model) as endpoint:
-        await cli(folder, "chat", "one", endpoint=endpoint, stdin="a\na\n")
+        await in_process(folder, "chat", "one", endpoint=endpoint, stdin="a\na\n")
         done = await cli(folder, "chat", "-c", "two", endpoint=endpoint, stdin="/status\n/diff\n/undo\n/undo\n")
     assert "Allow?" not in done.stderr and (folder / "two").exists() and not (folder / "new").exists()
     assert "Allowed: every `touch`, every edit and write" in done.stdout and "Context: 0% of 100,000" in done.stdout
@@ -157,7 +157,9 @@ async def test_always_and_undo_outlast_the_shell(folder):
 async def test_resume_lists_this_folders_conversations_and_reopens_one(folder):
     model = Model()
     async with open_endpoint(model) as endpoint:
-        done = await cli(folder, "chat", "I am Ada", endpoint=endpoint, stdin="/clear\nBob\n/resume\n/resume 1\nwho?\n")
+        done = await in_process(
+            folder, "chat", "I am Ada", endpoint=endpoint, stdin="/clear\nBob\n/resume\n/resume 1\nwho?\n"
+        )
     assert "  I am Ada\nReopen one" in done.stdout and said(model.requests[-1]) == ["I am Ada", "who?"]
 
 
@@ -166,5 +168,5 @@ async def test_diff_shows_what_git_has_not_got(folder):
     script = "git init -q; echo old >a; git add .; git -c user.name=a -c user.email=a@b.invalid commit -qm a"
     await trio.run_process(f"{script}; echo new >a; touch b", shell=True, cwd=folder, stdout=subprocess.DEVNULL)
     async with open_endpoint(Model()) as endpoint:
-        done = await cli(folder, "chat", endpoint=endpoint, stdin="/diff\n")
+        done = await in_process(folder, "chat", endpoint=endpoint, stdin="/diff\n")
     assert "-old\n+new\n" in done.stdout and "not in git: b" in done.stdout

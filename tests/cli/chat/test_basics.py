@@ -6,7 +6,7 @@ import signal
 import pytest
 import trio
 from cli.chat.kit import CTRL_C, CTRL_D, said
-from cli.kit import cli, terminal
+from cli.kit import in_process, terminal
 
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
 
@@ -182,7 +182,7 @@ async def test_a_spent_budget_can_be_raised_and_the_turn_carried_on(folder):
     model = ScriptedModel({"lead": [delegate("go"), "Finished."], "worker": ["ok"]})
     typed = "work\n/budget\n/budget max_token 5\n/budget max_tokens 900\n/continue\n/agents\n/nope\n/help\n"
     async with open_endpoint(model) as endpoint:
-        done = await cli(folder, "chat", "team.toml", "--max-tokens", "20", endpoint=endpoint, stdin=typed)
+        done = await in_process(folder, "chat", "team.toml", "--max-tokens", "20", endpoint=endpoint, stdin=typed)
     assert "stopped at the limit maxTokens" in done.stderr
     for expected in ("Spent: 30 tokens", "did you mean 'max_tokens'?", "max_tokens 920", "Finished.", "└─ worker.1"):
         assert expected in done.stdout
@@ -199,7 +199,7 @@ async def test_a_stored_conversation_continues_even_after_a_kill(folder):
             await screen.say("I am Ada")
             await screen.say("work")
             await screen.expect("Allow?")
-        done = await cli(folder, *args, endpoint=endpoint, stdin="/etc/hosts is whose?\n")
+        done = await in_process(folder, *args, endpoint=endpoint, stdin="/etc/hosts is whose?\n")
     assert done.stdout == "Ada.\n" and "cut off" in done.stderr
     assert said(model.requests[-1]) == ["I am Ada", "work", "/etc/hosts is whose?"]
     assert not (folder / "ran").exists()
@@ -208,10 +208,10 @@ async def test_a_stored_conversation_continues_even_after_a_kill(folder):
 async def test_a_run_that_is_no_conversation_is_left_as_it_is(folder):
     flags = "--store", "runs.db", "--run-id", "job"
     async with open_endpoint(ScriptedModel([tool_call("bash", command="true")])) as endpoint:
-        await cli(folder, "run", "solo.toml", "go", *flags, endpoint=endpoint)
-        done = await cli(folder, "chat", "solo.toml", *flags, endpoint=endpoint)
+        await in_process(folder, "run", "solo.toml", "go", *flags, endpoint=endpoint)
+        done = await in_process(folder, "chat", "solo.toml", *flags, endpoint=endpoint)
     assert done.returncode == 2 and "not an open conversation" in done.stderr
-    assert "command = true" in (await cli(folder, "pending", *flags)).stdout
+    assert "command = true" in (await in_process(folder, "pending", *flags)).stdout
 
 
 async def test_on_a_dumb_terminal_steps_are_lines_that_wait_for_an_open_question(folder):

@@ -4,7 +4,7 @@ import base64
 
 import pytest
 from cli.chat.kit import CTRL_C, Model, open_shell, said
-from cli.kit import cli
+from cli.kit import in_process
 
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
 
@@ -145,7 +145,7 @@ async def test_undo_says_when_it_is_partial_and_ends_at_clear_and_a_path_can_ans
     model = ScriptedModel(replies)
     typed = "work\ny\ny\ny\n/undo\n !echo $((6*7))\nask\n/srv2\nwrite\ny\n/clear\n/undo\n"
     async with open_endpoint(model) as endpoint:
-        done = await cli(folder, "chat", endpoint=endpoint, stdin=typed)
+        done = await in_process(folder, "chat", endpoint=endpoint, stdin=typed)
     assert "Took back only the later edits of m.txt" in done.stdout
     assert (folder / "m.txt").read_text() == "one\nformatted\n"
     told = said(model.requests[4])[-1]

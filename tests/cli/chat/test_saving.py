@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from cli.chat.kit import CTRL_D, Model, needs_bwrap, open_shell, said
-from cli.kit import cli, json_lines, terminal
+from cli.kit import cli, in_process, json_lines, terminal
 
 from toolnexus import ProviderError
 from toolnexus.testing import open_endpoint, tool_call
@@ -90,14 +90,14 @@ async def test_a_conversation_is_saved_listed_and_continued_in_its_folder(folder
         await shell.type(CTRL_D)
         assert await shell.terminal.exit_code() == 0
     async with open_endpoint(model) as endpoint:
-        await cli(folder / "elsewhere", "chat", endpoint=endpoint, stdin="another folder\n")
+        await in_process(folder / "elsewhere", "chat", endpoint=endpoint, stdin="another folder\n")
     async with open_shell(folder, model, "--continue") as shell:
         assert "> I am Ada, see @solo.toml\nHello, Ada.\n>" in shell.text
         await shell.type("\x1b[A")
         await shell.until(lambda screen: screen.endswith("> I am Ada, see @solo.toml"))
         await shell.send("\x15who am I?")
     assert [line[:9] for line in said(model.requests[-1])] == ["I am Ada,", "who am I?"]
-    runs = json_lines((await cli(folder, "runs", "--json")).stdout)
+    runs = json_lines((await in_process(folder, "runs", "--json")).stdout)
     assert [run["title"] for run in runs] == ["I am Ada, see @solo.toml", "another folder"]
     assert all(path.stat().st_mode & 0o077 == 0 for path in saved_files() if path.suffix == ".db")
 
@@ -109,7 +109,7 @@ async def test_no_save_leaves_nothing_to_continue(folder):
         for line in "one", "/model other", "two":
             await shell.send(line)
     assert said(model.requests[-1]) == ["one", "two"] and not saved_files()
-    done = await cli(folder, "chat", "--continue")
+    done = await in_process(folder, "chat", "--continue")
     assert done.returncode == 2 and "no saved conversation in this folder" in done.stderr
 
 
@@ -117,12 +117,12 @@ async def test_no_save_leaves_nothing_to_continue(folder):
 async def test_continue_finds_the_team_and_a_named_run_and_skips_a_shell_in_which_nothing_was_said(folder):
     model = Model()
     async with open_endpoint(model) as endpoint:
-        await cli(folder, "chat", endpoint=endpoint, stdin="to the assistant\n")
-        await cli(folder, "chat", "./solo.toml", "--run-id", "named", endpoint=endpoint, stdin="to solo\n")
-        await cli(folder, "chat", endpoint=endpoint, stdin="/budget\n")
-        done = await cli(folder, "chat", "-c", endpoint=endpoint, stdin="more\n")
+        await in_process(folder, "chat", endpoint=endpoint, stdin="to the assistant\n")
+        await in_process(folder, "chat", "./solo.toml", "--run-id", "named", endpoint=endpoint, stdin="to solo\n")
+        await in_process(folder, "chat", endpoint=endpoint, stdin="/budget\n")
+        done = await in_process(folder, "chat", "-c", endpoint=endpoint, stdin="more\n")
     assert said(model.requests[-1]) == ["to solo", "more"] and done.stdout == "Noted.\n"
-    assert len(json_lines((await cli(folder, "runs", "--json")).stdout)) == 2
+    assert len(json_lines((await in_process(folder, "runs", "--json")).stdout)) == 2
 
 
 @pytest.mark.slow
@@ -138,7 +138,7 @@ async def test_a_chat_that_the_released_version_stored_opens_with_its_messages_a
     model = Model()
     async with open_endpoint(model) as endpoint:
         flags = "--store", "old.db", "--run-id", "talk"
-        done = await cli(folder, "chat", "solo.toml", *flags, endpoint=endpoint, stdin="who am I?\n/budget\n")
+        done = await in_process(folder, "chat", "solo.toml", *flags, endpoint=endpoint, stdin="who am I?\n/budget\n")
     assert said(model.requests[-1]) == ["my name is Ada", "run echo old", "who am I?"]
     assert "Spent: 3,165 tokens" in done.stdout and "max_tokens 4,000" in done.stdout
 
@@ -146,19 +146,19 @@ async def test_a_chat_that_the_released_version_stored_opens_with_its_messages_a
 async def test_a_prompt_that_is_too_long_fails_and_the_next_works(folder):
     (folder / "big.txt").write_text("word " * 40_000)
     async with open_endpoint(model := SmallModel()) as endpoint:
-        done = await cli(folder, "chat", endpoint=endpoint, stdin="look @big.txt\nthen 2\n")
+        done = await in_process(folder, "chat", endpoint=endpoint, stdin="look @big.txt\nthen 2\n")
     assert "too long" in done.stderr and "Reply to 2." in done.stdout and "word" not in str(said(model.requests[-1]))
 
 
 async def test_news_and_the_chosen_model_outlast_the_shell_and_the_news_is_told_once(folder):
     model = Model(write=tool_call("write", path="a.txt", content="a"))
     async with open_endpoint(model) as endpoint:
-        await cli(folder, "chat", endpoint=endpoint, stdin="write\ny\n/undo\n!echo $((6*7))\n/model other\n")
+        await in_process(folder, "chat", endpoint=endpoint, stdin="write\ny\n/undo\n!echo $((6*7))\n/model other\n")
         done = await cli(folder, "chat", "-c", endpoint=endpoint, stdin="/undo\nnext\n")
         told = said(model.requests[-1])[-1]
         assert "taken back your last edits of a.txt" in told and "42" in told
         assert model.requests[-1]["model"] == "other" and "no edits to take back" in done.stdout
-        await cli(folder, "chat", "-c", "--model", "third", endpoint=endpoint, stdin="last\n")
+        await in_process(folder, "chat", "-c", "--model", "third", endpoint=endpoint, stdin="last\n")
     assert (model.requests[-1]["model"], said(model.requests[-1])[-1]) == ("third", "last")
 
 
@@ -167,8 +167,8 @@ async def test_news_and_the_chosen_model_outlast_the_shell_and_the_news_is_told_
 async def test_a_continued_conversation_stays_in_the_sandbox_until_told_otherwise(folder, tmp_path_factory):
     outside = tmp_path_factory.mktemp("outside") / "made"
     async with open_endpoint(Model(run=tool_call("bash", command=f"touch inside {outside}"))) as endpoint:
-        await cli(folder, "chat", "--sandbox", "--run-id", "boxed", endpoint=endpoint, stdin="hi\n")
+        await in_process(folder, "chat", "--sandbox", "--run-id", "boxed", endpoint=endpoint, stdin="hi\n")
         await cli(folder, "chat", "--run-id", "boxed", endpoint=endpoint, stdin="run\n")
         assert (folder / "inside").exists() and not outside.exists()
-        done = await cli(folder, "chat", "-c", "--no-sandbox", endpoint=endpoint, stdin="run\ny\n")
+        done = await in_process(folder, "chat", "-c", "--no-sandbox", endpoint=endpoint, stdin="run\ny\n")
     assert "Allow?" in done.stderr and outside.exists()
