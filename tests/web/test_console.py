@@ -302,6 +302,21 @@ async def test_of_many_children_only_those_that_change_are_sent_again(serve):
             assert whole["chat"].values("class").count("step") == 300
 
 
+async def test_with_no_store_a_turn_that_is_slow_to_begin_still_shows_its_agents(serve, monkeypatch):
+    monkeypatch.setattr("toolnexus.integrations.web._console._live_board.POLL_SECONDS", 0.1)
+
+    async def slow_check(event):
+        await trio.sleep(0.4)
+
+    model = ScriptedModel({"lead": [tool_call("task", agent="reader", prompt="go"), "Read."], "reader": ["ok"]})
+    team = [agent("reader", does="reads", model="reader")]
+    lead = agent("lead", does="leads", model="lead", team=team, on_input=[slow_check])
+    async with serve(lead, llm=None, in_process=model, store=None) as ann, watching(ann) as page:
+        await act(ann, "send", text="go")
+        await page.until("done", chat="Read.")
+        assert page.agents() == {"lead.1": "done", "lead.1/reader.1": "done"}
+
+
 async def test_a_cut_turn_can_be_stopped_instead(serve, model):
     await cut_over_ag_ui(serve, model)
     async with serve() as ann, watching(ann) as page:

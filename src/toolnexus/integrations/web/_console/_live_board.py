@@ -252,13 +252,21 @@ class LiveBoard:
         Events from another replica's records have no states. Those of an answer that joined a turn repeat that turn's.
         """
         with contextlib.suppress(HTTPException):
+            await turn.accepted()
             await turn.begun(POLL_SECONDS)
+            while self.access.store is None and await self._is_starting(turn):  # only its events tell of its agents
+                await turn.begun(POLL_SECONDS)
         first = turn.events[0] if turn.has_begun else None
         if not isinstance(first, SpawnedEvent | StateEvent) or first.cursor == self._first_cursor:
             return False
         self._first_cursor = first.cursor
         self.note_mail()
         return True
+
+    async def _is_starting(self, turn: Turn) -> bool:
+        """Whether its mail has left the queue, but has had no event yet."""
+        queued = {entry.message_id for entry in await self.access.scheduled(self.conversation)}
+        return not (turn.has_begun or turn.is_over or turn.mail_id in queued)
 
     async def _apply_events(self, turn: Turn) -> None:
         board, seen = self.board, 0
