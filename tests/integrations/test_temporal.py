@@ -29,6 +29,8 @@ from toolnexus import (
 )
 from toolnexus.agents import AgentRuntime, Allowance, Budget, TokenUsage, agent
 from toolnexus.integrations.temporal import _workflows, open_cluster
+from toolnexus.integrations.temporal._map import plan_for
+from toolnexus.integrations.temporal._payloads import BatchReport, Progress
 from toolnexus.integrations.temporal._workflows import MapWorkflow, RunWorkflow
 from toolnexus.stores import PostgresStore, SqliteStore
 from toolnexus.testing import ScriptedModel, open_endpoint, tool_call
@@ -359,6 +361,14 @@ async def test_items_with_no_map_keep_their_work_unless_the_soul_differs(store, 
     async with working(["brief"], other):
         results, _ = await collect(cluster.map(other, ["Go."] * 3, job="j"))
     assert [result.text for result in results.values()] == ["brief"] * 3
+
+
+def test_items_that_are_reported_only_after_a_caller_has_joined_are_checked_too():
+    progress = Progress(plan_for("j", 1, 0, None, False), 0, next=5, batches={"old": [2, 5]})
+    job = _workflows.MapWorkflow(progress)
+    job.go_over_again()
+    job.batch_ended(BatchReport("old", 5, 5))
+    assert progress.unfinished() == {0, 1, 2, 3, 4}
 
 
 async def test_an_item_that_is_answered_outside_the_cluster_stays_under_its_jobs_cap(store, cluster, working, desk):

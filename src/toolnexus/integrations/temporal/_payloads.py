@@ -49,6 +49,7 @@ class Progress:
     batches: dict[str, list[int]] = field(default_factory=dict)  # by key, what each has left
     limit: str | None = None  # the cap that has stopped the job
     recipe: str | None = None  # of the agent on the workers, which alone know its model
+    unchecked: list[str] = field(default_factory=list)  # batches from before a caller joined, which go round again
 
     def unfinished(self) -> set[int]:
         ranges = itertools.starmap(range, [*self.waiting, *self.batches.values()])

@@ -55,13 +55,14 @@ class Trees:
                     await rt.close(top)
             prompts = [as_prompt(holder.content)]
             async with rt.map(holder.agent, prompts, job="item", budget=budget, retries=plan.retries) as items:
-                async for item in items:
-                    error = item.result.error
-                    # In a job with a cap in dollars, a ConfigError says that the model has no price.
-                    if isinstance(error, StoreError) or (isinstance(error, ConfigError) and plan.max_cost_usd):
-                        raise error
-                    return item.result.limit
-            return items.limit
+                results = [item.result async for item in items]  # to the end, or `prune` would keep it as unfinished
+            if not results:
+                return items.limit
+            error = results[0].error
+            # In a job with a cap in dollars, a ConfigError says that the model has no price.
+            if isinstance(error, StoreError) or (isinstance(error, ConfigError) and plan.max_cost_usd):
+                raise error
+            return results[0].limit
 
         if tries and tries.last.recipe is None and tries.last.state != "closed":  # an unfinished try of format 2
             limit = (await self._in_runtime(view.run_id, {**options, "budget": budget}, _continue_run)).limit

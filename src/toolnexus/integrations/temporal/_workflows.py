@@ -143,6 +143,7 @@ class MapWorkflow:
         for first, stop in [*sorted(state.batches.values()), [state.next, state.next]]:
             self._put_back(start, first)
             start = max(start, stop)
+        state.unchecked = list(state.batches)  # an earlier worker may have finished items that it has yet to report
 
     @workflow.signal
     def batches_moved(self, reports: list[BatchReport]) -> None:
@@ -150,11 +151,13 @@ class MapWorkflow:
         for report in reports:
             self._state.recipe = report.recipe or self._state.recipe
             if known := self._state.batches.get(report.key):
-                next, stop = known
-                next = min(max(next, report.next), stop)
+                start, stop = known
+                next = min(max(start, report.next), stop)
                 new_stop = max(min(stop, report.stop), next)
                 self._state.batches[report.key] = [next, new_stop]
                 self._put_back(new_stop, stop)
+                if report.key in self._state.unchecked:
+                    self._put_back(start, next)
 
     @workflow.signal
     def batch_ended(self, report: BatchReport) -> None:
