@@ -6,26 +6,29 @@ JOBS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 8))')
 PARALLEL = -n $(JOBS) --dist worksteal
 EXTRAS := mcp otel prometheus postgres temporal serve prices scripts xlsx
 
+# The tests start hundreds of processes, and each would compile what it imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: docs demo test test-slow test-lowest test-live lint bench
 
 demo: .venv/.core
 	$(BIN)/toolnexus demo
 
 test: .venv/.dev
-	$(BIN)/python -m compileall -q src  # for the tests' many processes, also under PYTHONDONTWRITEBYTECODE
 	$(BIN)/pytest $(PARALLEL) $(TESTS)
 
 test-slow: .venv/.dev
 	$(BIN)/pytest $(PARALLEL) -m slow $(TESTS)
 
 # The same tests, with each dependency at the lowest version that pyproject.toml allows and the newest test tools.
+# It leaves out the searches through our own logic, and uses PostgreSQL only in the stores' tests.
+LOWEST := not (promises or test_actor.py or test_damage.py) and (stores or not postgres)
 test-lowest: .venv/.dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/lowest
 	$(BIN)/uv pip compile --quiet --python .venv/lowest --resolution lowest-direct $(EXTRAS:%=--extra %) \
 		pyproject.toml >.venv/lowest/versions.txt
-	$(BIN)/uv pip install --quiet --python .venv/lowest --compile-bytecode --constraint .venv/lowest/versions.txt \
-		--editable '.[dev]'
-	.venv/lowest/bin/pytest $(PARALLEL) $(TESTS)
+	$(BIN)/uv pip install --quiet --python .venv/lowest --constraint .venv/lowest/versions.txt --editable '.[dev]'
+	.venv/lowest/bin/pytest $(PARALLEL) -k '$(LOWEST)' $(TESTS)
 	.venv/lowest/bin/pytest $(PARALLEL) -m slow tests/integrations/test_temporal.py
 
 test-live: .venv/.dev
@@ -57,10 +60,14 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable .
 	@touch $@
 
-.venv/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+# uv installs the test tools in seconds, where pip takes a minute.
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+
+.venv/.dev: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python .venv --editable '.[dev]'
 	@touch $@ .venv/.core
 
-.venv/.docs: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[docs]'
+.venv/.docs: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python .venv --editable '.[docs]'
 	@touch $@ .venv/.core

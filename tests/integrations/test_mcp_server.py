@@ -28,7 +28,7 @@ async def call(client, name, **args):
     return result.content[0].text, result.is_error
 
 
-@pytest.mark.parametrize("mode", ["auto", "legacy"])
+@pytest.mark.parametrize("mode", ["auto", pytest.param("legacy", marks=pytest.mark.slow)])
 async def test_agents_and_tools_are_served_and_a_cancel_stops_the_subtree(tmp_path, mode):
     async with connect(tmp_path, mode=mode) as client:
         tools = (await client.list_tools()).tools
@@ -57,7 +57,7 @@ async def test_a_tool_that_needs_approval_runs_only_on_a_yes(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["yes"]
 
 
-@pytest.mark.parametrize("ending", ["the client leaves", "Ctrl-C"])
+@pytest.mark.parametrize("ending", ["the client leaves", pytest.param("Ctrl-C", marks=pytest.mark.slow)])
 async def test_the_server_ends_in_mid_call_and_leaves_no_process(tmp_path, ending):
     hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

@@ -197,7 +197,7 @@ async def test_a_backlog_runs_a_few_at_a_time_and_lets_fresh_mail_go_first(db, m
     async def model(request):
         nonlocal peak
         order.append(request["messages"][-1]["content"])
-        peak = max(peak, len(chats._directory.busy))
+        peak = max(peak, len(chats._directory.busy.keys() - order))  # not those that wait for a slow last commit
         await trio.sleep(0.01)
         return {"content": "ok"}
 
@@ -205,12 +205,12 @@ async def test_a_backlog_runs_a_few_at_a_time_and_lets_fresh_mail_go_first(db, m
     async with open_conversations(member("a"), work=False, **options) as front:
         async with trio.open_nursery() as nursery:
             for number in range(200):
-                nursery.start_soon(front.submit, f"k{number}", "old")
+                nursery.start_soon(front.submit, f"k{number}", f"k{number}")
         async with open_conversations(member("a"), on_result=delivered, **options) as chats:
             await delivered.first(20)
-            await front.submit("late", "fresh")
+            await front.submit("fresh", "fresh")
             await delivered.first(201)
-    assert len(order) == 201 and order.index("fresh") < 150 and peak < 100
+    assert len(order) == 201 and order.index("fresh") < 150 and peak < 60
 
 
 async def test_prune_keeps_a_conversation_that_has_mail(store):

@@ -12,9 +12,13 @@ MUST_HAPPEN += ["ctrl-c", "set_deps", "expired", "typed output", "maxCost", "all
 MUST_HAPPEN += ["acknowledged", "deferred", "from a snapshot", "repeat", "rewound", "forked", "append", "handoff"]
 
 
-@pytest.mark.parametrize("first", [0, pytest.param(60, marks=pytest.mark.slow)])
-def test_the_promises_hold_under_random_abuse(first):
-    seen = abuse(range(first, first + 60))
+def test_the_promises_hold_under_random_abuse():
+    assert abuse(range(20))["step"]
+
+
+@pytest.mark.slow
+def test_they_hold_on_enough_seeds_to_reach_every_kind_of_event():
+    seen = abuse(range(20, 120))
     assert [kind for kind in MUST_HAPPEN if not seen[kind]] == [], "the abuse no longer reaches these"
 
 

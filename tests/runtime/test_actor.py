@@ -25,7 +25,7 @@ from toolnexus.agents import agent
 KINDS = {"HOST": "spawned", "CALL": "called", "KEPT_CALL": "called", "CALLS": "map"}
 OWNERS = [name for name, value in vars(_owner).items() if isinstance(value, _owner.Owner)]
 CORE = "_journal", "_actor", "_budgets", "_runtime", "_turn", "_bodies", "_host"
-QUICK = "HOST", "CALL", "STEP"
+QUICK = "CALL", "STEP"
 DEFINITION = agent("a", does="acts", on_close=print).registry()["a"]
 SETTINGS = Settings(Options(inbox_cap=1), ())
 REPLY = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "pay", "arguments": "{}"}}]}

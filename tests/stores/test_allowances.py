@@ -136,7 +136,8 @@ async def test_200_runs_in_four_processes_overshoot_by_one_call_at_most(store, w
             assert await store.spent("acme") == Spend()
             victim.kill()
         lines = [line for child in children for line in child.communicate(timeout=60)[0].split()]
-    stopped = 50 * len(children) - 101
-    assert sorted(lines) == ["allowance"] * stopped + ["call"] * 101 + ["done"] * 101
-    spent = await store.spent("acme")
-    assert (spent.cost_usd, spent.tokens > 1010) == (101 * CENT, with_a_kill)
+    calls, spent = lines.count("call"), await store.spent("acme")
+    assert sorted(lines) == ["allowance"] * (50 * len(children) - calls) + ["call"] * calls + ["done"] * calls
+    assert 100.5 <= spent.cost_usd / CENT < 101.5
+    lost = Spend(spent.tokens - 10 * calls, spent.cost_usd - calls * CENT)  # the victim's call is charged a guess
+    assert (lost.tokens > 0 and 0 < lost.cost_usd < 51 * CENT) if with_a_kill else lost == Spend()

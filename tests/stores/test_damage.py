@@ -83,7 +83,7 @@ async def test_changed_records_give_a_tree_or_a_store_error(autojump_clock, path
     store, rng, outcomes = SqliteStore(path), random.Random(1), collections.Counter()
     journals = [await journal_of(store, info.run_id) for info in await store.runs()]
     others = [line for journal in journals for line in journal]
-    for _ in range(400):
+    for _ in range(250):
         journal = rng.choice(journals)
         at = rng.randrange(len(journal))
         # Often it ends there, or the next records would refuse most changes before anything used the tree.

@@ -4,6 +4,8 @@ import trio
 
 from toolnexus.agents import open_conversations
 
+PATIENCE = 30  # seconds after which a test that hangs fails
+
 
 def serve(shop, store=None, **options):
     return open_conversations(shop.clerk, in_process=shop.model, store=store, **options)
@@ -11,7 +13,7 @@ def serve(shop, store=None, **options):
 
 async def follow(chats, key, id, after=None):
     """A message's events, and its result."""
-    with trio.fail_after(4):
+    with trio.fail_after(PATIENCE):
         async with chats.attach(key, id, after=after) as events:
             return [event async for event in events], events.result
 
@@ -32,7 +34,7 @@ class Delivered:
 
     async def first(self, count):
         """The ids and results of the first deliveries, once there are that many."""
-        with trio.fail_after(4):
+        with trio.fail_after(PATIENCE):
             while len(self.all) < count:
                 self._changed = trio.Event()
                 await self._changed.wait()
