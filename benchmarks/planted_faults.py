@@ -28,12 +28,21 @@ def changed(change):
     return lambda real: lambda *args: change(real(*args))
 
 
+def plant(harm, *args):
+    """A fault that fails by itself would pass for one that was caught."""
+    try:
+        harm(*args)
+    except AttributeError as error:
+        print(f"it no longer fits the source: {error}", flush=True)
+        os._exit(0)
+
+
 def followed_by(then):
-    return lambda real: lambda self, *args: (real(self, *args), then(self, *args))[0]
+    return lambda real: lambda self, *args: (real(self, *args), plant(then, self, *args))[0]
 
 
 def preceded_by(first):
-    return lambda real: lambda self, *args: (first(self, *args), real(self, *args))[1]
+    return lambda real: lambda self, *args: (plant(first, self, *args), real(self, *args))[1]
 
 
 def without(kind):
