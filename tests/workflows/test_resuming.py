@@ -351,6 +351,23 @@ async def test_a_semaphore_in_the_function_does_not_deadlock_a_replay():
         assert (result.output, result.total_tokens) == (6, 6 * USAGE["total_tokens"])
 
 
+async def test_the_change_is_judged_only_once_a_long_map_has_begun():
+    @workflow
+    async def job(flow: Flow) -> None:
+        async def only_the_last(flow, n):
+            return n == 2500 and (await flow.run(writer, "mapped")).text
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(flow.map, only_the_last, range(2501))
+            if model.prompts:
+                await flow.run(writer, "added")
+        await flow.ask("Well?")
+
+    result = await job.run(in_process=(model := Model()))
+    assert (await result.runtime.resume(Answer(result.pending.id, True))).status == "done"
+    assert model.prompts == ["mapped", "added"]
+
+
 async def test_reuse_pays_only_for_what_has_changed(store):
     pay, paid = payments()
 

@@ -2,7 +2,7 @@
 
 import contextvars
 import functools
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import trio
@@ -95,7 +95,7 @@ class Branch:
 
     def prepare_items(
         self, function: Any, items: Sequence[object], flow_of: Callable[["Branch"], object]
-    ) -> list[tuple[str, Start]]:
+    ) -> Iterator[tuple[str, Start]]:
         """An item's branch is named by the item, so that other items may come and go."""
         if not (is_async(function) or getattr(function, "__name__", "") == "<lambda>"):
             raise ConfigError(f"flow.map takes an agent or an async function of (flow, item), not {function!r:.80}")
@@ -104,12 +104,10 @@ class Branch:
             return invoke(function, flow_of(branch), item)
 
         seen = self._items = self._items or {}
-        starts: list[tuple[str, Start]] = []
         for item in items:
             name = digest(self.name, _identity(item))
             seen[name] = number = seen.get(name, -1) + 1
-            starts.append((f"{name}.{number}", functools.partial(start, item)))
-        return starts
+            yield f"{name}.{number}", functools.partial(start, item)
 
     async def map(self, starts: Sequence[tuple[str, Start]], concurrency: int, check: bool, task: object) -> list[Any]:
         execution, room = self.program.execution, trio.Semaphore(concurrency)

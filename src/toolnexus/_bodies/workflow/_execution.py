@@ -133,6 +133,11 @@ class Execution:
         self._last_task = task
         return waiter.record
 
+    async def checkpoint(self, task: object) -> None:
+        """Let other tasks run, without being taken for blocked."""
+        self.moves += 1
+        await trio.lowlevel.checkpoint()
+
     async def check_is_running(self) -> None:
         if self.has_returned:
             raise HandleStateError(f"the workflow {self.work.name!r} has ended, so its flow takes no more steps")

@@ -15,13 +15,15 @@ from ..._values._errors import ConfigError, StepFailed
 from ..._values._inbox import InboxItem
 from ..._values._results import Answer, Request, pending
 from ...tools import Tool
-from ._branch import Branch
+from ._branch import Branch, Start
 from ._steps import Work, answer_of, item_of, time_of
 from ._values import plain
 
 P = ParamSpec("P")
 T = TypeVar("T")
 ItemT = TypeVar("ItemT")
+
+ITEMS_PER_PASS = 1000  # that a map prepares before it lets other tasks run
 
 
 @ki_protected
@@ -85,9 +87,16 @@ class Flow:
             raise ConfigError(f"the items of a map must be a list or another iterable, not {type(items).__name__}")
         branch = self._branch
         if hasattr(work, "registry"):
-            starts = [(branch.name, branch.prepare_run(work, item, None, check)) for item in items]
+            prepared: Iterable[tuple[str, Start]] = (
+                (branch.name, branch.prepare_run(work, item, None, check)) for item in list(items)
+            )
         else:
-            starts = branch.prepare_items(work, list(items), Flow)
+            prepared = branch.prepare_items(work, list(items), Flow)
+        starts = []
+        for each in prepared:  # all are checked before the first is paid for
+            starts.append(each)
+            if not len(starts) % ITEMS_PER_PASS:
+                await branch.on_trio(branch.program.execution.checkpoint)
         return await branch.on_trio(functools.partial(branch.map, starts, concurrency, check))
 
     @overload
