@@ -62,7 +62,8 @@ async def in_process(folder, *args, endpoint=None, stdin="", **env):
         with contextlib.chdir(folder), no_signals, tempfile.TemporaryFile() as typed:  # the shell needs a descriptor
             typed.write(stdin.encode())
             typed.seek(0)
-            return CliRunner().invoke(main, args, input=typed, env=variables, catch_exceptions=False)
+            with open(typed.fileno(), "rb", closefd=False) as lent:  # click 8.2.0 drops its stdin without closing it
+                return CliRunner().invoke(main, args, input=lent, env=variables, catch_exceptions=False)
 
     done = await trio.to_thread.run_sync(contextvars.Context().run, invoke)
     return types.SimpleNamespace(returncode=done.exit_code, stdout=done.stdout, stderr=done.stderr)

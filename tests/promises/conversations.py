@@ -293,7 +293,8 @@ class ConversationMachine:
         self.require(len(prompts) == len(set(prompts)), "a message had two turns", prompts)
         # The turn that takes up a message's deferred calls is that message's too, and a repeat carries it on.
         is_own = own in (None, *prompts[-1:]) or (own in self.repeated and own in with_deferred_calls(messages))
-        is_own |= own not in prompts and any(self.decisions.values())  # a new message first finishes an approved call
+        has_had_a_yes = any(self.decisions.values()) or any(self.oracle.approved.values())  # also from a `wait_for`
+        is_own |= own not in prompts and has_had_a_yes  # a new message first finishes an approved call
         self.require(is_own, "a turn ran for another message than its caller's", own, prompts)
         missing = self.acknowledged.keys() - set(prompts) - self.oracle.refused.get(id, set())
         self.require(not missing, "an acknowledged message was lost", prompts)
