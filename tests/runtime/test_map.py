@@ -4,11 +4,12 @@ import itertools
 import pytest
 import trio
 from support.cast import echo, living_tasks, member, nap, roles, runtime, till, yes
+from support.workflow_kit import DyingStore
 
 from toolnexus import ConfigError, ProviderError
 from toolnexus._journal._state import AgentState
-from toolnexus.agents import Budget
-from toolnexus.stores import SqliteStore
+from toolnexus.agents import AgentRuntime, Budget, agent
+from toolnexus.stores import SqliteStore, StoreError
 from toolnexus.testing import ScriptedModel, tool_call
 
 A = member("a", nap)
@@ -267,3 +268,17 @@ async def test_a_record_for_an_item_that_closed_long_ago_does_not_damage_the_job
         rt.extend(rt.get("root/map.1/a.1"), Budget(max_turns=1))
     results, asked = await job_runner(tmp_path, ScriptedModel([echo]), keep_closed=0)(list("abc"))
     assert ([result.text for result in results], asked) == (list("abc"), [])
+
+
+async def test_a_job_does_not_recall_an_answer_that_a_failed_write_has_lost():
+    def model(request):
+        store.die()
+        return {"content": "unsaved"}
+
+    store, solo = DyingStore(), agent("solo", does="answers")
+    async with AgentRuntime(store=store, in_process=model) as rt:
+        async with rt.map(solo, ["a"], job="j") as results:
+            assert [item.result.status async for item in results] == ["error"]
+        with pytest.raises(StoreError):
+            async with rt.map(solo, ["a"], job="j") as results:
+                await anext(results)

@@ -26,7 +26,7 @@ from ..._values._errors import HandleStateError, SpawnError
 from ...models import LLM
 from . import _items as items
 from ._items import END, MapItem
-from ._reader import MapArguments, MapResults, Reader, earlier_tries, own_recipes, read_prompt, reading, terms_of
+from ._reader import MapArguments, MapResults, Reader, earlier_tries, own_recipes, read_prompt, reading, saved, terms_of
 
 if TYPE_CHECKING:
     pass
@@ -63,6 +63,7 @@ async def open_recall(tree: Tree, asked: MapArguments) -> AsyncIterator[MapResul
 
     @ki_protected
     async def recall(job: AgentState) -> None:
+        await saved(tree)
         with contextlib.closing(earlier_tries(tree)) as earlier:
             await earlier.load(
                 job, own_recipes(tree.cells[job.id], asked.definition, terms_of(tree.root, asked), False)

@@ -91,6 +91,12 @@ async def read_prompt(cell: Cell, asked: MapArguments, given: Prompt) -> tuple[P
     return (shown, "", checked) if isinstance(checked, Outcome) else (shown, checked, None)
 
 
+async def saved(tree: Tree) -> None:
+    """Raise `StoreError` after a failed write, since answers in memory may then be in no store."""
+    if tree.journal and tree.journal.failed:
+        await tree.journal.flush()
+
+
 def earlier_tries(tree: Tree) -> "Earlier":
     from ..._runtime._job_index import Earlier
 
@@ -193,6 +199,7 @@ class Reader:
             if asked.key or cell.agent.spawned:
                 self._earlier = stack.enter_context(contextlib.closing(earlier_tries(cell.tree)))
             if self._earlier and self._terms and cell.agent.spawned:
+                await saved(cell.tree)
                 await self._earlier.load(cell.agent, own_recipes(cell, asked.definition, self._terms, True))
             index, count = 0, len(asked.prompts) if isinstance(asked.prompts, Sized) else None
             while index != count:  # where the end is known, a budget that just sufficed is no limit
