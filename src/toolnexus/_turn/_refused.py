@@ -7,7 +7,7 @@ something else has been said, a note takes the place of each marked message. The
 
 import re
 
-from .._journal._records import Refused
+from .._journal._records import STILL_WAITS, Refused
 from .._journal._state import Turn
 from .._values._errors import ProviderError, ToolnexusError
 from .._values._media import has_media, text_of
@@ -144,7 +144,8 @@ def _note_for_marked(message: Message) -> Message:
 def note_for(message: Message, cause: str) -> Message:
     """What the model sees in place of a message. Each tool call keeps its result, as providers demand."""
     because = _BECAUSE[cause]
-    if message["role"] == "system":
+    still_waits = message["role"] == "tool" and message["content"] == STILL_WAITS.output  # such a call has not ended
+    if message["role"] == "system" or still_waits:
         return {key: value for key, value in message.items() if key != "refused"}
     if message["role"] == "tool":
         text = f"[The call has ended, but its result is left out, because {because}.]"
