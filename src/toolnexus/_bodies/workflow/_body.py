@@ -21,7 +21,7 @@ from ..._util._callbacks import callers_loop, invoke, is_async
 from ..._util._tasks import ki_protected, plain_nursery, uninterrupted
 from ..._values._errors import ConfigError
 from ..._values._media import Prompt
-from ...tools._signature import innermost, resolver
+from ...tools._signature import innermost
 from ._branch import Branch
 from ._execution import STEPS_PER_PASS, Execution, Left
 from ._flow import Flow
@@ -29,7 +29,7 @@ from ._program import Program
 from ._reuse import reusable_for
 from ._steps import Work
 from ._tasks import AsyncioTasks, TrioTasks
-from ._values import PromptType, TypedInput, ValueType
+from ._values import PromptType, TypedInput, ValueType, evaluated
 
 
 @ki_protected
@@ -53,12 +53,7 @@ class FunctionBody:
         self.default = given[1].default if self._takes_input else ""
 
         def annotation(hint: Any) -> Any:
-            try:
-                return Any if hint is signature.empty else resolver(innermost(function)[0], scope)(hint)
-            except NameError as error:
-                raise ConfigError(
-                    f"the workflow {name!r} has an annotation that cannot be evaluated: {error}"
-                ) from None
+            return evaluated(f"the workflow {name!r}", hint, function, scope)
 
         self.input = _input_type(f"the input of {name}", annotation(given[1].annotation) if self._takes_input else Any)
         self.returns = ValueType(f"the result of {name}", annotation(signature.return_annotation))

@@ -4,7 +4,7 @@ import functools
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime, timedelta
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from ..._definitions._options import check_count
 from ..._definitions._result import OutputT, TaskResult
@@ -19,7 +19,6 @@ from ._branch import Branch, Start
 from ._steps import Work, answer_of, item_of, time_of
 from ._values import plain
 
-P = ParamSpec("P")
 T = TypeVar("T")
 ItemT = TypeVar("ItemT")
 

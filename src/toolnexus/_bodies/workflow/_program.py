@@ -36,9 +36,12 @@ class Program:
     def callee(self, target: Any) -> Callee:
         return self._callee(target) if getattr(target, "__hash__", None) else self._callee.__wrapped__(target)
 
+    def _is_on_own_loop(self) -> bool:
+        return trio.lowlevel.in_trio_task() and trio.lowlevel.current_trio_token() is self._token
+
     def on_trio(self, work: Callable[[object], Awaitable[T]]) -> Awaitable[T]:
         """Await `work` on the workflow's own loop. It is given the task that waits for it."""
-        if trio.lowlevel.in_trio_task() and trio.lowlevel.current_trio_token() is self._token:
+        if self._is_on_own_loop():
             return work(trio.lowlevel.current_task())
         if self._host is None or self.execution.has_returned:
             why = "has ended" if self.execution.has_returned else "runs on another event loop"
@@ -61,7 +64,7 @@ class Program:
 
     def progress(self, text: str) -> None:
         event = ProgressEvent(self.cell.agent.id, self.cell.agent.name, self.cell.agent.name, text, "", "")
-        if trio.lowlevel.in_trio_task() and trio.lowlevel.current_trio_token() is self._token:
+        if self._is_on_own_loop():
             self._emit(event)
         else:
             with contextlib.suppress(trio.RunFinishedError):

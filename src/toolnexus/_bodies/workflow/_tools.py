@@ -18,7 +18,7 @@ from ...tools import Tool
 from ...tools._define import FunctionTool
 from ...tools._signature import innermost, resolver
 from ...tools._tool import CutOff
-from ._values import ValueType, in_order, plain
+from ._values import ValueType, evaluated, in_order, plain
 
 IS_TEXT = "is_text"  # in a result's metadata: the output is a string, although it could be read as JSON
 
@@ -47,13 +47,8 @@ class Callee:
         own = [each for each in signature.parameters.values() if each.name not in tool._signature.contexts]
         self._positional = [each.name for each in own if each.kind <= each.POSITIONAL_OR_KEYWORD]
         self._untyped = {each.name for each in own if each.annotation is each.empty}
-        what, annotation = f"the value of {tool.name}", signature.return_annotation
-        try:
-            annotation = (
-                Any if annotation is signature.empty else resolver(innermost(tool._function)[0], scope)(annotation)
-            )
-        except NameError as error:
-            raise ConfigError(f"{what} has an annotation that cannot be evaluated: {error}") from None
+        what = f"the value of {tool.name}"
+        annotation = evaluated(what, signature.return_annotation, tool._function, scope)
         self._gives_result = annotation is ToolResult
         # In `int | ToolResult`, the second is how the function fails or asks.
         kinds = [kind for kind in getattr(annotation, "__args__", ()) if kind is not ToolResult]

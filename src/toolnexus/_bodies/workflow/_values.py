@@ -3,7 +3,9 @@
 The function is always given the value that has been read back, so that its first run sees what a replay will see.
 """
 
+import inspect
 import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..._journal._state_parts import Content
@@ -12,6 +14,7 @@ from ..._values._json import to_plain
 from ..._values._media import Document, Image, kind_of, to_content, url_of
 from ..._values._text import check_length, encodable
 from ...tools._hints import Hint
+from ...tools._signature import innermost, resolver
 
 # Unlike msgspec, `json` gives NaN and the infinities back as they were.
 _write = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -44,6 +47,14 @@ def in_order(value: Any) -> Any:
     if type(value) in (list, tuple):
         return [in_order(item) for item in value]
     return {key: in_order(item) for key, item in value.items()} if type(value) is dict else value
+
+
+def evaluated(what: str, hint: Any, function: Callable[..., Any], scope: Mapping[str, Any]) -> Any:
+    """One of the function's annotations as a type, or `Any` if it has none. Raises `ConfigError`."""
+    try:
+        return Any if hint is inspect.Signature.empty else resolver(innermost(function)[0], scope)(hint)
+    except NameError as error:
+        raise ConfigError(f"{what} has an annotation that cannot be evaluated: {error}") from None
 
 
 class ValueType:

@@ -26,6 +26,11 @@ def after_rewind(lines: Sequence[bytes], id: str) -> int:
     return max(found, default=0)
 
 
+def is_of(agent: AgentState | None, id: str) -> bool:
+    """Whether the agent's latest work is for the message with this stored id."""
+    return agent is not None and any(origin.message_id == id for origin in agent.latest.origins)
+
+
 class Replay:
     """It is given a conversation's records from the first, since the events of a record depend on those before it."""
 
@@ -47,8 +52,7 @@ class Replay:
             calls, self._calls[agent.id] = self._calls.get(agent.id, ()), agent.turn.calls if agent.turn else ()
             if isinstance(record, records.Finished):
                 self._finished.add(calls[record.call])
-            top = self.agent
-            if isinstance(wanted, str) and not (top and any(wanted == each.message_id for each in top.latest.origins)):
+            if isinstance(wanted, str) and not is_of(self.agent, wanted):
                 continue
             if wanted and self._count >= self._cursor.record:
                 yield from self._new_events(agent, record, calls)

@@ -17,8 +17,8 @@ from .._storage import new_root
 
 def receipt_of(result: TaskResult[Any]) -> Receipt:
     error = type(result.error).__name__ if result.error else None
-    outcome = Outcome(result.status, result.text, result.limit, error, result.agent)
-    outcome, tokens = msgspec.structs.replace(outcome, is_text=isinstance(result.output, str)), result.usage
+    is_text, tokens = isinstance(result.output, str), result.usage
+    outcome = Outcome(result.status, result.text, result.limit, error, result.agent, is_text=is_text)
     usage = Usage(
         tokens.input_tokens,
         tokens.output_tokens,

@@ -38,6 +38,7 @@ from .._storage import unfinished_origins
 from .._turns import Attach, can_join, interrupt
 from ._delivery import Deliveries
 from ._feed import Feed, Feeds
+from ._replay import is_of
 from ._results import failure, receipt_of
 from ._timing import cron_times, in_words
 
@@ -283,7 +284,9 @@ async def _run_turn(held: Conversation, mail: Mail, attach: Attach, given: _call
 async def _withdraw(held: Conversation, mail: Mail) -> Body:
     """End mail that was cancelled while nobody ran it. An earlier try may have left a turn, or even finished it."""
     cell, id = held.agent(), stored_id(mail.id)
-    has_begun = _is_of(cell, id) if mail.body.is_message else _last_batch(held) > mail.first_batch
+    has_begun = (
+        is_of(cell.agent if cell else None, id) if mail.body.is_message else _last_batch(held) > mail.first_batch
+    )
     if cell and cell.actor.next_wake and has_begun:
         interrupt(cell)
     receipt = (cell.agent.run.receipts or {}).get(id) if cell else None
@@ -300,12 +303,8 @@ def _has_not_begun(held: Conversation, mail: Mail) -> bool:
     if mail.body.answer:
         return mail.body.answer.id in root.run.requests
     has_ended = id in (root.run.receipts or {}) or (held.storage and held.storage.receipt)
-    is_there = any(origin.message_id == id for agent in root.children.values() for origin in agent.latest.origins)
+    is_there = any(is_of(agent, id) for agent in root.children.values())
     return mail.body.is_message and not (has_ended or is_there)
-
-
-def _is_of(cell: Cell | None, id: str) -> bool:
-    return cell is not None and any(origin.message_id == id for origin in cell.agent.latest.origins)
 
 
 async def _flush(held: Conversation) -> None:
